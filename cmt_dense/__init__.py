@@ -1,0 +1,30 @@
+"""The CMT backbone for dense prediction on OpenMMLab."""
+
+from importlib import import_module
+from typing import Any
+
+from cmt_dense import compat
+from cmt_dense.errors import UserError
+from cmt_dense.models import CMT
+from cmt_dense.shipped import config
+
+__version__ = "0.1.0"
+__all__ = ["CMT", "UserError", "config"]
+
+compat.install()
+
+# Configs name these as "cmt_dense.X". They load on first use, so that CMT alone needs no mmdet.
+_LAZY = {
+    "BFloat16OptimWrapper": "cmt_dense.compat.bfloat16",
+    "Float32RoIExtractor": "cmt_dense.compat.roi_extractor",
+    "CocoDataset": "cmt_dense.data.coco_dataset",
+    "CocoMetric": "cmt_dense.engine.coco_metric",
+    "GroupedOptimWrapperConstructor": "cmt_dense.engine.optimizer",
+    "ProgressHook": "cmt_dense.engine.hooks",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'cmt_dense' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

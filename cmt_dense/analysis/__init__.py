@@ -1,0 +1,1 @@
+"""Measuring models: cost, speed and memory."""

@@ -1,0 +1,28 @@
+"""The `cmt-dense` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from cmt_dense import __version__
+from cmt_dense.cli import benchmark, demo, test, train
+from cmt_dense.errors import UserError
+
+_COMMANDS = {"demo": demo, "train": train, "test": test, "benchmark": benchmark}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="cmt-dense", description="CMT on OpenMMLab.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+    arguments = vars(parser.parse_args(argv))
+    name = arguments.pop("command")
+    try:
+        _COMMANDS[name].run(**arguments)
+    except UserError as error:
+        print(f"cmt-dense {name}: error: {error}", file=sys.stderr)
+        return 2
+    return 0

@@ -1,0 +1,46 @@
+"""Flags and output that several commands share."""
+
+import argparse
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import DictAction
+from mmengine.dist import is_main_process
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def add_image_size(parser: argparse.ArgumentParser, **options: Any) -> None:
+    parser.add_argument("--image-size", nargs=2, type=positive_int, metavar=("W", "H"), **options)
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", help="a config file, a shipped config's name or a work directory")
+    parser.add_argument("--data", type=Path, metavar="DIR", help="a COCO-format folder")
+    parser.add_argument("--work-dir", type=Path, metavar="DIR", help="where to write")
+    add_image_size(parser, help="the size that images are scaled to fit, keeping their shape")
+    parser.add_argument(
+        "--cfg-options",
+        nargs="+",
+        action=DictAction,
+        default={},
+        metavar="KEY=VALUE",
+        help="changes to the config, such as model.backbone.with_cp=True",
+    )
+    parser.add_argument("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
+    parser.add_argument("--local-rank", "--local_rank", type=int, default=0, help="set by launchers")
+
+
+def print_outcome(folder: Path, metrics: Mapping[str, Any]) -> None:
+    if not is_main_process():
+        return
+    for kind, label in (("bbox", "box"), ("segm", "mask")):
+        key = f"coco/{kind}_mAP"
+        if key in metrics and f"{key}_50" in metrics:
+            print(f"COCO {label} mAP {metrics[key]:.3f}, AP50 {metrics[f'{key}_50']:.3f}")
+    print(f"Results are in {folder}")

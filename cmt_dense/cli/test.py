@@ -1,0 +1,25 @@
+"""Evaluate a trained model."""
+
+import argparse
+import os
+from typing import Any
+
+from cmt_dense.cli.common import add_run_arguments, print_outcome
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser)
+    parser.add_argument("checkpoint", nargs="?", help="by default, the work directory's last")
+    parser.add_argument("--out", metavar="FILE.pkl", help="pickle the predictions")
+    parser.add_argument("--show", action="store_true", help="show each result in a window")
+    parser.add_argument("--show-dir", metavar="DIR", help="save each result as a picture")
+    parser.add_argument("--wait-time", type=float, default=2, help="seconds per window")
+    parser.add_argument("--tta", action="store_true", help="test-time augmentation")
+
+
+def run(config: str, checkpoint: str | None, local_rank: int, **options: Any) -> None:
+    # Imported here, so that --help need not load mmdet.
+    from cmt_dense.engine.evaluation import EvaluateOptions, evaluate
+
+    os.environ.setdefault("LOCAL_RANK", str(local_rank))
+    print_outcome(*evaluate(config, checkpoint, EvaluateOptions(**options)))

@@ -1,0 +1,14 @@
+"""Adapts OpenMMLab to today's PyTorch: one file per gap, each saying when it can go."""
+
+from cmt_dense.compat import environment
+
+# Before anything imports mmengine or mmcv, which would fail with a less helpful message.
+environment.require_opencv()
+
+
+def install() -> None:
+    """Applies the adaptations that are process-wide. `import cmt_dense` calls this."""
+    from cmt_dense.compat import checkpoint
+
+    environment.warn_if_two_mmcv()
+    checkpoint.install()

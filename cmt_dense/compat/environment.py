@@ -1,0 +1,28 @@
+"""Explains the two ways in which installing mmcv-lite goes wrong.
+
+Can go when mmcv has one distribution that works with headless OpenCV.
+"""
+
+import warnings
+from importlib import import_module, metadata
+
+
+def require_opencv() -> None:
+    try:
+        import_module("cv2")
+    except ImportError as error:
+        if "cannot open shared object file" not in str(error):
+            raise
+        raise ImportError(
+            f"OpenCV needs a desktop library that this machine lacks ({error}). Fix it with:\n"
+            "    pip uninstall -y opencv-python && pip install opencv-python-headless"
+        ) from None
+
+
+def warn_if_two_mmcv() -> None:
+    if all(any(metadata.distributions(name=name)) for name in ("mmcv", "mmcv-lite")):
+        warnings.warn(
+            "Both mmcv and mmcv-lite are installed, and each overwrites the other's files. "
+            "Uninstall both, then install the one you want.",
+            stacklevel=2,
+        )

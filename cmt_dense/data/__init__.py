@@ -1,0 +1,1 @@
+"""Finding and reading data sets."""

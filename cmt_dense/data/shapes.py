@@ -1,0 +1,61 @@
+"""Generates the demo's data: shapes of random size, angle and colour on cluttered backgrounds."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+_CORNERS = {"circle": 32, "square": 4, "triangle": 3}
+_RADII = (0.1, 0.2)  # as shares of the image's side
+
+
+def write_shapes(folder: Path, train: int, val: int, side: int, seed: int = 0) -> None:
+    """Writes a COCO-format folder, with boxes and polygons. The splits share no image."""
+    random = np.random.default_rng(seed)
+    (folder / "annotations").mkdir(parents=True, exist_ok=True)
+    categories = [{"id": number, "name": name} for number, name in enumerate(_CORNERS, 1)]
+    for split, count in (("train", train), ("val", val)):
+        (folder / split).mkdir(exist_ok=True)
+        images = []
+        annotations: list[dict[str, Any]] = []
+        for image_id in range(1, count + 1):
+            picture, objects = _draw_scene(random, side)
+            name = f"{image_id:04}.png"
+            picture.save(folder / split / name)
+            images.append({"id": image_id, "file_name": name, "width": side, "height": side})
+            for shape in objects:
+                annotations.append({"id": len(annotations) + 1, "image_id": image_id, **shape})
+        document = {"images": images, "annotations": annotations, "categories": categories}
+        (folder / "annotations" / f"{split}.json").write_text(json.dumps(document))
+
+
+def _draw_scene(random: np.random.Generator, side: int) -> tuple[Image.Image, list[dict[str, Any]]]:
+    blotches = random.integers(0, 110, (6, 6, 3), dtype=np.uint8)
+    picture = Image.fromarray(blotches).resize((side, side), Image.Resampling.BICUBIC)
+    canvas = ImageDraw.Draw(picture)
+    objects = []
+    placed: list[tuple[np.ndarray, float]] = []
+    for _ in range(random.integers(2, 7)):
+        radius = side * random.uniform(*_RADII)
+        centre = random.uniform(radius, side - radius, 2)
+        if any(np.linalg.norm(centre - other) < radius + reach for other, reach in placed):
+            continue
+        placed.append((centre, radius))
+        label = int(random.integers(len(_CORNERS)))
+        corners = list(_CORNERS.values())[label]
+        angles = 2 * np.pi * (random.random() + np.arange(corners) / corners)
+        points = (centre + radius * np.stack([np.cos(angles), np.sin(angles)], axis=1)).round(2)
+        # Pillow puts pixel centres at whole coordinates, and COCO pixel corners.
+        canvas.polygon((points - 0.5).ravel().tolist(), tuple(random.integers(120, 256, 3).tolist()))
+        objects.append(
+            {
+                "category_id": label + 1,
+                "bbox": [*points.min(axis=0).tolist(), *np.ptp(points, axis=0).round(2).tolist()],
+                "segmentation": [points.ravel().tolist()],
+                "area": round(corners / 2 * radius**2 * float(np.sin(2 * np.pi / corners)), 2),
+                "iscrowd": 0,
+            }
+        )
+    return picture, objects

@@ -1,0 +1,1 @@
+"""From a config and options to a finished run."""

@@ -1,0 +1,61 @@
+"""Loads a config, and walks its nested dicts."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from cmt_dense import shipped
+from cmt_dense.engine.work_dir import RUN_FILE, read_run_config
+from cmt_dense.errors import UserError
+
+LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
+
+
+def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
+    """`source` is a config file, the name of a shipped config, or a work directory."""
+    path = Path(source)
+    if path.name == RUN_FILE:
+        path = path.parent
+    if path.is_dir() and (str(source) not in shipped.config_names() or (path / RUN_FILE).exists()):
+        cfg = read_run_config(path)
+    else:
+        cfg = _read_file(path if path.is_file() else _shipped(path))
+    if "model" not in cfg:
+        raise UserError(f"{source}: not a complete config; it has no `model`")
+    try:
+        cfg.merge_from_dict(dict(overrides or {}))
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"--cfg-options does not fit {source}: {error}") from error
+    return cfg
+
+
+def dicts_in(node: Any) -> Iterator[Any]:
+    """Every dict at or under `node`, each before those inside it."""
+    if isinstance(node, Mapping):
+        yield node
+        node = list(node.values())
+    if isinstance(node, list | tuple):
+        for item in node:
+            yield from dicts_in(item)
+
+
+def type_name(node: Mapping[str, Any]) -> str:
+    """A dict's `type` without its scope: "Resize" for "mmdet.Resize"."""
+    kind = node.get("type", "")
+    return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
+
+
+def _shipped(path: Path) -> Path:
+    # The docs write configs/NAME.py, which should work outside a checkout too.
+    return Path(shipped.config(path.name if path.parent == Path("configs") else str(path)))
+
+
+def _read_file(path: Path) -> Config:
+    if path.suffix not in (".py", ".json", ".yaml", ".yml"):
+        raise UserError(f"{path}: not a config, which is a .py, .json or .yaml file")
+    try:
+        return Config.fromfile(str(path))
+    except Exception as error:  # A config is the user's own code, and can raise anything.
+        raise UserError(f"{path}: {type(error).__name__}: {error}") from error

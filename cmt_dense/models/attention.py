@@ -1,0 +1,58 @@
+"""softmax(q·k / √d + bias)·v, without ever holding all the scores or the whole bias."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cmt_dense.models.position_bias import BiasFactors
+
+_WIDTH_MULTIPLE = 8  # what the fused CUDA kernels need
+_QUERIES_PER_THREAD = 256  # so that a thread's share of the bias stays in its cache
+
+
+def biased_attention(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tensor:
+    """q is [B, heads, queries, d], as is the result; k and v are [B, heads, keys, d]."""
+    needs_grad = torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v, bias.query))
+    # A trace would record the loop for one input size only.
+    tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if q.is_cpu and not (needs_grad or tracing):
+        return attend_in_chunks(q, k, v, bias)
+    return attend_folded(q, k, v, bias)
+
+
+def attend_folded(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tensor:
+    """Appends the bias's factors to q and k, so that one fused kernel with no mask does it all.
+
+    The kernel's backward pass then gives the table's gradient too, in linear memory.
+    """
+    batch, heads, _, width = q.shape
+    scale = width**-0.5
+    spare = -(width + bias.key.shape[1]) % _WIDTH_MULTIPLE
+    query_factor = F.pad(bias.query.to(q.dtype), (0, spare))
+    key_factor = F.pad((bias.key / scale).to(k.dtype), (0, spare))
+    q = torch.cat([q, query_factor.expand(batch, -1, -1, -1)], dim=-1)
+    k = torch.cat([k, key_factor.expand(batch, heads, -1, -1)], dim=-1)
+    v = F.pad(v, (0, q.shape[-1] - width))  # the fused kernels want one width for all three
+    return F.scaled_dot_product_attention(q, k, v, scale=scale)[..., :width]
+
+
+def attend_in_chunks(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tensor:
+    """Builds the bias for one head and a run of queries at a time, as the fused kernel's mask.
+
+    This spares a CPU the arithmetic on padding that folding costs, but has no fused backward pass.
+    """
+    batch, heads, queries, width = q.shape
+    query_factor, key_factor = bias.query.to(q.dtype), bias.key.to(q.dtype).T.contiguous()
+    step = min(queries, _QUERIES_PER_THREAD * torch.get_num_threads())
+    scratch = q.new_empty(step, k.shape[2])  # reused, because fresh pages cost as much as the product
+    output = q.new_empty(batch, queries, heads, width).transpose(1, 2)
+    for head in range(heads):
+        keys, values = k[:, head, None].contiguous(), v[:, head, None].contiguous()
+        for start in range(0, queries, step):
+            run = slice(start, start + step)
+            rows = query_factor[head, run]
+            mask = torch.mm(rows, key_factor, out=scratch[: len(rows)])
+            output[:, head, None, run] = F.scaled_dot_product_attention(
+                q[:, head, None, run], keys, values, mask
+            )
+    return output

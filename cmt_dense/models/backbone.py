@@ -1,0 +1,142 @@
+"""CMT as an OpenMMLab backbone."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from mmengine.model import BaseModule, PretrainedInit, initialize
+from mmengine.registry import MODELS
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from cmt_dense.errors import UserError
+from cmt_dense.models.irffn import IRFFN
+from cmt_dense.models.layers import NormConfig
+from cmt_dense.models.position_bias import BIAS_RESIZES, PositionBias
+from cmt_dense.models.stage import Stage
+from cmt_dense.models.stem import Stem
+from cmt_dense.models.variants import STRIDES, Arch, resolve_arch
+from cmt_dense.models.weights import load_backbone_weights
+
+
+@MODELS.register_module()
+class CMT(BaseModule):
+    """The backbone of Guo et al., "CMT: Convolutional Neural Networks Meet Vision Transformers".
+
+    It takes NCHW images of any size, and returns a tuple of maps at strides 4, 8, 16 and 32.
+
+    Args:
+        arch: "ti", "xs", "s", "b", or a dict with the fields of `Arch`.
+        bias_resize: "grid" resizes the bias over its query and key grids; "flat" resizes the
+            [queries, keys] matrix as an image.
+        out_indices: The stages to return. Those after the last one are not built.
+        frozen_stages: -1 freezes nothing, 0 the stem, and n the stem and the first n stages.
+        norm_eval: Keeps BatchNorm's statistics fixed in training.
+        norm_cfg: The layer used wherever the paper has BatchNorm.
+        drop_path_rate: The last block's; it rises linearly from 0.
+        with_cp: Recomputes each block in the backward pass, to save memory.
+        init_cfg: With `type="Pretrained"`, `init_weights()` loads `checkpoint` strictly.
+    """
+
+    def __init__(
+        self,
+        arch: str | Mapping[str, Any] | Arch = "s",
+        *,
+        bias_resize: str = "grid",
+        in_channels: int = 3,
+        out_indices: Sequence[int] = (0, 1, 2, 3),
+        frozen_stages: int = -1,
+        norm_eval: bool = False,
+        norm_cfg: NormConfig | None = None,
+        drop_path_rate: float = 0.0,
+        with_cp: bool = False,
+        init_cfg: dict[str, Any] | list[dict[str, Any]] | None = None,
+    ) -> None:
+        super().__init__(init_cfg)
+        self.arch = resolve_arch(arch)
+        if bias_resize not in BIAS_RESIZES:
+            raise UserError(f"bias_resize must be one of {BIAS_RESIZES}, not {bias_resize!r}")
+        if not (isinstance(out_indices, Sequence) and out_indices and {*out_indices} <= {0, 1, 2, 3}):
+            raise UserError(f"out_indices must be a list of stages 0 to 3, not {out_indices!r}")
+        if frozen_stages not in range(-1, 5):
+            raise UserError(f"frozen_stages must be from -1 to 4, not {frozen_stages!r}")
+        if not 0 <= drop_path_rate < 1:
+            raise UserError(f"drop_path_rate must be in [0, 1), not {drop_path_rate!r}")
+        self.in_channels = in_channels
+        self.out_indices = tuple(out_indices)
+        self.out_channels = tuple(self.arch.widths[index] for index in out_indices)
+        self.frozen_stages = frozen_stages
+        self.norm_eval = norm_eval
+
+        norm_cfg = norm_cfg or {"type": "BN"}
+        depths = self.arch.depths
+        rates = torch.linspace(0, drop_path_rate, sum(depths), device="cpu").split(list(depths))
+        self.stem = Stem(in_channels, self.arch.stem_width, norm_cfg)
+        self.stages = nn.ModuleList(
+            Stage(self.arch, index, bias_resize, rates[index].tolist(), norm_cfg, with_cp)
+            for index in range(max(out_indices) + 1)
+        )
+        self.apply(_init_for_training_from_scratch)
+        for part in self._frozen_parts():
+            part.requires_grad_(False)
+        self.train()
+
+    def init_weights(self) -> None:
+        """Applies `init_cfg`. Without one, the constructor's random weights stay."""
+        if self.is_init:
+            return
+        entries = [self.init_cfg] if isinstance(self.init_cfg, Mapping) else self.init_cfg or []
+        pretrained = [
+            entry
+            for entry in entries
+            if entry.get("type", "Pretrained") in ("Pretrained", PretrainedInit)
+        ]
+        initialize(self, [entry for entry in entries if entry not in pretrained])
+        for entry in pretrained:
+            if not entry.get("checkpoint"):
+                raise UserError(f"init_cfg {dict(entry)} names no checkpoint")
+            load_backbone_weights(self, self.arch, entry["checkpoint"], entry.get("prefix"))
+        self.is_init = True
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        if images.dim() != 4 or images.shape[1] != self.in_channels:
+            raise UserError(
+                f"CMT takes [batch, {self.in_channels}, height, width], not {list(images.shape)}"
+            )
+        height, width = images.shape[2:]
+        x = F.pad(images, (0, -width % STRIDES[-1], 0, -height % STRIDES[-1]))
+        x = self.stem(x.contiguous(memory_format=torch.channels_last))
+        maps = []
+        for stage, stride in zip(self.stages, STRIDES, strict=False):
+            x = stage(x)
+            maps.append(x[..., : (height + stride - 1) // stride, : (width + stride - 1) // stride])
+        # Necks and heads may call view() on these.
+        return tuple(maps[index].contiguous() for index in self.out_indices)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for part in self._frozen_parts():
+            part.eval()
+        if self.norm_eval:
+            for module in self.modules():
+                if isinstance(module, _BatchNorm):
+                    module.eval()
+        return self
+
+    def _frozen_parts(self) -> list[nn.Module]:
+        return [self.stem, *self.stages][: self.frozen_stages + 1]
+
+
+def _init_for_training_from_scratch(module: nn.Module) -> None:
+    if isinstance(module, nn.Linear):
+        nn.init.normal_(module.weight, std=0.02)
+        nn.init.zeros_(module.bias)
+    elif isinstance(module, PositionBias):
+        # The authors' standard normal drowns the scores until long training has decayed it.
+        nn.init.normal_(module.table, std=0.02)
+    elif isinstance(module, IRFFN):
+        # Each block starts near the identity, which short schedules need.
+        gain = getattr(module.project_norm, "weight", None)
+        if gain is not None:
+            nn.init.constant_(gain, 0.1)

@@ -1,0 +1,36 @@
+"""Lightweight multi-head self-attention."""
+
+from torch import Tensor, nn
+
+from cmt_dense.models.attention import biased_attention
+from cmt_dense.models.layers import NormConfig, build_norm
+from cmt_dense.models.position_bias import BiasFactors
+
+
+class LMHSA(nn.Module):
+    """Every position attends to a copy of the map that is `reduction` times smaller on a side."""
+
+    def __init__(self, width: int, heads: int, reduction: int, norm_cfg: NormConfig) -> None:
+        super().__init__()
+        self.heads = heads
+        self.reduce = nn.Sequential()
+        if reduction > 1:
+            self.reduce.append(nn.Conv2d(width, width, reduction, reduction, groups=width))
+            self.reduce.append(build_norm(norm_cfg, width))
+        self.q = nn.Linear(width, width)
+        self.k = nn.Linear(width, width)
+        self.v = nn.Linear(width, width)
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, bias: BiasFactors) -> Tensor:
+        tokens = x.permute(0, 2, 3, 1)  # [B, H, W, C]
+        reduced = self.reduce(x).permute(0, 2, 3, 1)  # [B, H / reduction, W / reduction, C]
+        q = self._split_heads(self.q(tokens))
+        k = self._split_heads(self.k(reduced))
+        v = self._split_heads(self.v(reduced))
+        attended = biased_attention(q, k, v, bias).transpose(1, 2).reshape(tokens.shape)
+        return self.proj(attended).permute(0, 3, 1, 2)
+
+    def _split_heads(self, tokens: Tensor) -> Tensor:
+        """[B, H, W, C] to [B, heads, H·W, C / heads]."""
+        return tokens.flatten(1, 2).unflatten(2, (self.heads, -1)).transpose(1, 2)

@@ -1,0 +1,63 @@
+"""A stage's attention bias at any input size, as two thin factors.
+
+The learned table is [heads, queries, keys] at the native size. Bicubic resizing is linear, so the
+resized table is `query @ key.T`: `query` is the table resized over its queries alone, and `key`
+is the matrix that resizes its keys. Their shared side, the rank, is the number of native keys.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+BIAS_RESIZES = ("grid", "flat")
+
+
+class BiasFactors(NamedTuple):
+    query: Tensor  # [heads, queries, rank]
+    key: Tensor  # [keys, rank]
+
+
+class PositionBias(nn.Module):
+    def __init__(self, heads: int, native_side: int, reduction: int, resize: str) -> None:
+        super().__init__()
+        self.native_side = native_side
+        self.reduction = reduction
+        self.resize = resize
+        self.table = nn.Parameter(torch.zeros(heads, native_side**2, (native_side // reduction) ** 2))
+
+    def forward(self, height: int, width: int) -> BiasFactors:
+        """The factors for a map of this size. They are cheap, so nothing is cached."""
+        # Half precision cannot tell the positions of a large map apart.
+        table = self.table.to(torch.promote_types(self.table.dtype, torch.float32))
+        resize = self._resize_grids if self.resize == "grid" else self._resize_flat
+        return resize(table, height, width)
+
+    def _resize_grids(self, table: Tensor, height: int, width: int) -> BiasFactors:
+        side, key_side = self.native_side, self.native_side // self.reduction
+        heads, _, rank = table.shape
+        # Matrix products, because the gradient of F.interpolate is not deterministic on CUDA.
+        query = _resizer(side, width, table) @ table.view(heads, side, side, rank)
+        query = _resizer(side, height, table) @ query.flatten(2)
+        rows = _resizer(key_side, height // self.reduction, table)
+        columns = _resizer(key_side, width // self.reduction, table)
+        return BiasFactors(query.view(heads, -1, rank), torch.kron(rows, columns))
+
+    def _resize_flat(self, table: Tensor, height: int, width: int) -> BiasFactors:
+        queries = height * width
+        key = _resizer(table.shape[2], queries // self.reduction**2, table)
+        return BiasFactors(_resize_rows(table, queries), key)
+
+    def extra_repr(self) -> str:
+        return f"{list(self.table.shape)}, resize={self.resize!r}"
+
+
+def _resize_rows(matrices: Tensor, rows: int) -> Tensor:
+    size = (rows, matrices.shape[-1])
+    return F.interpolate(matrices[None], size, mode="bicubic", align_corners=False)[0]
+
+
+def _resizer(old: int, new: int, like: Tensor) -> Tensor:
+    """The [new, old] matrix that resizes a column of values bicubically."""
+    return _resize_rows(torch.eye(old, dtype=like.dtype, device=like.device)[None], new)[0]

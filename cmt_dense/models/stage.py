@@ -1,0 +1,57 @@
+"""One stage: halve the map, then run blocks that share a position bias."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from cmt_dense.models.block import Block
+from cmt_dense.models.layers import ChannelNorm, NormConfig, statistics_held
+from cmt_dense.models.position_bias import BiasFactors, PositionBias
+from cmt_dense.models.variants import STRIDES, Arch
+
+
+class Stage(nn.Module):
+    def __init__(
+        self,
+        arch: Arch,
+        index: int,
+        bias_resize: str,
+        drop_path_rates: Sequence[float],
+        norm_cfg: NormConfig,
+        with_cp: bool,
+    ) -> None:
+        super().__init__()
+        in_width = (arch.stem_width, *arch.widths)[index]
+        width, heads, reduction = arch.widths[index], arch.heads[index], arch.reductions[index]
+        self.with_cp = with_cp
+        self.downsample = nn.Conv2d(in_width, width, 2, stride=2)
+        self.norm = ChannelNorm(width, eps=1e-5)
+        self.position_bias = PositionBias(
+            heads, arch.native_size // STRIDES[index], reduction, bias_resize
+        )
+        self.blocks = nn.ModuleList(
+            Block(width, heads, reduction, arch.ffn_ratio, rate, norm_cfg)
+            for rate in drop_path_rates
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.norm(self.downsample(x))
+        bias = self.position_bias(*x.shape[2:])
+        recompute = self.with_cp and torch.is_grad_enabled()
+        for block in self.blocks:
+            x = _run_checkpointed(block, x, bias) if recompute else block(x, bias)
+        return x
+
+
+def _run_checkpointed(block: nn.Module, x: Tensor, bias: BiasFactors) -> Tensor:
+    # The second run must not count the batch in BatchNorm's statistics again.
+    return checkpoint(
+        block,
+        x,
+        bias,
+        use_reentrant=False,
+        context_fn=lambda: (nullcontext(), statistics_held(block)),
+    )

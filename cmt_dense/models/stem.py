@@ -1,0 +1,17 @@
+"""The convolutional stem, at stride 2."""
+
+from collections import OrderedDict
+
+from torch import nn
+
+from cmt_dense.models.layers import NormConfig, build_norm
+
+
+class Stem(nn.Sequential):
+    def __init__(self, in_channels: int, width: int, norm_cfg: NormConfig) -> None:
+        layers: OrderedDict[str, nn.Module] = OrderedDict()
+        for number, (channels, stride) in enumerate([(in_channels, 2), (width, 1), (width, 1)], 1):
+            layers[f"conv{number}"] = nn.Conv2d(channels, width, 3, stride, padding=1)
+            layers[f"act{number}"] = nn.GELU()
+            layers[f"norm{number}"] = build_norm(norm_cfg, width)
+        super().__init__(layers)

@@ -1,0 +1,70 @@
+"""The published variants, as data."""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, fields
+from typing import Any
+
+from cmt_dense.errors import UserError
+
+STRIDES = (4, 8, 16, 32)
+
+
+@dataclass(frozen=True)
+class Arch:
+    """One CMT architecture. Tuples have an entry per stage."""
+
+    stem_width: int
+    widths: tuple[int, ...]
+    depths: tuple[int, ...]
+    ffn_ratio: float
+    native_size: int  # the side of the square input that the bias tables are laid out for
+    heads: tuple[int, ...] = (1, 2, 4, 8)
+    reductions: tuple[int, ...] = (8, 4, 2, 1)  # the stride of keys within a stage's map
+
+    def __post_init__(self) -> None:
+        for name in ("widths", "depths", "heads", "reductions"):
+            values = getattr(self, name)
+            if not (isinstance(values, tuple) and len(values) == 4 and all(map(_is_count, values))):
+                raise UserError(f"arch: {name} must be four positive integers, not {values!r}")
+        if not _is_count(self.stem_width):
+            raise UserError(f"arch: stem_width must be a positive integer, not {self.stem_width!r}")
+        if not _is_count(self.native_size) or self.native_size % STRIDES[-1]:
+            raise UserError(f"arch: native_size must be a multiple of 32, not {self.native_size!r}")
+        if not isinstance(self.ffn_ratio, int | float) or min(self.widths) * self.ffn_ratio < 1:
+            raise UserError(f"arch: ffn_ratio {self.ffn_ratio!r} leaves the FFN no channels")
+        if any(width % heads for width, heads in zip(self.widths, self.heads, strict=True)):
+            raise UserError(f"arch: widths {self.widths} must be multiples of heads {self.heads}")
+        if any(STRIDES[-1] % (s * k) for s, k in zip(STRIDES, self.reductions, strict=True)):
+            raise UserError(f"arch: reductions {self.reductions} must divide (8, 4, 2, 1)")
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and value > 0
+
+
+VARIANTS = {
+    "ti": Arch(16, (46, 92, 184, 368), (2, 2, 10, 2), 3.6, 160),
+    "xs": Arch(16, (52, 104, 208, 416), (3, 3, 12, 3), 3.77, 192),
+    "s": Arch(32, (64, 128, 256, 512), (3, 3, 16, 3), 4, 224),
+    "b": Arch(38, (76, 152, 304, 608), (4, 4, 20, 4), 4, 256),
+}
+
+
+def resolve_arch(arch: str | Mapping[str, Any] | Arch) -> Arch:
+    if isinstance(arch, Arch):
+        return arch
+    if isinstance(arch, Mapping):
+        names = [field.name for field in fields(Arch)]
+        required = [field.name for field in fields(Arch) if field.default is MISSING]
+        if not set(required) <= set(arch) <= set(names):
+            raise UserError(
+                f"arch: got the fields {list(arch)}; it needs {required}, "
+                f"and may have {names[len(required) :]}"
+            )
+        values: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value for name, value in arch.items()
+        }
+        return Arch(**values)
+    if not isinstance(arch, str) or arch not in VARIANTS:
+        raise UserError(f"arch must be one of {list(VARIANTS)} or a dict, not {arch!r}")
+    return VARIANTS[arch]

@@ -1,0 +1,130 @@
+"""Loads backbone weights strictly: the published checkpoints, or any model trained on CMT."""
+
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from mmengine.logging import print_log
+from torch import Tensor, nn
+
+from cmt_dense.compat.checkpoint import DownloadError, read_checkpoint
+from cmt_dense.errors import UserError
+from cmt_dense.models.variants import VARIANTS, Arch
+
+State = dict[str, Tensor]
+
+_PUBLISHED_CLASSIFIER = ("_fc.", "_bn.", "head.")
+# Applied in order; each rewrites one part of a name.
+_PUBLISHED_TO_OURS = [
+    (r"^stem_", "stem."),
+    *(
+        rule
+        for index, letter in enumerate("abcd")
+        for rule in [
+            (rf"^relative_pos_{letter}$", f"stages.{index}.position_bias.table"),
+            (rf"^patch_embed_{letter}\.proj\.", f"stages.{index}.downsample."),
+            (rf"^patch_embed_{letter}\.norm\.", f"stages.{index}.norm."),
+            (rf"^blocks_{letter}\.", f"stages.{index}.blocks."),
+        ]
+    ),
+    (r"(\.blocks\.\d+)\.proj\.", r"\1.lpu."),
+    (r"\.attn\.sr\.", ".lmhsa.reduce."),
+    (r"\.attn\.", ".lmhsa."),
+    (r"\.mlp\.conv1\.0\.", ".irffn.expand."),
+    (r"\.mlp\.conv1\.2\.", ".irffn.expand_norm."),
+    (r"\.mlp\.proj\.", ".irffn.depthwise."),
+    (r"\.mlp\.proj_bn\.", ".irffn.depthwise_norm."),
+    (r"\.mlp\.conv2\.0\.", ".irffn.project."),
+    (r"\.mlp\.conv2\.1\.", ".irffn.project_norm."),
+]
+
+
+def convert_published(state: Mapping[str, Tensor]) -> State:
+    """The authors' parameter names to ours, without the classifier. Our own names pass through."""
+    converted = {}
+    for name, tensor in state.items():
+        if not name.startswith(_PUBLISHED_CLASSIFIER):
+            for pattern, replacement in _PUBLISHED_TO_OURS:
+                name = re.sub(pattern, replacement, name)
+            converted[name] = tensor
+    return converted
+
+
+def load_backbone_weights(
+    backbone: nn.Module, arch: Arch, source: str | Path, prefix: str | None = None
+) -> None:
+    """Fills every tensor of `backbone` from `source`, or changes nothing and says why."""
+    try:
+        checkpoint = read_checkpoint(source)
+    except DownloadError as error:
+        raise DownloadError(
+            f"{error}. Fetch the weights another way and pass --pretrained FILE, or train from "
+            "scratch with --pretrained none. In a config, set the backbone's init_cfg."
+        ) from error
+    found = _under(weights_in(checkpoint, source), prefix or "backbone")
+    state = convert_published(found)
+    if not any(name.endswith("position_bias.table") or ".lmhsa." in name for name in state):
+        raise UserError(f"{source}: not CMT weights; its tensors are named {_some(found)}")
+
+    widths = [len(state.get(f"stages.{index}.norm.weight", ())) for index in range(4)]
+    held = next((v for v in VARIANTS.values() if v.widths[0] == widths[0]), None)
+    if held is not None and held.widths != arch.widths:
+        raise UserError(f"{source}: holds {_name(held)} weights, but the model is {_name(arch)}")
+
+    wanted = backbone.state_dict()
+    unbuilt = tuple(f"stages.{i}." for i in range(4) if f"stages.{i}.norm.weight" not in wanted)
+    state = {name: tensor for name, tensor in state.items() if not name.startswith(unbuilt)}
+    if mismatch := describe_mismatch(wanted, state):
+        raise UserError(
+            f"{source}: holds {_name(held) if held else 'CMT'} weights that do not fit this "
+            f"{_name(arch)}: {mismatch}"
+        )
+    backbone.load_state_dict(wanted | state)
+    print_log(f"Loaded {len(state)} {_name(arch)} tensors from {source}", "current")
+
+
+def weights_in(checkpoint: Any, source: str | Path) -> State:
+    """The tensors of a published checkpoint, an mmengine one or a bare state dict."""
+    if isinstance(checkpoint, Mapping):
+        for state in (checkpoint.get("model"), checkpoint.get("state_dict"), checkpoint):
+            if isinstance(state, Mapping):
+                tensors = {str(k): v for k, v in state.items() if isinstance(v, Tensor)}
+                if tensors:
+                    return {name.removeprefix("module."): t for name, t in tensors.items()}
+        raise UserError(f"{source}: holds no weights, only {_some(list(map(str, checkpoint)))}")
+    raise UserError(f"{source}: holds a {type(checkpoint).__name__}, not a model's weights")
+
+
+def describe_mismatch(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> str:
+    """Why `found` does not fit a model with the state `wanted`; empty if it does."""
+    problems = {
+        # BatchNorm's step counter does not affect results, and converters often drop it.
+        "missing": [n for n in wanted if n not in found and not n.endswith("num_batches_tracked")],
+        "unexpected": [name for name in found if name not in wanted],
+        "of another shape": [
+            f"{name} is {list(found[name].shape)}, not {list(tensor.shape)}"
+            for name, tensor in wanted.items()
+            if name in found and found[name].shape != tensor.shape
+        ],
+    }
+    return "; ".join(
+        f"{len(names)} {kind} ({_some(names)})" for kind, names in problems.items() if names
+    )
+
+
+def _under(state: State, prefix: str) -> State:
+    """The part of a larger model under `prefix`, or all of `state` if it has no such part."""
+    prefix = prefix.rstrip(".") + "."
+    return {n.removeprefix(prefix): t for n, t in state.items() if n.startswith(prefix)} or state
+
+
+def _name(arch: Arch) -> str:
+    for key, variant in VARIANTS.items():
+        if variant == arch:
+            return f"CMT-{'Ti' if key == 'ti' else key.upper()} (arch={key!r})"
+    return f"CMT of widths {list(arch.widths)}"
+
+
+def _some(names: Collection[str]) -> str:
+    return ", ".join(list(names)[:3]) + (", …" if len(names) > 3 else "")

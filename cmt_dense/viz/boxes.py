@@ -1,0 +1,43 @@
+"""Draws labelled boxes, and lays pictures out on a sheet."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from PIL import Image, ImageDraw, ImageFont
+
+# Okabe and Ito's colours, which stay distinct under colour blindness.
+_COLOURS = ("#E69F00", "#56B4E9", "#F0E442", "#009E73", "#CC79A7", "#D55E00")
+_GAP = 4
+
+
+class Box(NamedTuple):
+    xywh: Sequence[float]
+    label: int
+    caption: str
+
+
+def draw_boxes(image: Image.Image, boxes: Iterable[Box], zoom: int = 1) -> Image.Image:
+    """A copy of `image`, enlarged by `zoom` before drawing so that small images stay legible."""
+    picture = image.convert("RGB").resize((image.width * zoom, image.height * zoom))
+    canvas = ImageDraw.Draw(picture)
+    font = ImageFont.load_default(size=max(12, min(picture.size) // 26))
+    for box in boxes:
+        x, y, width, height = (zoom * value for value in box.xywh)
+        colour = _COLOURS[box.label % len(_COLOURS)]
+        canvas.rectangle((x, y, x + width, y + height), outline=colour, width=2)
+        _, _, text_width, text_height = canvas.textbbox((2, 2), box.caption, font)
+        left = max(0, min(x, picture.width - text_width - 2))
+        top = max(0, y - text_height)
+        canvas.rectangle((left, top, left + text_width + 2, top + text_height), fill=colour)
+        canvas.text((left + 2, top), box.caption, fill="black", font=font)
+    return picture
+
+
+def contact_sheet(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
+    width = max(picture.width for picture in pictures) + _GAP
+    height = max(picture.height for picture in pictures) + _GAP
+    rows = -(-len(pictures) // columns)
+    sheet = Image.new("RGB", (columns * width - _GAP, rows * height - _GAP), "white")
+    for index, picture in enumerate(pictures):
+        sheet.paste(picture, (index % columns * width, index // columns * height))
+    return sheet
