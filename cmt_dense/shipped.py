@@ -6,7 +6,9 @@ from cmt_dense.errors import UserError
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds the configs inside the package; a checkout holds them beside it.
-CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+CONFIG_DIR = (
+    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+)
 
 
 def config_names() -> list[str]:

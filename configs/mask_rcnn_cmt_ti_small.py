@@ -2,7 +2,7 @@
 _base_ = "mask_rcnn_cmt_ti_coco.py"
 
 image_size = (320, 240)
-epochs = 200
+epochs = 150
 
 model = dict(
     backbone=dict(init_cfg=None, norm_eval=False, drop_path_rate=0.0),

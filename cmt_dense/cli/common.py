@@ -33,7 +33,9 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
         help="changes to the config, such as model.backbone.with_cp=True",
     )
     parser.add_argument("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
-    parser.add_argument("--local-rank", "--local_rank", type=int, default=0, help="set by launchers")
+    parser.add_argument(
+        "--local-rank", "--local_rank", type=int, default=0, help="set by launchers"
+    )
 
 
 def print_outcome(folder: Path, metrics: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
-"""Explains the two ways in which installing mmcv-lite goes wrong.
+"""Makes the dependencies' complaints about their environment useful.
 
-Can go when mmcv has one distribution that works with headless OpenCV.
+Can go when mmcv has one distribution that works with headless OpenCV, and mmengine has dropped
+pkg_resources.
 """
 
 import warnings
@@ -26,3 +27,8 @@ def warn_if_two_mmcv() -> None:
             "Uninstall both, then install the one you want.",
             stacklevel=2,
         )
+
+
+def silence_pkg_resources() -> None:
+    """Its advice is to pin setuptools below 81, which we do."""
+    warnings.filterwarnings("ignore", message="pkg_resources is deprecated")

@@ -50,7 +50,9 @@ def read_coco(path: Path, masks: bool = False) -> CocoFile:
     document.setdefault("annotations", [])  # a test set has none
     listed = _records(path, document, "annotations", ("image_id", "category_id", "bbox"))
     if masks and listed and not any(annotation.get("segmentation") for annotation in listed):
-        raise UserError(f"{path}: has boxes but no masks. Use a config for boxes, such as RetinaNet")
+        raise UserError(
+            f"{path}: has boxes but no masks. Use a config for boxes, such as RetinaNet"
+        )
 
     annotations: list[Record] = []
     skipped = []
@@ -76,7 +78,9 @@ def _read_json(path: Path) -> Record:
     try:
         document = json.loads(path.read_bytes())
     except FileNotFoundError:
-        raise UserError(f"{path}: no such annotation file. Name your data with --data DIR") from None
+        raise UserError(
+            f"{path}: no such annotation file. Name your data with --data DIR"
+        ) from None
     except (OSError, ValueError) as error:
         raise UserError(f"{path}: not readable as JSON ({error})") from error
     if not isinstance(document, dict):

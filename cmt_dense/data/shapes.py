@@ -48,7 +48,9 @@ def _draw_scene(random: np.random.Generator, side: int) -> tuple[Image.Image, li
         angles = 2 * np.pi * (random.random() + np.arange(corners) / corners)
         points = (centre + radius * np.stack([np.cos(angles), np.sin(angles)], axis=1)).round(2)
         # Pillow puts pixel centres at whole coordinates, and COCO pixel corners.
-        canvas.polygon((points - 0.5).ravel().tolist(), tuple(random.integers(120, 256, 3).tolist()))
+        canvas.polygon(
+            (points - 0.5).ravel().tolist(), tuple(random.integers(120, 256, 3).tolist())
+        )
         objects.append(
             {
                 "category_id": label + 1,

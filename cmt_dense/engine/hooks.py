@@ -13,7 +13,7 @@ METRICS_FILE = "metrics.json"
 
 
 class ProgressHook(LoggerHook):
-    """Logs every `interval` steps, and after `seconds` of silence: a CPU step can take that long."""
+    """Logs every `interval` steps, and after `seconds` of silence: CPU steps are slow."""
 
     def __init__(self, seconds: float = 30, **options: Any) -> None:
         super().__init__(**options)

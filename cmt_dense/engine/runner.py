@@ -5,11 +5,13 @@ import os
 import re
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import torch
 from mmengine import runner
 from mmengine.logging import MMLogger
 from mmengine.model import MMDistributedDataParallel, is_model_wrapper, revert_sync_batchnorm
+from mmengine.visualization import Visualizer
 from torch import distributed, nn
 
 from cmt_dense.errors import UserError
@@ -23,8 +25,13 @@ _FILE_ONLY = re.compile(
 
 
 class Runner(runner.Runner):
+    # mmengine keeps loggers and visualizers by name. With a repeated name, a second run in one
+    # process would write into the first one's folder.
+    def build_visualizer(self, visualizer: dict[str, Any] | None = None) -> Visualizer:
+        return super().build_visualizer(visualizer and {**visualizer, "name": uuid4().hex})
+
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
-        logger = super().build_logger(*args, **kwargs)
+        logger = super().build_logger(*args, **{"name": uuid4().hex, **kwargs})
         for handler in logger.handlers:
             if not isinstance(handler, logging.FileHandler):
                 handler.addFilter(lambda record: not _FILE_ONLY.match(record.getMessage()))
@@ -52,11 +59,15 @@ class Runner(runner.Runner):
 
 def build_runner(cfg: Any) -> Runner:
     if cfg.get("runner_type", "Runner") != "Runner":
-        raise UserError(f"{cfg.filename}: runner_type {cfg.runner_type!r} needs mmdet's own scripts")
+        raise UserError(
+            f"{cfg.filename}: runner_type {cfg.runner_type!r} needs mmdet's own scripts"
+        )
     if cfg.launcher == "pytorch" and "RANK" not in os.environ:
         raise UserError("--launcher pytorch needs a process that torchrun started")
     try:
         Path(cfg.work_dir).mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UserError(f"{cfg.work_dir}: cannot be the work directory ({error.strerror})") from error
+        raise UserError(
+            f"{cfg.work_dir}: cannot be the work directory ({error.strerror})"
+        ) from error
     return Runner.from_cfg(cfg)

@@ -39,6 +39,8 @@ class CMT(BaseModule):
         init_cfg: With `type="Pretrained"`, `init_weights()` loads `checkpoint` strictly.
     """
 
+    is_init: bool
+
     def __init__(
         self,
         arch: str | Mapping[str, Any] | Arch = "s",
@@ -57,7 +59,9 @@ class CMT(BaseModule):
         self.arch = resolve_arch(arch)
         if bias_resize not in BIAS_RESIZES:
             raise UserError(f"bias_resize must be one of {BIAS_RESIZES}, not {bias_resize!r}")
-        if not (isinstance(out_indices, Sequence) and out_indices and {*out_indices} <= {0, 1, 2, 3}):
+        if not (
+            isinstance(out_indices, Sequence) and out_indices and {*out_indices} <= {0, 1, 2, 3}
+        ):
             raise UserError(f"out_indices must be a list of stages 0 to 3, not {out_indices!r}")
         if frozen_stages not in range(-1, 5):
             raise UserError(f"frozen_stages must be from -1 to 4, not {frozen_stages!r}")

@@ -3,18 +3,18 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cmt_dense.models.layers import NormConfig, PointwiseConv, build_norm
+from cmt_dense.models.layers import NormConfig, build_norm
 
 
 class IRFFN(nn.Module):
     def __init__(self, width: int, ratio: float, norm_cfg: NormConfig) -> None:
         super().__init__()
         hidden = int(width * ratio)
-        self.expand = PointwiseConv(width, hidden)
+        self.expand = nn.Conv2d(width, hidden, 1)
         self.expand_norm = build_norm(norm_cfg, hidden)
         self.depthwise = nn.Conv2d(hidden, hidden, 3, padding=1, groups=hidden)
         self.depthwise_norm = build_norm(norm_cfg, hidden)
-        self.project = PointwiseConv(hidden, width)
+        self.project = nn.Conv2d(hidden, width, 1)
         self.project_norm = build_norm(norm_cfg, width)
 
     def forward(self, x: Tensor) -> Tensor:

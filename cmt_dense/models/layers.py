@@ -23,21 +23,8 @@ class ChannelNorm(nn.LayerNorm):
         return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
-class PointwiseConv(nn.Conv2d):
-    """A 1×1 convolution."""
-
-    def __init__(self, in_channels: int, out_channels: int) -> None:
-        super().__init__(in_channels, out_channels, 1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu:
-            return super().forward(x)
-        # On one CPU thread PyTorch picks a slow kernel for 1×1 convolutions.
-        return F.linear(x.permute(0, 2, 3, 1), self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
-
-
 class BatchNorm(nn.BatchNorm2d):
-    """Also trains on one value per channel (a lone image of 32×32 or less), by running statistics."""
+    """Uses its running statistics where a batch has none: a lone image of 32×32 or less."""
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training and self.track_running_stats and x.numel() == self.num_features:

@@ -25,7 +25,9 @@ class PositionBias(nn.Module):
         self.native_side = native_side
         self.reduction = reduction
         self.resize = resize
-        self.table = nn.Parameter(torch.zeros(heads, native_side**2, (native_side // reduction) ** 2))
+        self.table = nn.Parameter(
+            torch.zeros(heads, native_side**2, (native_side // reduction) ** 2)
+        )
 
     def forward(self, height: int, width: int) -> BiasFactors:
         """The factors for a map of this size. They are cheap, so nothing is cached."""

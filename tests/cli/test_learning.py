@@ -1,0 +1,28 @@
+"""Short trainings that must reach a score."""
+
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from cmt_dense.data.shapes import write_shapes
+from tests.helpers import cli, metrics_of, quick_train, tiny_config
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_demo(capsys):
+    assert cli("demo") == 0
+    assert metrics_of("work_dirs/demo")["coco/bbox_mAP_50"] >= 0.8
+    assert "COCO box mAP" in capsys.readouterr().out
+    with Image.open("work_dirs/demo/detections.png") as sheet:
+        colours = {colour for _, colour in sheet.getcolors(sheet.width * sheet.height)}
+    assert {(0x56, 0xB4, 0xE9), (0xF0, 0xE4, 0x42), (0x00, 0x9E, 0x73)} <= colours  # a class each
+
+
+def test_mask_rcnn_learns_masks(tmp_path):
+    write_shapes(Path("data"), train=200, val=20, side=64)
+    config = tiny_config(tmp_path, "mask_rcnn_cmt_ti_small")
+    quicker = ("optim_wrapper.optimizer.lr=2e-3", "model.train_cfg.rcnn.sampler.num=32")
+    assert quick_train(config, "data", "run", "--cfg-options", *quicker, epochs=3) == 0
+    assert metrics_of("run")["coco/segm_mAP_50"] >= 0.4

@@ -1,0 +1,211 @@
+import json
+import math
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import mmdet
+import pytest
+import torch
+
+from cmt_dense.compat.checkpoint import read_checkpoint
+from tests import published
+from tests.helpers import (
+    ROOT,
+    cli,
+    edited_copy,
+    logged_steps,
+    metrics_of,
+    quick_train,
+    serving,
+    tiny_config,
+)
+
+ODD_NAMES = ['it\'s "round"', "{{ fileDirname }}", "三角 / loss"]
+EVERY_STEP = "default_hooks = dict(logger=dict(interval=1), checkpoint=dict(interval=1))"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, shapes):
+    """A finished run, on classes whose names are hard to store, that finds some of the objects."""
+
+    def rename(document):
+        for category, name in zip(document["categories"], ODD_NAMES, strict=True):
+            category["name"] = name
+
+    folder = tmp_path_factory.mktemp("run")
+    data = edited_copy(shapes, folder / "my data", rename)
+    low_threshold = ("--cfg-options", "model.test_cfg.score_thr=0.001")
+    config = tiny_config(folder, extra=EVERY_STEP)
+    assert quick_train(config, data, folder / "run", *low_threshold, epochs=3) == 0
+    assert metrics_of(folder / "run")["coco/bbox_mAP"] > 0
+    return folder / "run"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+@pytest.mark.parametrize("amp", [None, "bf16", pytest.param("fp16", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("family", ["retinanet", "mask_rcnn"])
+def test_each_family_trains_resumes_and_evaluates(family, amp, shapes, tmp_path, capsys):
+    # A GPU gets the full recipe. Its wide heads would take a CPU too long.
+    if torch.cuda.is_available():
+        config = f"{family}_cmt_s_coco"
+    else:
+        config = tiny_config(tmp_path, f"{family}_cmt_ti_small")
+    flags = ["--pretrained", "none", *(["--amp", amp] if amp else [])]
+    assert quick_train(config, shapes, "first", *flags, epochs=2) == 0
+    assert (
+        quick_train(config, shapes, "second", *flags, "--resume", "first/epoch_1.pth", epochs=2)
+        == 0
+    )
+    assert [row["epoch"] for row in logged_steps("second")] == [2]
+    assert all(math.isfinite(row["loss"]) for row in logged_steps("first") + logged_steps("second"))
+
+    capsys.readouterr()
+    assert cli("test", "second") == 0
+    kinds = ["bbox", "segm"] if family == "mask_rcnn" else ["bbox"]
+    assert all(f"coco/{kind}_mAP" in metrics_of("second/test") for kind in kinds)
+    printed = capsys.readouterr().out
+    assert printed.count(" Average ") == 12 * len(kinds)
+    assert printed.count("| triangle ") == len(kinds)
+
+
+def test_a_moved_run_gives_the_same_figures_and_stays_untouched(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    before = contents(copy)
+    assert cli("test", copy, "--work-dir", copy) == 0
+    assert metrics_of(copy / "test") == metrics_of(run)
+    assert f"coco/bbox_AP/{ODD_NAMES[1]}" in metrics_of(run)
+    assert contents(copy) == before
+
+
+def test_a_checkpoint_is_matched_to_reordered_classes_by_name(run):
+    def reorder(document):
+        for record in document["categories"]:
+            record["id"] = 9 - record["id"]
+        for record in document["annotations"]:
+            record["category_id"] = 9 - record["category_id"]
+
+    data = edited_copy(run.parent / "my data", "reordered", reorder)
+    shutil.rmtree(data / "train")
+    flags = ("--image-size", 64, 64, "--cfg-options", "model.test_cfg.score_thr=0.001")
+    checkpoint = run / "epoch_3.pth"
+    assert (
+        cli("test", run.parent / "tiny.py", checkpoint, "--data", data, "--work-dir", "out", *flags)
+        == 0
+    )
+    assert metrics_of("out") == pytest.approx(metrics_of(run))
+
+
+def test_the_stock_test_flags(run):
+    assert cli("test", run, "--work-dir", "out", "--show-dir", "shown", "--out", "all.pkl") == 0
+    assert len(list(Path("out").glob("*/shown/*.png"))) == 3
+    assert len(pickle.loads(Path("all.pkl").read_bytes())) == 3
+    assert cli("test", run, "--work-dir", "tta", "--tta") == 0
+    assert metrics_of("tta") != metrics_of("out")
+
+
+def test_the_rate_follows_the_fitted_schedule_and_the_log_estimates_the_time_left(run):
+    rates = [row["lr"] for row in logged_steps(run)]
+    assert rates == pytest.approx([1e-3 * (1 + math.cos(math.pi * n / 6)) / 2 for n in range(6)])
+    assert "eta: 0:00:" in next(run.glob("*/*.log")).read_text()
+
+
+def test_a_seed_repeats_a_run(shapes, tmp_path):
+    if torch.cuda.is_available():
+        pytest.skip("CUDA's kernels do not sum in a fixed order")
+    for folder in ("a", "b"):
+        assert quick_train(tiny_config(tmp_path), shapes, folder) == 0
+    weights = [read_checkpoint(f"{folder}/epoch_1.pth")["state_dict"] for folder in "ab"]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+def test_resuming_a_copy_leaves_the_original_alone(run, tmp_path):
+    copy, before = shutil.copytree(run, tmp_path / "copy"), contents(run)
+    (copy / "epoch_3.pth").unlink()
+    (copy / "last_checkpoint").write_text(str(run / "epoch_2.pth"))
+    assert cli("train", copy, "--resume") == 0
+    assert read_checkpoint(copy / "epoch_3.pth")["meta"]["iter"] == 6
+    assert contents(run) == before
+
+
+def test_published_weights_reach_the_detector(shapes):
+    state = published.weights("ti")
+    flags = ("--pretrained", published.save("cmt_tiny.pth", state))
+    frozen = ("--cfg-options", "model.backbone.frozen_stages=0")
+    assert quick_train("retinanet_cmt_ti_small", shapes, "run", *flags, *frozen) == 0
+    trained = read_checkpoint("run/epoch_1.pth")["state_dict"]
+    assert torch.equal(trained["backbone.stem.conv2.weight"], state["stem_conv2.weight"])
+
+
+def test_a_failed_download_stops_before_training(shapes, tmp_path, capsys):
+    with serving(tmp_path) as url:
+        assert (
+            quick_train(tiny_config(tmp_path), shapes, "run", "--pretrained", f"{url}/a.pth") == 2
+        )
+    assert "--pretrained" in capsys.readouterr().err
+    assert not logged_steps("run")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train nothing.py", "no such file or shipped config"),
+        ("train broken.py", "broken.py: SyntaxError"),
+        ("train tiny.py", "instances_train2017.json: no such annotation file. Name your data with"),
+        ("train tiny.py --data nowhere", "nowhere: no such folder"),
+        ("train tiny.py --data DATA --pretrained absent.pth", "absent.pth: no such file"),
+        ("train tiny.py --data DATA --work-dir RUN", "already holds a run"),
+        ("train tiny.py --data DATA --work-dir broken.py", "cannot be the work directory"),
+        ("train RUN --resume --epochs 9", "cannot resume with another schedule"),
+        ("train tiny.py --data DATA --launcher pytorch", "torchrun"),
+        ("test tiny.py", "a checkpoint must follow it"),
+        ("test tiny.py absent.pth", "absent.pth: no such checkpoint"),
+        ("test .", "not a work directory"),
+        ("test RUN --out a.json", "must end in .pkl"),
+        ("test RUN --data DATA --work-dir out", "none of its 3 classes"),
+        ("test RUN --work-dir out --cfg-options model.bbox_head.stacked_convs=3", "does not fit"),
+        ("demo --work-dir RUN", "not an empty folder"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_loses_nothing(command, message, run, shapes, capsys):
+    tiny_config(".")
+    Path("broken.py").write_text("model = dict(")
+    before = contents(run)
+    assert cli(*({"RUN": run, "DATA": shapes}.get(word, word) for word in command.split())) == 2
+    assert message in capsys.readouterr().err
+    assert contents(run) == before
+
+
+def test_a_stock_config_trains_on_a_data_folder(shapes):
+    Path("mine.py").write_text(
+        "_base_ = 'mmdet::retinanet/retinanet_r18_fpn_1x_coco.py'\n"
+        "model = dict(bbox_head=dict(stacked_convs=1, feat_channels=8))\n"
+        "train_dataloader = dict(num_workers=1)\n"
+    )
+    assert quick_train("mine.py", shapes, "run", "--pretrained", "none") == 0
+    assert "coco/bbox_AP/circle" in metrics_of("run")
+
+
+def test_mmdets_own_script_evaluates_our_run(shapes, tmp_path):
+    assert quick_train(tiny_config(tmp_path), shapes, "run") == 0
+    script = Path(mmdet.__file__).parent / ".mim/tools/test.py"
+    command = [sys.executable, script, "run/tiny.py", "run/epoch_1.pth", "--work-dir", "stock"]
+    subprocess.run(command, check=True, capture_output=True)
+    figures = json.loads(next(Path("stock").glob("*/*.json")).read_text())
+    assert figures["coco/bbox_mAP"] == pytest.approx(metrics_of("run")["coco/bbox_mAP"])
+
+
+def test_torchrun_trains_two_cpu_processes(shapes, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    flags = f"--data {shapes} --work-dir run --epochs 1 --image-size 64 64 --launcher pytorch"
+    command = [*launcher, ROOT / "tools/train.py", tiny_config(tmp_path), *flags.split()]
+    subprocess.run(command, check=True, timeout=300)
+    assert read_checkpoint("run/epoch_1.pth")["meta"]["iter"] == 1  # 8 images, 4 to a process
+    assert "coco/bbox_mAP" in metrics_of("run")

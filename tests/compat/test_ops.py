@@ -1,0 +1,165 @@
+"""Each operator, through mmcv's public function, against a slow and obvious form."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from mmcv import ops
+from mmcv.ops import multi_scale_deform_attn as deformable
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+from cmt_dense.compat.roi_extractor import Float32RoIExtractor
+
+
+def random_boxes(count):
+    corners = torch.rand(count, 2) * 40
+    return torch.cat([corners, corners + 2 + torch.rand(count, 2) * 30], dim=1), torch.rand(count)
+
+
+def slow_nms(boxes, scores, decay, min_score, offset):
+    def iou(a, b):
+        sides = [min(a[i + 2], b[i + 2]) - max(a[i], b[i]) + offset for i in (0, 1)]
+        overlap = max(sides[0], 0) * max(sides[1], 0)
+        areas = [(box[2] - box[0] + offset) * (box[3] - box[1] + offset) for box in (a, b)]
+        return overlap / (sum(areas) - overlap)
+
+    boxes, live, kept = boxes.tolist(), dict(enumerate(scores.tolist())), {}
+    while live:
+        best = max(live, key=live.get)
+        kept[best] = live.pop(best)
+        live = {i: score * decay(iou(boxes[best], boxes[i])) for i, score in live.items()}
+        live = {i: score for i, score in live.items() if score >= min_score}
+    return kept
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_nms(device, offset):
+    boxes, scores = random_boxes(80)
+    _, kept = ops.nms(boxes.to(device), scores.to(device), 0.4, offset=offset)
+    assert kept.tolist() == list(slow_nms(boxes, scores, lambda iou: iou <= 0.4, 1e-9, offset))
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize(
+    ("method", "decay"),
+    [
+        ("naive", lambda iou: iou < 0.3),
+        ("linear", lambda iou: 1 if iou < 0.3 else 1 - iou),
+        ("gaussian", lambda iou: math.exp(-(iou**2) / 0.5)),
+    ],
+)
+def test_soft_nms(device, method, decay, offset):
+    boxes, scores = random_boxes(80)
+    dets, kept = ops.soft_nms(boxes.to(device), scores.to(device), 0.3, 0.5, 0.05, method, offset)
+    expected = slow_nms(boxes, scores, decay, 0.05, offset)
+    assert kept.tolist() == list(expected)
+    assert dets[:, 4].tolist() == pytest.approx(list(expected.values()), abs=1e-5)
+    assert torch.equal(dets[:, :4].cpu(), boxes[list(expected)])
+
+
+@pytest.mark.parametrize("suppress", [ops.nms, ops.soft_nms])
+def test_no_boxes(device, suppress):
+    dets, kept = suppress(torch.zeros(0, 4, device=device), torch.zeros(0, device=device), 0.5)
+    assert (dets.shape, kept.shape) == ((0, 5), (0,))
+
+
+def test_nms_takes_bfloat16_scores(device):
+    boxes, scores = (tensor.to(device) for tensor in random_boxes(20))
+    scores = scores.bfloat16()
+    assert torch.equal(ops.nms(boxes, scores, 0.4)[1], ops.nms(boxes, scores.float(), 0.4)[1])
+
+
+def test_roi_align_and_its_gradient(device):
+    features = torch.randn(2, 3, 16, 20, device=device, requires_grad=True)
+    rois = torch.tensor([[0, 3.3, 4.1, 30.2, 25.7], [1, 10, 2, 17.5, 29]], device=device)
+    found = ops.roi_align(features, rois, (3, 4), 0.5, 2, "avg", True)
+
+    expected = []
+    for image, left, top, right, bottom in rois.tolist():
+        xs = left + (right - left) * (torch.arange(8, device=device) + 0.5) / 8
+        ys = top + (bottom - top) * (torch.arange(6, device=device) + 0.5) / 6
+        grid = torch.stack(torch.meshgrid(xs / 20 - 1, ys / 16 - 1, indexing="xy"), dim=-1)
+        samples = F.grid_sample(features[None, int(image)], grid[None], align_corners=False)
+        expected.append(F.avg_pool2d(samples, 2))
+    assert_same_with_gradients(found, torch.cat(expected), [features])
+
+
+def assert_same_with_gradients(found, expected, inputs):
+    assert_close(found, expected, atol=1e-5, rtol=1e-4)
+    upstream = torch.randn_like(found)
+    grads = [torch.autograd.grad(output, inputs, upstream) for output in (found, expected)]
+    assert_close(*grads, atol=1e-4, rtol=1e-4)
+
+
+def test_rois_keep_their_precision_beside_bfloat16_features(device):
+    layer = dict(type="RoIAlign", output_size=2, sampling_ratio=1)
+    extractor = Float32RoIExtractor(layer, out_channels=1, featmap_strides=[1])
+    features = torch.zeros(1, 1, 4, 1400, dtype=torch.bfloat16, device=device)
+    features[..., 1300:1302] = 1
+    rois = torch.tensor([[0, 1300.0, 0, 1302, 2]], device=device)
+    assert extractor([features], rois).eq(1).all()
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("gamma", [0.0, 0.5, 2.0])
+def test_focal_loss_and_its_gradient(device, gamma, weighted):
+    logits = (3 * torch.randn(40, 5, dtype=torch.float64, device=device)).requires_grad_()
+    labels = torch.arange(40, device=device) % 6  # 5 is background
+    weight = torch.rand(5, dtype=torch.float64, device=device) if weighted else None
+    found = ops.sigmoid_focal_loss(logits, labels, gamma, 0.25, weight, "none")
+
+    p = logits.sigmoid()
+    positive, negative = -0.25 * (1 - p) ** gamma * p.log(), -0.75 * p**gamma * (1 - p).log()
+    expected = torch.where(F.one_hot(labels)[:, :5].bool(), positive, negative)
+    if weighted:
+        expected = expected * torch.cat([weight, weight.new_ones(1)])[labels, None]
+    assert_same_with_gradients(found, expected, [logits])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_focal_loss_is_finite_for_confident_logits(device, dtype):
+    logits = torch.tensor(
+        [[200, -200], [-200, 200]], dtype=dtype, device=device, requires_grad=True
+    )
+    loss = ops.sigmoid_focal_loss(
+        logits, torch.tensor([0, 0], device=device), 0.5, 0.25, None, "sum"
+    )
+    loss.backward()
+    assert loss.item() == 200
+    assert logits.grad.tolist() == [[0, 0], [-0.25, 0.75]]
+
+
+def test_deformable_attention_and_its_gradient(device):
+    shapes, starts = torch.tensor([[4, 5], [2, 3]]), torch.tensor([0, 20])
+    inputs = [torch.randn(2, 26, 2, 4), torch.rand(2, 7, 2, 2, 3, 2), torch.rand(2, 7, 2, 2, 3)]
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    value, locations, weights = inputs
+    moved = [tensor.to(device) for tensor in (value, shapes, starts, locations, weights)]
+    found = deformable.MultiScaleDeformableAttnFunction.apply(*moved, 64).cpu()
+    expected = deformable.multi_scale_deformable_attn_pytorch(value, shapes, locations, weights)
+    assert_same_with_gradients(found, expected, inputs)
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda: ops.box_iou_rotated(torch.ones(1, 5), torch.ones(1, 5)), "box_iou_rotated"),
+        (lambda: ops.RoIAlign(2, pool_mode="max")(torch.ones(1, 1, 4, 4), torch.ones(1, 5)), "max"),
+    ],
+)
+def test_other_operators_say_what_they_need(call, name):
+    with pytest.raises(NotImplementedError, match=f"{name}.*compiled mmcv"):
+        call()
+
+
+def test_a_spawned_worker_has_the_operators_without_importing_us():
+    boxes, scores = random_boxes(30)
+    # A worker unpickles only mmcv's function, which it calls with the "batch" as its threshold.
+    suppress = partial(ops.nms, boxes, scores)
+    loader = DataLoader(
+        [0.4], batch_size=None, collate_fn=suppress, num_workers=1, multiprocessing_context="spawn"
+    )
+    assert_close(list(loader), [suppress(0.4)])

@@ -1,0 +1,75 @@
+"""A tiny CMT, and ways to run the commands on it."""
+
+import json
+import shutil
+from contextlib import contextmanager
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
+from threading import Thread
+
+import pytest
+
+from cmt_dense.cli import main
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED_DATA = ROOT.parent / "shared" / "data"
+needs_real_data = pytest.mark.skipif(
+    not SHARED_DATA.is_dir(), reason="needs the real data sets in ../shared/data"
+)
+
+TINY = dict(stem_width=4, widths=(6, 12, 16, 24), depths=(1, 1, 2, 1), ffn_ratio=2, native_size=64)
+
+
+def tiny_config(folder, base="retinanet_cmt_ti_small", extra=""):
+    """A user's config that inherits a shipped one and shrinks its backbone."""
+    path = Path(folder, "tiny.py")
+    arch = dict(TINY, _delete_=True)
+    path.write_text(
+        f"_base_ = __import__('cmt_dense').config({base!r})\n"
+        f"model = dict(backbone=dict(arch={arch}), neck=dict(in_channels={list(TINY['widths'])}))\n"
+        f"{extra}\n"
+    )
+    return path
+
+
+def cli(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+def quick_train(config, data, work_dir, *flags, epochs=1):
+    size = ("--image-size", 64, 64, "--epochs", epochs, "--seed", 0)
+    return cli("train", config, "--data", data, "--work-dir", work_dir, *size, *flags)
+
+
+def metrics_of(work_dir):
+    return json.loads(Path(work_dir, "metrics.json").read_text())
+
+
+def logged_steps(work_dir):
+    files = sorted(Path(work_dir).glob("*/vis_data/scalars.json"))
+    rows = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    return [row for row in rows if "loss" in row]
+
+
+def edited_copy(data, target, edit, splits=("train", "val")):
+    """A copy of a data folder, after `edit` has changed each annotation document in place."""
+    shutil.copytree(data, target)
+    for split in splits:
+        path = Path(target, "annotations", f"{split}.json")
+        document = json.loads(path.read_text())
+        edit(document)
+        path.write_text(json.dumps(document))
+    return Path(target)
+
+
+@contextmanager
+def serving(folder):
+    """The URL of a loopback server for `folder`."""
+    handler = partial(SimpleHTTPRequestHandler, directory=str(folder))
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

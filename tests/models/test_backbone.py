@@ -1,0 +1,224 @@
+import copy
+import gc
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from cmt_dense import CMT, UserError
+from cmt_dense.analysis.naive import NaiveCMT
+from tests.helpers import TINY
+
+
+def tiny(**options):
+    """With bias tables and projections strong enough that a mistake in them shows."""
+    backbone = CMT(TINY, **options)
+    for name, parameter in backbone.named_parameters():
+        if name.endswith("table"):
+            nn.init.normal_(parameter, std=2)
+        elif ".lmhsa." in name and parameter.dim() == 2:
+            nn.init.normal_(parameter, std=0.3)
+    return backbone
+
+
+def outputs_and_gradients(model, images):
+    images = images.clone().requires_grad_()
+    maps = model(images)
+    loss = sum(level.sin().sum() for level in maps)
+    return maps, torch.autograd.grad(loss, [images, *model.parameters()])
+
+
+@settings(max_examples=15, deadline=None, derandomize=True, database=None)
+@given(
+    height=st.integers(1, 150),
+    width=st.integers(1, 150),
+    batch=st.integers(1, 2),
+    resize=st.sampled_from(["grid", "flat"]),
+    training=st.booleans(),
+)
+@example(height=1, width=1, batch=1, resize="grid", training=True)
+@example(height=1, width=1, batch=1, resize="flat", training=False)
+@example(height=33, width=300, batch=2, resize="grid", training=True)
+@example(height=161, width=95, batch=2, resize="flat", training=True)
+def test_any_size_matches_the_naive_form(height, width, batch, resize, training):
+    backbone = tiny(bias_resize=resize).double().train(training)
+    images = torch.randn(batch, 3, height, width, dtype=torch.float64)
+    before = copy.deepcopy(backbone)
+    expected = outputs_and_gradients(NaiveCMT(copy.deepcopy(backbone)), images)
+
+    assert_close(outputs_and_gradients(backbone, images), expected, atol=1e-6, rtol=1e-6)
+    with torch.no_grad():
+        maps = before(images)
+    assert_close(maps, expected[0])
+    for level, channels, stride in zip(maps, TINY["widths"], (4, 8, 16, 32), strict=True):
+        assert level.shape == (batch, channels, *(math.ceil(s / stride) for s in (height, width)))
+        assert level.is_contiguous()
+
+
+def test_an_odd_size_is_the_crop_of_its_zero_padded_image():
+    backbone, image = tiny().eval(), torch.randn(1, 3, 37, 70)
+    padded = torch.zeros(1, 3, 64, 96)
+    padded[..., :37, :70] = image
+    assert_close(backbone(image)[0], backbone(padded)[0][..., :10, :18])
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        sizes = [leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        self.elements = max([self.elements, *sizes])
+        return result
+
+
+@pytest.mark.parametrize("resize", ["grid", "flat"])
+@pytest.mark.parametrize("training", [False, True])
+def test_no_tensor_grows_faster_than_the_pixels(resize, training):
+    def growth(model):
+        sizes = []
+        for side in (256, 512):
+            with LargestTensor() as largest, torch.set_grad_enabled(training):
+                maps = model(torch.randn(1, 3, side, side))
+                if training:
+                    maps[-1].sum().backward()
+            sizes.append(largest.elements)
+        return sizes[1] / sizes[0]
+
+    backbone = tiny(bias_resize=resize).train(training)
+    assert growth(backbone) <= 4
+    assert growth(NaiveCMT(backbone)) > 10
+
+
+def test_changing_sizes_leave_nothing_behind():
+    def live_tensors():
+        gc.collect()
+        return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+
+    backbone = tiny().eval()
+    backbone(torch.randn(1, 3, 32, 32))
+    before = live_tensors()
+    for side in range(64, 200, 32):
+        backbone(torch.randn(1, 3, side, side + 32))
+    assert live_tensors() <= before
+
+
+def test_with_cp_keeps_less_and_changes_nothing():
+    images, plain = torch.randn(2, 3, 64, 96), tiny(drop_path_rate=0.3)
+    checkpointed = tiny(drop_path_rate=0.3, with_cp=True)
+    checkpointed.load_state_dict(plain.state_dict())
+    results, kept = [], []
+    for model in (plain, checkpointed):
+        torch.manual_seed(1)
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor, sizes=sizes: sizes.append(tensor.numel()) or tensor, lambda t: t
+        ):
+            results.append(outputs_and_gradients(model, images))
+        kept.append(sum(sizes))
+    assert_close(*results)
+    assert_close(checkpointed.state_dict(), plain.state_dict())  # BatchNorm counted the batch once
+    assert kept[1] < 0.7 * kept[0]
+
+
+@pytest.mark.parametrize("frozen", range(-1, 5))
+def test_frozen_stages_do_not_change_in_training(frozen):
+    backbone = tiny(frozen_stages=frozen).train()
+    before = copy.deepcopy(backbone.state_dict())
+    if frozen < 4:
+        sum(level.sin().sum() for level in backbone(torch.randn(2, 3, 64, 64))).backward()
+        torch.optim.SGD(backbone.parameters(), lr=0.1).step()
+    after = backbone.state_dict()
+    for position, part in enumerate(["stem", "stages.0", "stages.1", "stages.2", "stages.3"]):
+        same = all(torch.equal(before[n], after[n]) for n in before if n.startswith(part))
+        assert same == (position <= frozen)
+
+
+def test_norm_eval_fixes_the_statistics_but_trains_the_gains():
+    backbone = tiny(norm_eval=True).train()
+    before = copy.deepcopy(dict(backbone.named_buffers()))
+    backbone(torch.randn(2, 3, 64, 64))[-1].sum().backward()
+    assert_close(dict(backbone.named_buffers()), before)
+    assert backbone.stem.norm1.weight.grad.abs().sum() > 0
+
+
+def test_fewer_outputs_leave_no_parameter_without_a_gradient():
+    backbone = tiny(out_indices=(0, 2))
+    maps = backbone(torch.randn(2, 3, 64, 64))
+    assert tuple(level.shape[1] for level in maps) == backbone.out_channels == (6, 16)
+    sum(level.sum() for level in maps).backward()
+    assert all(parameter.grad is not None for parameter in backbone.parameters())
+
+
+def test_drop_path_rises_linearly_with_depth():
+    stages = CMT(TINY, drop_path_rate=0.4).stages
+    rates = [block.drop_path.drop_prob for stage in stages for block in stage.blocks]
+    assert rates == pytest.approx([0, 0.1, 0.2, 0.3, 0.4])
+
+
+@pytest.mark.parametrize(
+    ("norm_cfg", "layer"),
+    [(dict(type="GN", num_groups=2), nn.GroupNorm), (dict(type="SyncBN"), nn.SyncBatchNorm)],
+)
+def test_norm_cfg_replaces_every_batch_norm(norm_cfg, layer):
+    backbone = tiny(norm_cfg=norm_cfg).eval()
+    count = sum(isinstance(module, nn.BatchNorm2d) for module in tiny().modules())
+    assert sum(isinstance(module, layer) for module in backbone.modules()) == count
+    assert backbone(torch.randn(1, 3, 64, 64))[-1].isfinite().all()
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_bfloat16_autocast_stays_near_float32(grad):
+    backbone, images = tiny().eval(), torch.randn(1, 3, 96, 128)
+    with torch.set_grad_enabled(grad), torch.autocast("cpu", torch.bfloat16):
+        coarse = backbone(images)
+    for level, exact in zip(coarse, backbone(images), strict=True):
+        assert (level - exact).norm() < 0.1 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(arch="small"), "arch must be one of"),
+        (dict(arch={**TINY, "width": 3}), "got the fields"),
+        (dict(arch={**TINY, "widths": (6, 13, 16, 24)}), "multiples of heads"),
+        (dict(arch={**TINY, "depths": (1, 1)}), "four positive integers"),
+        (dict(arch={**TINY, "native_size": 50}), "multiple of 32"),
+        (dict(arch={**TINY, "reductions": (8, 8, 2, 1)}), "must divide"),
+        (dict(bias_resize="nearest"), "bias_resize"),
+        (dict(out_indices=(4,)), "out_indices"),
+        (dict(frozen_stages=5), "frozen_stages"),
+        (dict(drop_path_rate=1), "drop_path_rate"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(UserError, match=message):
+        CMT(**options)
+
+
+def test_a_channels_last_array_is_explained():
+    with pytest.raises(UserError, match=r"takes \[batch, 3, height, width\]"):
+        tiny()(torch.zeros(1, 64, 64, 3))
+
+
+@pytest.mark.parametrize("library", ["mmengine", "mmdet", "mmseg"])
+@pytest.mark.parametrize("name", ["CMT", "cmt_dense.CMT"])
+def test_every_registry_builds_it(library, name):
+    registry = __import__(f"{library}.registry", fromlist=["MODELS"]).MODELS
+    assert isinstance(registry.build(dict(type=name, arch=TINY)), CMT)
+
+
+def test_plain_use_imports_neither_mmdet_nor_mmseg():
+    script = (
+        "import sys, torch, cmt_dense; m = cmt_dense.CMT('ti'); m.init_weights();"
+        "m(torch.zeros(2, 3, 8, 8)); print({'mmdet', 'mmseg'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

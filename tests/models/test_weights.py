@@ -1,0 +1,119 @@
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from cmt_dense import CMT, UserError
+from cmt_dense.models.weights import convert_published
+from tests import published
+from tests.helpers import serving
+
+
+def load(source, arch="ti", prefix=None, **options):
+    init_cfg = dict(type="Pretrained", checkpoint=source, prefix=prefix)
+    backbone = CMT(arch, init_cfg=init_cfg, **options)
+    backbone.init_weights()
+    return backbone
+
+
+@pytest.fixture
+def state():
+    return published.weights("ti")
+
+
+def prefixed(prefix, state):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda state: state,
+        lambda state: {"model": prefixed("module.", state)},
+        lambda state: {"model": state, "model_ema": {n: t * 0 for n, t in state.items()}},
+        lambda state: {
+            "state_dict": {
+                **prefixed("backbone.", convert_published(state)),
+                "neck.w": torch.ones(1),
+            }
+        },
+    ],
+    ids=["bare", "saved under DDP", "with EMA", "whole detector"],
+)
+def test_layouts(state, layout):
+    torch.save(layout(state), "weights.pth")
+    assert_close(dict(load("weights.pth").state_dict()), convert_published(state))
+
+
+def test_prefix_picks_a_part(state):
+    torch.save(prefixed("teacher.", state), "weights.pth")
+    assert_close(load("weights.pth", prefix="teacher").stem.conv1.bias, state["stem_conv1.bias"])
+
+
+def test_stages_that_are_not_built_are_not_needed(state):
+    backbone = load(published.save("weights.pth", state), out_indices=(1,))
+    assert_close(backbone.stages[1].position_bias.table, state["relative_pos_b"])
+
+
+def test_url_is_fetched_once(state, tmp_path):
+    published.save("cmt_tiny.pth", state)
+    with serving(tmp_path) as url:
+        load(f"{url}/cmt_tiny.pth")
+        Path("cmt_tiny.pth").unlink()
+        assert_close(load(f"{url}/cmt_tiny.pth").stem.conv1.bias, state["stem_conv1.bias"])
+
+
+def test_failed_download_names_the_flag(tmp_path):
+    with (
+        serving(tmp_path) as url,
+        pytest.raises(UserError, match=r"absent\.pth.*404.*--pretrained"),
+    ):
+        load(f"{url}/absent.pth")
+
+
+def test_an_error_page_does_not_stay_in_the_cache(state, tmp_path):
+    Path("cmt_tiny.pth").write_text("<html>Please sign in</html>")
+    with serving(tmp_path) as url:
+        with pytest.raises(UserError, match="--pretrained"):
+            load(f"{url}/cmt_tiny.pth")
+        published.save("cmt_tiny.pth", state)
+        assert_close(load(f"{url}/cmt_tiny.pth").stem.conv1.bias, state["stem_conv1.bias"])
+
+
+def test_another_variant_is_named(state):
+    with pytest.raises(UserError, match=r"tiny\.pth: holds CMT-Ti .* the model is CMT-XS"):
+        load(published.save("tiny.pth", state), arch="xs")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda s: s.pop("blocks_c.3.attn.k.weight"), r"1 missing \(stages.2.blocks.3.lmhsa.k"),
+        (lambda s: s.update(extra=torch.ones(1)), r"1 unexpected \(extra\)"),
+        (lambda s: s.update(relative_pos_d=torch.ones(8, 9, 9)), r"is \[8, 9, 9\], not \[8, 25"),
+    ],
+)
+def test_a_partial_fit_is_an_error_and_loads_nothing(state, change, message):
+    change(state)
+    backbone = CMT(
+        "ti", init_cfg=dict(type="Pretrained", checkpoint=published.save("w.pth", state))
+    )
+    before = backbone.stem.conv1.weight.clone()
+    with pytest.raises(UserError, match=f"w.pth: holds CMT-Ti.*{message}"):
+        backbone.init_weights()
+    assert torch.equal(backbone.stem.conv1.weight, before)
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ({"layer1.0.conv1.weight": torch.ones(1)}, "not CMT weights.*layer1.0.conv1.weight"),
+        ({"epoch": 3}, "holds no weights, only epoch"),
+        ([1, 2], "holds a list"),
+    ],
+)
+def test_other_files_are_described(contents, message):
+    torch.save(contents, "other.pth")
+    with pytest.raises(UserError, match=f"other.pth: {message}"):
+        load("other.pth")
