@@ -30,5 +30,7 @@ def warn_if_two_mmcv() -> None:
 
 
 def silence_pkg_resources() -> None:
-    """Its advice is to pin setuptools below 81, which we do."""
+    # Its advice is to pin setuptools below 81, which we do.
     warnings.filterwarnings("ignore", message="pkg_resources is deprecated")
+    # In a checkout, it takes our one file in mmcv for a second copy of that package.
+    warnings.filterwarnings("ignore", message="Module mmcv was already imported")

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-_CORNERS = {"circle": 32, "square": 4, "triangle": 3}
-_RADII = (0.1, 0.2)  # as shares of the image's side
+# Each corner's distance from the centre, going round.
+_OUTLINES = {"circle": [1.0] * 32, "star": [1.0, 0.45] * 5, "triangle": [1.0] * 3}
+_RADII = (0.12, 0.22)  # as shares of the image's side
 
 
 def write_shapes(folder: Path, train: int, val: int, side: int, seed: int = 0) -> None:
     """Writes a COCO-format folder, with boxes and polygons. The splits share no image."""
     random = np.random.default_rng(seed)
     (folder / "annotations").mkdir(parents=True, exist_ok=True)
-    categories = [{"id": number, "name": name} for number, name in enumerate(_CORNERS, 1)]
+    categories = [{"id": number, "name": name} for number, name in enumerate(_OUTLINES, 1)]
     for split, count in (("train", train), ("val", val)):
         (folder / split).mkdir(exist_ok=True)
         images = []
@@ -37,16 +38,17 @@ def _draw_scene(random: np.random.Generator, side: int) -> tuple[Image.Image, li
     canvas = ImageDraw.Draw(picture)
     objects = []
     placed: list[tuple[np.ndarray, float]] = []
-    for _ in range(random.integers(2, 7)):
+    for _ in range(random.integers(4, 12)):
         radius = side * random.uniform(*_RADII)
         centre = random.uniform(radius, side - radius, 2)
         if any(np.linalg.norm(centre - other) < radius + reach for other, reach in placed):
             continue
         placed.append((centre, radius))
-        label = int(random.integers(len(_CORNERS)))
-        corners = list(_CORNERS.values())[label]
-        angles = 2 * np.pi * (random.random() + np.arange(corners) / corners)
-        points = (centre + radius * np.stack([np.cos(angles), np.sin(angles)], axis=1)).round(2)
+        label = int(random.integers(len(_OUTLINES)))
+        reaches = radius * np.array(list(_OUTLINES.values())[label])
+        turn = 2 * np.pi / len(reaches)
+        angles = random.uniform(0, 2 * np.pi) + turn * np.arange(len(reaches))
+        points = (centre + (reaches * [np.cos(angles), np.sin(angles)]).T).round(2)
         # Pillow puts pixel centres at whole coordinates, and COCO pixel corners.
         canvas.polygon(
             (points - 0.5).ravel().tolist(), tuple(random.integers(120, 256, 3).tolist())
@@ -56,7 +58,7 @@ def _draw_scene(random: np.random.Generator, side: int) -> tuple[Image.Image, li
                 "category_id": label + 1,
                 "bbox": [*points.min(axis=0).tolist(), *np.ptp(points, axis=0).round(2).tolist()],
                 "segmentation": [points.ravel().tolist()],
-                "area": round(corners / 2 * radius**2 * float(np.sin(2 * np.pi / corners)), 2),
+                "area": round(float(reaches @ np.roll(reaches, 1) * np.sin(turn) / 2), 2),
                 "iscrowd": 0,
             }
         )

@@ -15,7 +15,7 @@ from cmt_dense.errors import UserError
 from cmt_dense.viz.boxes import Box, contact_sheet, draw_boxes
 
 SHEET_FILE = "detections.png"
-_SIDE = 128
+_SIDE = 96
 _SHOWN = 12
 _SCORE_THRESHOLD = 0.4
 
@@ -26,7 +26,7 @@ def run_demo(folder: Path | None = None) -> tuple[Path, dict[str, Any]]:
     data = folder / "data"
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder}: not an empty folder. Pass another --work-dir")
-    write_shapes(data, train=800, val=100, side=_SIDE)
+    write_shapes(data, train=1200, val=100, side=_SIDE)
     options = TrainOptions(
         work_dir=folder,
         data=data,
@@ -50,6 +50,7 @@ def _draw_detections(split: Split, results: Path, folder: Path) -> None:
     coco = read_coco(split.annotations)
     names = {number: name for name, number in coco.category_ids.items()}
     rows = [row for row in json.loads(results.read_bytes()) if row["score"] >= _SCORE_THRESHOLD]
+    rows.sort(key=lambda row: row["score"])  # so that the surest caption is drawn on top
     (folder / "pictures").mkdir()
     pictures = []
     for image in coco.images[:_SHOWN]:
@@ -59,6 +60,6 @@ def _draw_detections(split: Split, results: Path, folder: Path) -> None:
             if row["image_id"] == image["id"]
         ]
         with Image.open(split.images / image["file_name"]) as original:
-            pictures.append(draw_boxes(original, boxes, zoom=2))
+            pictures.append(draw_boxes(original, boxes, zoom=3))
         pictures[-1].save(folder / "pictures" / image["file_name"])
     contact_sheet(pictures, columns=4).save(folder / SHEET_FILE)

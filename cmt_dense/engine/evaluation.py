@@ -90,7 +90,7 @@ class _StrictLoadHook(Hook):
             )
         if mismatch := describe_mismatch(model.state_dict(), found):
             raise UserError(f"{self.source}: does not fit the config's model: {mismatch}")
-        checkpoint["state_dict"] = found
+        checkpoint.setdefault("state_dict", found)
 
 
 def _output_folder(cfg: Config, checkpoint: Path, chosen: Path | None) -> Path:

@@ -11,7 +11,7 @@ from mmengine.config import Config
 from cmt_dense.data.coco_file import read_coco
 from cmt_dense.data.layout import find_split
 from cmt_dense.engine import work_dir
-from cmt_dense.engine.config_tree import load_config
+from cmt_dense.engine.config_tree import dicts_in, load_config
 from cmt_dense.engine.data_options import set_classes, set_image_size, set_split
 from cmt_dense.engine.hooks import MetricsFileHook
 from cmt_dense.engine.runner import Runner, build_runner
@@ -70,8 +70,8 @@ def configure(config: str | Path, options: TrainOptions) -> Config:
     if not cfg.get("train_cfg"):
         raise UserError(f"{config}: has no train_cfg, so it cannot train")
     cfg.launcher = options.launcher
-    default = config if Path(config, work_dir.RUN_FILE).is_file() else cfg.get("work_dir")
-    cfg.work_dir = str(options.work_dir or default or Path("work_dirs", Path(cfg.filename).stem))
+    default = cfg.get("work_dir") or Path("work_dirs", Path(cfg.filename).stem)
+    cfg.work_dir = str(options.work_dir or default)
     if options.data is not None:
         train_split = find_split(options.data, "train")
         set_split(cfg, "train", train_split)
@@ -151,13 +151,13 @@ def _fit_schedule(runner: Runner, old_epochs: int) -> Any:
 
 
 def _check_same_run(cfg: Config, folder: Path) -> None:
-    """A checkpoint restores its own schedule, which would silently override a changed one."""
+    """A checkpoint restores its own schedule, and a forgotten flag would change the run unseen."""
     if not (folder / work_dir.RUN_FILE).is_file():
         return
     before, now = _identity(work_dir.read_run_config(folder)), _identity(cfg)
     if changed := [name for name in now if now[name] != before[name]]:
         raise UserError(
-            f"{folder}: cannot resume with another {' and '.join(changed)}. Repeat the run's "
+            f"{folder}: cannot resume with another {', '.join(changed)}. Repeat the run's "
             f"options, or use `train {folder} --resume`. To train further on a new schedule, start "
             "a new run with --cfg-options load_from=CHECKPOINT"
         )
@@ -165,7 +165,10 @@ def _check_same_run(cfg: Config, folder: Path) -> None:
 
 def _identity(cfg: Config) -> dict[str, Any]:
     backbone = cfg.model.get("backbone", {})
+    data = list(dicts_in(cfg.train_dataloader))
     return {
+        "class list": [part["classes"] for part in data if "classes" in part],
+        "image size or augmentation": [part["pipeline"] for part in data if "pipeline" in part],
         "schedule": (cfg.get("param_scheduler"), cfg.train_cfg.get("max_epochs")),
         "batch size": cfg.train_dataloader.get("batch_size"),
         "backbone": {name: value for name, value in backbone.items() if name not in _FREE},

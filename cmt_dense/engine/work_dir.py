@@ -54,6 +54,7 @@ def read_run_config(folder: Path) -> Config:
         raise UserError(f"{path}: damaged ({error!r})") from error
     if version != FORMAT_VERSION:
         raise UserError(f"{path}: has format {version}, from a newer cmt-dense. Please upgrade")
+    values["work_dir"] = str(folder)  # wherever it was when the run began
     return Config(values, cfg_text="\n", filename=str(folder / f"{Path(name).name}.py"))
 
 

@@ -162,6 +162,8 @@ def test_a_failed_download_stops_before_training(shapes, tmp_path, capsys):
         ("train tiny.py --data DATA --work-dir RUN", "already holds a run"),
         ("train tiny.py --data DATA --work-dir broken.py", "cannot be the work directory"),
         ("train RUN --resume --epochs 9", "cannot resume with another schedule"),
+        ("train RUN --resume --image-size 96 96", "cannot resume with another image size"),
+        ("train RUN --resume --data DATA", "cannot resume with another class list"),
         ("train tiny.py --data DATA --launcher pytorch", "torchrun"),
         ("test tiny.py", "a checkpoint must follow it"),
         ("test tiny.py absent.pth", "absent.pth: no such checkpoint"),

@@ -109,7 +109,7 @@ def test_labels_follow_the_models_class_order(shapes):
 
     source = json.loads((shapes / "annotations/val.json").read_text())
     expected = [source["categories"][a["category_id"] - 1]["name"] for a in source["annotations"]]
-    assert names(("triangle", "unseen", "circle", "square")) == expected
+    assert names(("triangle", "unseen", "circle", "star")) == expected
 
 
 def test_foreign_classes_never_give_an_empty_data_set(shapes):

@@ -55,9 +55,9 @@ def test_each_class_gets_its_own_ap_whatever_the_ids(shapes):
             del annotation["area"], annotation["iscrowd"]
 
     path = edited_copy(shapes, "copy", scramble) / "annotations/train.json"
-    all_but_squares = [a for a in read_coco(path).annotations if a["category_id"] != 0]
-    figures = score(path, all_but_squares, classes=["triangle", "circle", "square"])
-    per_class = [figures[f"coco/bbox_AP/{name}"] for name in ("circle", "square", "triangle")]
+    all_but_stars = [a for a in read_coco(path).annotations if a["category_id"] != 0]
+    figures = score(path, all_but_stars, classes=["triangle", "circle", "star"])
+    per_class = [figures[f"coco/bbox_AP/{name}"] for name in ("circle", "star", "triangle")]
     assert per_class == pytest.approx([1, 0, 1])
     assert figures["coco/bbox_mAP"] == pytest.approx(2 / 3)
     assert figures["coco/bbox_AR@1"] < figures["coco/bbox_AR@10"]

@@ -78,7 +78,7 @@ def test_batch_size_changes_the_rate_only_on_request():
 def test_a_stored_config_comes_back_exactly(tmp_path):
     values = dict(model=dict(size=(1, 2), levels=[(0, 1e8)], ids={1: "{{ fileDirname }}"}, no=None))
     work_dir.write_run_config(tmp_path, Config(values, cfg_text="\n", filename="source/name.py"))
-    assert load_config(tmp_path).to_dict() == values
+    assert load_config(tmp_path).to_dict() == {**values, "work_dir": str(tmp_path)}
 
 
 def test_a_newer_format_is_refused(tmp_path):
