@@ -17,7 +17,7 @@ from cmt_dense.viz.boxes import Box, contact_sheet, draw_boxes
 SHEET_FILE = "detections.png"
 _SIDE = 96
 _SHOWN = 12
-_SCORE_THRESHOLD = 0.4
+_SCORE_THRESHOLD = 0.5
 
 
 def run_demo(folder: Path | None = None) -> tuple[Path, dict[str, Any]]:

@@ -21,15 +21,19 @@ def draw_boxes(image: Image.Image, boxes: Iterable[Box], zoom: int = 1) -> Image
     picture = image.convert("RGB").resize((image.width * zoom, image.height * zoom))
     canvas = ImageDraw.Draw(picture)
     font = ImageFont.load_default(size=max(12, min(picture.size) // 26))
+    captions = []
     for box in boxes:
         x, y, width, height = (zoom * value for value in box.xywh)
         colour = _COLOURS[box.label % len(_COLOURS)]
         canvas.rectangle((x, y, x + width, y + height), outline=colour, width=2)
-        _, _, text_width, text_height = canvas.textbbox((2, 2), box.caption, font)
+        captions.append((x, y, colour, box.caption))
+    # After all the outlines, so that none strikes through a caption.
+    for x, y, colour, caption in captions:
+        _, _, text_width, text_height = canvas.textbbox((2, 2), caption, font)
         left = max(0, min(x, picture.width - text_width - 2))
         top = max(0, y - text_height)
         canvas.rectangle((left, top, left + text_width + 2, top + text_height), fill=colour)
-        canvas.text((left + 2, top), box.caption, fill="black", font=font)
+        canvas.text((left + 2, top), caption, fill="black", font=font)
     return picture
 
 
