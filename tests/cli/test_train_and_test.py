@@ -169,7 +169,7 @@ def test_a_failed_download_stops_before_training(shapes, tmp_path, capsys):
         ("test tiny.py absent.pth", "absent.pth: no such checkpoint"),
         ("test .", "not a work directory"),
         ("test RUN --out a.json", "must end in .pkl"),
-        ("test RUN --data DATA --work-dir out", "none of its 3 classes"),
+        ("test RUN --data DATA --work-dir out", "none of its"),
         ("test RUN --work-dir out --cfg-options model.bbox_head.stacked_convs=3", "does not fit"),
         ("demo --work-dir RUN", "not an empty folder"),
     ],

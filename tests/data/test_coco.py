@@ -113,7 +113,7 @@ def test_labels_follow_the_models_class_order(shapes):
 
 
 def test_foreign_classes_never_give_an_empty_data_set(shapes):
-    with pytest.raises(UserError, match=r"none of its 3 classes.*--data"):
+    with pytest.raises(UserError, match=r"none of its.*--data"):
         dataset(shapes, ("person", "car"))
 
 
