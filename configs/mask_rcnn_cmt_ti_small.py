@@ -2,7 +2,7 @@
 _base_ = "mask_rcnn_cmt_ti_coco.py"
 
 image_size = (320, 240)
-epochs = 150
+epochs = 300
 
 model = dict(
     backbone=dict(init_cfg=None, norm_eval=False, drop_path_rate=0.0),
@@ -10,7 +10,8 @@ model = dict(
     rpn_head=dict(in_channels=64, feat_channels=64, anchor_generator=dict(scales=[4])),
     roi_head=dict(
         bbox_roi_extractor=dict(out_channels=64),
-        bbox_head=dict(in_channels=64, fc_out_channels=256),
+        # One regressor for all classes sees more of the few objects.
+        bbox_head=dict(in_channels=64, fc_out_channels=256, reg_class_agnostic=True),
         mask_roi_extractor=dict(out_channels=64),
         mask_head=dict(in_channels=64, conv_out_channels=64),
     ),
