@@ -44,9 +44,8 @@ def attend_in_chunks(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tens
     batch, heads, queries, width = q.shape
     query_factor, key_factor = bias.query.to(q.dtype), bias.key.to(q.dtype).T.contiguous()
     step = min(queries, _QUERIES_PER_THREAD * torch.get_num_threads())
-    scratch = q.new_empty(
-        step, k.shape[2]
-    )  # reused, because fresh pages cost as much as the product
+    # Reused, because fresh pages cost as much as the product.
+    scratch = q.new_empty(step, k.shape[2])
     output = q.new_empty(batch, queries, heads, width).transpose(1, 2)
     for head in range(heads):
         keys, values = k[:, head, None].contiguous(), v[:, head, None].contiguous()

@@ -3,6 +3,7 @@ import gc
 import math
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 import torch
@@ -212,7 +213,7 @@ def test_a_channels_last_array_is_explained():
 @pytest.mark.parametrize("library", ["mmengine", "mmdet", "mmseg"])
 @pytest.mark.parametrize("name", ["CMT", "cmt_dense.CMT"])
 def test_every_registry_builds_it(library, name):
-    registry = __import__(f"{library}.registry", fromlist=["MODELS"]).MODELS
+    registry = import_module(f"{library}.registry").MODELS
     assert isinstance(registry.build(dict(type=name, arch=TINY)), CMT)
 
 
