@@ -17,9 +17,16 @@ compat.install()
 _LAZY = {
     "BFloat16OptimWrapper": "cmt_dense.compat.bfloat16",
     "Float32RoIExtractor": "cmt_dense.compat.roi_extractor",
+    "BalancedLoss": "cmt_dense.models.balanced_loss",
+    "DilatedConvHead": "cmt_dense.models.heads",
+    "TransposedConvHead": "cmt_dense.models.heads",
+    "LoadMask": "cmt_dense.data.mask_dataset",
+    "MaskFolderDataset": "cmt_dense.data.mask_dataset",
+    "IoUMetric": "cmt_dense.engine.iou_metric",
     "CocoDataset": "cmt_dense.data.coco_dataset",
     "CocoMetric": "cmt_dense.engine.coco_metric",
     "GroupedOptimWrapperConstructor": "cmt_dense.engine.optimizer",
+    "Muon": "cmt_dense.engine.muon",
     "ProgressHook": "cmt_dense.engine.hooks",
 }
 

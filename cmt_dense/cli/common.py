@@ -15,13 +15,33 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def _label(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**16:
+        raise argparse.ArgumentTypeError(f"must be from 0 to {2**16 - 1}, not {text!r}")
+    return int(text)
+
+
 def add_image_size(parser: argparse.ArgumentParser, **options: Any) -> None:
     parser.add_argument("--image-size", nargs=2, type=positive_int, metavar=("W", "H"), **options)
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", help="a config file, a shipped config's name or a work directory")
-    parser.add_argument("--data", type=Path, metavar="DIR", help="a COCO-format folder")
+    parser.add_argument(
+        "--data", type=Path, metavar="DIR", help="a COCO-format folder, or one of images and masks"
+    )
+    parser.add_argument(
+        "--classes",
+        nargs="+",
+        metavar="NAME",
+        help="for masks: the names in order of label, a file with one to a line, or their number",
+    )
+    parser.add_argument(
+        "--ignore-index",
+        type=_label,
+        metavar="N",
+        help="for masks: the unlabelled value; by default, 255",
+    )
     parser.add_argument("--work-dir", type=Path, metavar="DIR", help="where to write")
     add_image_size(parser, help="the size that images are scaled to fit, keeping their shape")
     parser.add_argument(
@@ -45,4 +65,6 @@ def print_outcome(folder: Path, metrics: Mapping[str, Any]) -> None:
         key = f"coco/{kind}_mAP"
         if key in metrics and f"{key}_50" in metrics:
             print(f"COCO {label} mAP {metrics[key]:.3f}, AP50 {metrics[f'{key}_50']:.3f}")
+    if "mIoU" in metrics:
+        print(f"mIoU {metrics['mIoU']:.2f}, pixel accuracy {metrics['aAcc']:.2f}")
     print(f"Results are in {folder}")

@@ -10,7 +10,12 @@ from cmt_dense.cli.common import add_run_arguments, print_outcome
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
     parser.add_argument("checkpoint", nargs="?", help="by default, the work directory's last")
-    parser.add_argument("--out", metavar="FILE.pkl", help="pickle the predictions")
+    parser.add_argument(
+        "--split", choices=["train", "val", "test"], help="of the data folder; by default, val"
+    )
+    parser.add_argument(
+        "--out", metavar="FILE.pkl|DIR", help="pickle the detections, or save the masks as PNG"
+    )
     parser.add_argument("--show", action="store_true", help="show each result in a window")
     parser.add_argument("--show-dir", metavar="DIR", help="save each result as a picture")
     parser.add_argument("--wait-time", type=float, default=2, help="seconds per window")

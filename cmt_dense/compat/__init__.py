@@ -11,5 +11,5 @@ def install() -> None:
     from cmt_dense.compat import checkpoint
 
     environment.warn_if_two_mmcv()
-    environment.silence_pkg_resources()
+    environment.silence_idle_warnings()
     checkpoint.install()

@@ -29,8 +29,11 @@ def warn_if_two_mmcv() -> None:
         )
 
 
-def silence_pkg_resources() -> None:
+def silence_idle_warnings() -> None:
+    """Those that every run would print, and that call for nothing."""
     # Its advice is to pin setuptools below 81, which we do.
     warnings.filterwarnings("ignore", message="pkg_resources is deprecated")
     # In a checkout, it takes our one file in mmcv for a second copy of that package.
     warnings.filterwarnings("ignore", message="Module mmcv was already imported")
+    for message in ("``build_loss`` would be", "The draw is False", "For binary segmentation"):
+        warnings.filterwarnings("ignore", message=message, module="mmseg")

@@ -41,6 +41,16 @@ def dicts_in(node: Any) -> Iterator[Any]:
             yield from dicts_in(item)
 
 
+def datasets_in(node: Any) -> list[Any]:
+    """The data sets that read files, inside any wrappers that repeat or mix them."""
+    return [part for part in dicts_in(node) if {"ann_file", "data_root", "data_prefix"} & {*part}]
+
+
+def is_semantic(cfg: Config) -> bool:
+    """Whether the model labels pixels, as opposed to finding objects."""
+    return "decode_head" in cfg.model
+
+
 def type_name(node: Mapping[str, Any]) -> str:
     """A dict's `type` without its scope: "Resize" for "mmdet.Resize"."""
     kind = node.get("type", "")

@@ -11,13 +11,13 @@ from mmengine.hooks import Hook
 from mmengine.model import BaseTTAModel, is_model_wrapper
 
 from cmt_dense.compat.checkpoint import read_checkpoint
-from cmt_dense.data.coco_file import read_coco
-from cmt_dense.data.layout import find_split
 from cmt_dense.engine import work_dir
-from cmt_dense.engine.config_tree import dicts_in, load_config
-from cmt_dense.engine.data_options import set_classes, set_image_size, set_split
+from cmt_dense.engine.config_tree import dicts_in, is_semantic, load_config
+from cmt_dense.engine.data_options import require_data, set_data, stored_folder
 from cmt_dense.engine.hooks import MetricsFileHook
+from cmt_dense.engine.image_size import set_image_size
 from cmt_dense.engine.runner import build_runner
+from cmt_dense.engine.tta import enable_tta
 from cmt_dense.errors import UserError
 from cmt_dense.models.weights import describe_mismatch, weights_in
 
@@ -28,6 +28,9 @@ class EvaluateOptions:
 
     work_dir: Path | None = None
     data: Path | None = None
+    split: str | None = None
+    classes: Sequence[str] | None = None
+    ignore_index: int | None = None
     image_size: Sequence[int] | None = None
     out: str | None = None
     show: bool = False
@@ -47,7 +50,8 @@ def evaluate(
         raise UserError(f"{config}: has no test_dataloader")
     if checkpoint is None and not Path(config).is_dir():
         raise UserError(f"{config}: not a work directory, so a checkpoint must follow it")
-    if options.out is not None and not options.out.endswith((".pkl", ".pickle")):
+    pickles = None if is_semantic(cfg) else options.out
+    if pickles is not None and not pickles.endswith((".pkl", ".pickle")):
         raise UserError(f"--out {options.out}: must end in .pkl or .pickle")
     checkpoint = checkpoint or config
     if Path(checkpoint).is_dir():
@@ -56,19 +60,24 @@ def evaluate(
     cfg.update(work_dir=str(folder), launcher=options.launcher)
     cfg.update(load_from=str(checkpoint), resume=False)
 
-    _set_data(cfg, _trained_classes(checkpoint), options.data)
+    data = options.data or (stored_folder(cfg, "--split") if options.split else None)
+    splits = {"test": options.split or "val"}
+    set_data(cfg, data, splits, options.classes, options.ignore_index, _trained_on(checkpoint))
+    require_data(cfg, ["test"])
+    if options.out is not None and is_semantic(cfg):
+        next(dicts_in(cfg.test_evaluator))["output_dir"] = options.out
     if options.image_size is not None:
         set_image_size(cfg, options.image_size)
     if options.show or options.show_dir:
         _enable_pictures(cfg, options)
     if options.tta:
-        _enable_tta(cfg)
+        enable_tta(cfg)
 
     runner = build_runner(cfg)
     runner.register_hook(_StrictLoadHook(checkpoint), priority="LOWEST")
     runner.register_hook(MetricsFileHook(), priority="LOWEST")
-    if options.out is not None:
-        runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=options.out))
+    if pickles is not None:
+        runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=pickles))
     return folder, runner.test()
 
 
@@ -85,7 +94,7 @@ class _StrictLoadHook(Hook):
         found = weights_in(checkpoint, self.source)
         if any(name.startswith("relative_pos") for name in found):
             raise UserError(
-                f"{self.source}: holds an ImageNet classifier, not a trained detector. "
+                f"{self.source}: holds an ImageNet classifier, not a whole trained model. "
                 "Give it to train as --pretrained"
             )
         if mismatch := describe_mismatch(model.state_dict(), found):
@@ -101,21 +110,11 @@ def _output_folder(cfg: Config, checkpoint: Path, chosen: Path | None) -> Path:
     return Path("work_dirs", Path(cfg.filename).stem, "test")
 
 
-def _trained_classes(checkpoint: str | Path) -> Sequence[str] | None:
+def _trained_on(checkpoint: str | Path) -> Mapping[str, Any]:
+    """The `metainfo` of the data set that a checkpoint was trained on, if it records one."""
     contents = read_checkpoint(checkpoint)
     meta = contents.get("meta", {}) if isinstance(contents, Mapping) else {}
-    return (meta.get("dataset_meta") or {}).get("classes")
-
-
-def _set_data(cfg: Config, classes: Sequence[str] | None, data: Path | None) -> None:
-    """The checkpoint's classes win over the data's, which may list them in another order."""
-    if data is not None:
-        split = find_split(data, "val")
-        set_split(cfg, "test", split)
-        classes = classes or list(read_coco(split.annotations).category_ids)
-    uses_ours = any(d.get("type") == "cmt_dense.CocoDataset" for d in dicts_in(cfg.test_dataloader))
-    if classes and uses_ours:
-        set_classes(cfg, classes)
+    return meta.get("dataset_meta") or {}
 
 
 def _enable_pictures(cfg: Config, options: EvaluateOptions) -> None:
@@ -123,20 +122,9 @@ def _enable_pictures(cfg: Config, options: EvaluateOptions) -> None:
     if hook is None:
         raise UserError("--show and --show-dir need default_hooks.visualization in the config")
     hook.update(draw=True, show=options.show, wait_time=options.wait_time)
-    hook.update(test_out_dir=options.show_dir)
-
-
-def _enable_tta(cfg: Config) -> None:
-    """Without `tta_model` and `tta_pipeline` in the config, merges an image with its mirror."""
-    if "tta_model" not in cfg and any("mask_head" in part for part in dicts_in(cfg.model)):
-        raise UserError("--tta: mmdet cannot merge masks across augmentations")
-    merge = {"nms": {"type": "nms", "iou_threshold": 0.5}, "max_per_img": 100}
-    tta_model = cfg.get("tta_model", {"type": "DetTTAModel", "tta_cfg": merge})
-    cfg.model = {**tta_model, "module": cfg.model}
-
-    dataset = next(node for node in dicts_in(cfg.test_dataloader) if "pipeline" in node)
-    *steps, pack = dataset["pipeline"]
-    flips = [{"type": "RandomFlip", "prob": chance} for chance in (1.0, 0.0)]
-    pack = {**pack, "meta_keys": (*pack.get("meta_keys", ()), "flip", "flip_direction")}
-    mirrored = [*steps, {"type": "TestTimeAug", "transforms": [flips, [pack]]}]
-    dataset["pipeline"] = cfg.get("tta_pipeline", mirrored)
+    if not is_semantic(cfg):
+        hook.update(test_out_dir=options.show_dir)
+        return
+    hook.update(interval=1)
+    if options.show_dir:
+        cfg.visualizer.save_dir = options.show_dir

@@ -14,13 +14,16 @@ from mmengine.model import MMDistributedDataParallel, is_model_wrapper, revert_s
 from mmengine.visualization import Visualizer
 from torch import distributed, nn
 
+from cmt_dense.compat import class_weights
+from cmt_dense.compat.lone_values import tolerate_lone_values
+from cmt_dense.engine.config_tree import is_semantic
 from cmt_dense.errors import UserError
 
 # Well over a thousand lines that would bury the progress. The log file keeps them.
 _FILE_ONLY = re.compile(
     r"Config:\n|\n-+\nSystem environment|Hooks will be executed|paramwise_options|Exp name:"
     r'|Distributed training is not used|"FileClient" will|"HardDiskBackend" is'
-    r"|Epoch\((val|test)\).* coco/bbox_AR@1:"  # the metric has just printed these as tables
+    r"|(Epoch|Iter)\((val|test)\).* (coco/bbox_AR@1:|IoU/)"  # the metric has just printed these as tables
 )
 
 
@@ -49,18 +52,21 @@ class Runner(runner.Runner):
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
         if not self.distributed or torch.cuda.is_available() or is_model_wrapper(model):
-            return super().wrap_model(model_wrapper_cfg, model)
-        return MMDistributedDataParallel(
-            module=revert_sync_batchnorm(model),
-            broadcast_buffers=False,
-            find_unused_parameters=self.cfg.get("find_unused_parameters", False),
-        )
+            model = super().wrap_model(model_wrapper_cfg, model)
+        else:
+            model = MMDistributedDataParallel(
+                module=revert_sync_batchnorm(model),
+                broadcast_buffers=False,
+                find_unused_parameters=self.cfg.get("find_unused_parameters", False),
+            )
+        tolerate_lone_values(model)
+        return model
 
 
 def build_runner(cfg: Any) -> Runner:
     if cfg.get("runner_type", "Runner") != "Runner":
         raise UserError(
-            f"{cfg.filename}: runner_type {cfg.runner_type!r} needs mmdet's own scripts"
+            f"{cfg.filename}: runner_type {cfg.runner_type!r} needs OpenMMLab's own scripts"
         )
     if cfg.launcher == "pytorch" and "RANK" not in os.environ:
         raise UserError("--launcher pytorch needs a process that torchrun started")
@@ -70,4 +76,6 @@ def build_runner(cfg: Any) -> Runner:
         raise UserError(
             f"{cfg.work_dir}: cannot be the work directory ({error.strerror})"
         ) from error
+    if is_semantic(cfg):
+        class_weights.install()
     return Runner.from_cfg(cfg)

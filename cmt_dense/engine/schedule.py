@@ -16,7 +16,7 @@ _STRETCHABLE = re.compile(
 
 
 def fit_schedule(
-    schedulers: Sequence[Mapping[str, Any]], old_epochs: int, epochs: int, steps_per_epoch: int
+    schedulers: Sequence[Mapping[str, Any]], old_epochs: float, epochs: int, steps_per_epoch: int
 ) -> list[Scheduler]:
     """The same curve over `epochs` epochs.
 

@@ -8,19 +8,25 @@ from typing import Any
 
 from mmengine.config import Config
 
-from cmt_dense.data.coco_file import read_coco
-from cmt_dense.data.layout import find_split
 from cmt_dense.engine import work_dir
 from cmt_dense.engine.config_tree import dicts_in, load_config
-from cmt_dense.engine.data_options import set_classes, set_image_size, set_split
+from cmt_dense.engine.data_options import require_data, set_data
+from cmt_dense.engine.epochs import set_epochs
 from cmt_dense.engine.hooks import MetricsFileHook
+from cmt_dense.engine.image_size import set_image_size
 from cmt_dense.engine.runner import Runner, build_runner
 from cmt_dense.engine.schedule import fit_schedule
-from cmt_dense.engine.training_options import enable_lr_scaling, set_amp, set_pretrained
+from cmt_dense.engine.training_options import (
+    enable_lr_scaling,
+    forget_pretrained,
+    set_amp,
+    set_pretrained,
+)
 from cmt_dense.errors import UserError
 
 # Backbone settings that a resumed run may change.
 _FREE = ("init_cfg", "with_cp")
+_LENGTHS = ("max_epochs", "max_iters")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +35,8 @@ class TrainOptions:
 
     work_dir: Path | None = None
     data: Path | None = None
+    classes: Sequence[str] | None = None
+    ignore_index: int | None = None
     pretrained: str | None = None
     epochs: int | None = None
     batch_size: int | None = None
@@ -45,14 +53,15 @@ def train(config: str | Path, options: TrainOptions) -> tuple[Path, dict[str, An
     """Returns the work directory and the last evaluation's figures."""
     cfg = configure(config, options)
     folder = Path(cfg.work_dir)
-    old_epochs = cfg.train_cfg.get("max_epochs")
+    old_length = dict(cfg.train_cfg)
     if options.epochs is not None:
-        _set_epochs(cfg, options.epochs)
+        set_epochs(cfg, options.epochs)
     checkpoint = _checkpoint_to_resume(cfg, folder, options.resume)
 
+    require_data(cfg, ["train", "val"])
     runner = build_runner(_with_start(cfg, checkpoint))
-    if old_epochs is not None and (options.epochs is not None or options.data is not None):
-        cfg.param_scheduler = _fit_schedule(runner, old_epochs)
+    if "max_epochs" in cfg.train_cfg and (options.epochs is not None or options.data is not None):
+        cfg.param_scheduler = _fit_schedule(runner, old_length)
     if checkpoint is not None:
         _check_same_run(cfg, Path(checkpoint).parent)
     if runner.rank == 0:
@@ -72,13 +81,8 @@ def configure(config: str | Path, options: TrainOptions) -> Config:
     cfg.launcher = options.launcher
     default = cfg.get("work_dir") or Path("work_dirs", Path(cfg.filename).stem)
     cfg.work_dir = str(options.work_dir or default)
-    if options.data is not None:
-        train_split = find_split(options.data, "train")
-        set_split(cfg, "train", train_split)
-        set_classes(cfg, list(read_coco(train_split.annotations).category_ids))
-        for phase in ("val", "test"):
-            if cfg.get(f"{phase}_dataloader"):
-                set_split(cfg, phase, find_split(options.data, "val"))
+    splits = {"train": "train", "val": "val", "test": "val"}
+    set_data(cfg, options.data, splits, options.classes, options.ignore_index)
     if options.pretrained is not None:
         set_pretrained(cfg, options.pretrained)
     if options.batch_size is not None:
@@ -92,17 +96,6 @@ def configure(config: str | Path, options: TrainOptions) -> Config:
     if options.auto_scale_lr:
         enable_lr_scaling(cfg)
     return cfg
-
-
-def _set_epochs(cfg: Config, epochs: int) -> None:
-    loop = cfg.train_cfg
-    if "max_epochs" not in loop:
-        raise UserError("--epochs needs a config that counts epochs, and this one counts steps")
-    checkpoints = cfg.get("default_hooks", {}).get("checkpoint") or {}
-    for part, name in ((loop, "val_interval"), (checkpoints, "interval")):
-        if part.get(name, 1) > 1 and part.get("by_epoch", True):
-            part[name] = max(1, round(part[name] * epochs / loop.max_epochs))
-    loop.max_epochs = epochs
 
 
 def _checkpoint_to_resume(cfg: Config, folder: Path, resume: str | None) -> str | None:
@@ -127,16 +120,16 @@ def _with_start(cfg: Config, checkpoint: str | None) -> Config:
     cfg.resume = checkpoint is not None
     if checkpoint is not None:
         cfg.load_from = checkpoint
-        if "init_cfg" in cfg.model.get("backbone", {}):
-            cfg.model.backbone.init_cfg = None  # the checkpoint has the weights, so fetch nothing
+        forget_pretrained(cfg)  # the checkpoint has the weights, so fetch nothing
     return cfg
 
 
-def _fit_schedule(runner: Runner, old_epochs: int) -> Any:
+def _fit_schedule(runner: Runner, old_length: Mapping[str, Any]) -> Any:
     schedulers = runner.cfg.get("param_scheduler") or []
     if isinstance(schedulers, Mapping):
         schedulers = [schedulers]
     steps = len(runner.train_dataloader)
+    old_epochs = old_length.get("max_epochs") or old_length["max_iters"] / steps
     fitted = fit_schedule(schedulers, old_epochs, runner.max_epochs, steps)
     if fitted != schedulers:
         runner.cfg.param_scheduler = runner.param_schedulers = fitted or None
@@ -167,9 +160,9 @@ def _identity(cfg: Config) -> dict[str, Any]:
     backbone = cfg.model.get("backbone", {})
     data = list(dicts_in(cfg.train_dataloader))
     return {
-        "class list": [part["classes"] for part in data if "classes" in part],
+        "class list": [part for part in data if "classes" in part],
         "image size or augmentation": [part["pipeline"] for part in data if "pipeline" in part],
-        "schedule": (cfg.get("param_scheduler"), cfg.train_cfg.get("max_epochs")),
+        "schedule": [cfg.get("param_scheduler"), *map(cfg.train_cfg.get, _LENGTHS)],
         "batch size": cfg.train_dataloader.get("batch_size"),
         "backbone": {name: value for name, value in backbone.items() if name not in _FREE},
     }

@@ -12,8 +12,8 @@ from cmt_dense.errors import UserError
 
 def set_pretrained(cfg: Config, source: str) -> None:
     backbone = cfg.model.backbone
+    forget_pretrained(cfg)
     if source.lower() == "none":
-        backbone.init_cfg = None
         # Random weights have no statistics worth keeping, and no stage worth freezing.
         for name, value in (("norm_eval", False), ("frozen_stages", -1)):
             if name in backbone:
@@ -25,6 +25,13 @@ def set_pretrained(cfg: Config, source: str) -> None:
             raise UserError(f"--pretrained {source}: no such file. It takes a file, a URL or none")
         source = str(path.resolve())
     backbone.init_cfg = {"type": "Pretrained", "checkpoint": source}
+
+
+def forget_pretrained(cfg: Config) -> None:
+    backbone = cfg.model.get("backbone", {})
+    for part, name in ((cfg.model, "pretrained"), (backbone, "pretrained"), (backbone, "init_cfg")):
+        if name in part:
+            part[name] = None
 
 
 def set_amp(cfg: Config, precision: str) -> None:

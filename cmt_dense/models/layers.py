@@ -34,11 +34,16 @@ class BatchNorm(nn.BatchNorm2d):
         return super().forward(x)
 
 
-def build_norm(norm_cfg: NormConfig, channels: int) -> nn.Module:
+def tolerant_norm(norm_cfg: NormConfig) -> dict[str, Any]:
+    """The same settings, with our BatchNorm in place of PyTorch's."""
     settings = dict(norm_cfg)
     if settings.get("type") in ("BN", "BN2d"):
         settings["type"] = BatchNorm
-    return build_norm_layer(settings, channels)[1]
+    return settings
+
+
+def build_norm(norm_cfg: NormConfig, channels: int) -> nn.Module:
+    return build_norm_layer(tolerant_norm(norm_cfg), channels)[1]
 
 
 @contextmanager

@@ -1,0 +1,41 @@
+"""Applies --image-size."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mmengine.config import Config
+
+from cmt_dense.engine.config_tree import LOADERS, dicts_in, is_semantic, type_name
+from cmt_dense.errors import UserError
+
+# The (width, height) fields of mmcv's, mmdet's and mmseg's transforms.
+_SCALE_FIELDS = ("scale", "scales", "img_scale")
+_CROP_FIELDS = ("crop_size", "size")
+
+
+def set_image_size(cfg: Config, size: Sequence[int]) -> None:
+    """Makes `size` the test size, and changes every other size of the pipelines in proportion."""
+    steps = dicts_in(cfg.get("test_dataloader") or cfg.get("val_dataloader"))
+    old = next((s["scale"] for s in steps if type_name(s) == "Resize" and "scale" in s), None)
+    if not isinstance(old, list | tuple):
+        raise UserError("--image-size needs a test pipeline with Resize(scale=(width, height))")
+
+    by_side = [new / before for new, before in zip(size, old, strict=True)]
+    ratios = dict.fromkeys(_SCALE_FIELDS + _CROP_FIELDS, by_side)
+    roots = [cfg.get(name) for name in (*LOADERS, "tta_pipeline", "custom_hooks")]
+    if is_semantic(cfg):
+        # mmseg's scales, such as 2048×512, fix the short side alone, and its crops follow that.
+        ratios |= dict.fromkeys((*_CROP_FIELDS, "stride"), [min(size) / min(old)] * 2)
+        roots += [cfg.model.get("data_preprocessor"), cfg.model.get("test_cfg")]
+    # Loaders often share one pipeline, which must change once.
+    for step in {id(step): step for step in dicts_in(roots)}.values():
+        for field in ratios.keys() & step.keys():
+            step[field] = _scaled(step[field], ratios[field])
+
+
+def _scaled(value: Any, ratios: Sequence[float]) -> Any:
+    if not isinstance(value, list | tuple):
+        return value
+    if len(value) == 2 and all(isinstance(side, int) for side in value):
+        return tuple(max(1, round(side * ratio)) for side, ratio in zip(value, ratios, strict=True))
+    return type(value)(_scaled(item, ratios) for item in value)

@@ -1,0 +1,45 @@
+"""mmseg's IoU metric, with each class's figure kept."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmseg import evaluation
+from PIL import Image
+
+
+class IoUMetric(evaluation.IoUMetric):
+    """Adds `IoU/<class>`, for each class that the labels or the predictions hold.
+
+    The PNGs in `output_dir` use the values of the data's own masks.
+    """
+
+    def __init__(self, output_dir: str | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        self.png_dir = output_dir
+
+    def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
+        super().process(data_batch, data_samples)
+        if self.png_dir is None:
+            return
+        Path(self.png_dir).mkdir(parents=True, exist_ok=True)
+        meta = self.dataset_meta
+        plain = np.arange(len(meta["classes"])) + bool(meta.get("reduce_zero_label"))
+        values = np.asarray(meta.get("mask_values", plain))
+        values = values.astype(np.uint8 if values.max() < 256 else np.uint16)
+        for sample in data_samples:
+            numbers = sample["pred_sem_seg"]["data"].long().cpu().numpy()
+            mask = values[numbers.reshape(numbers.shape[-2:])]
+            Image.fromarray(mask).save(Path(self.png_dir, f"{Path(sample['img_path']).stem}.png"))
+
+    def compute_metrics(self, results: list[Any]) -> dict[str, float]:
+        metrics = super().compute_metrics(results)
+        if metrics:
+            overlaps, unions, *_ = (sum(areas) for areas in zip(*results, strict=True))
+            for name, overlap, union in zip(
+                self.dataset_meta["classes"], overlaps, unions, strict=True
+            ):
+                if union > 0:
+                    metrics[f"IoU/{name}"] = 100 * overlap / union
+        return {name: round(float(value), 2) for name, value in metrics.items()}

@@ -1,0 +1,5 @@
+_base_ = "mmseg::_base_/datasets/ade20k.py"
+
+train_dataloader = dict(batch_size=2)  # 16 on eight devices
+val_evaluator = dict(type="cmt_dense.IoUMetric")
+test_evaluator = val_evaluator
