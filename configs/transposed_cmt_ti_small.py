@@ -57,7 +57,7 @@ optim_wrapper = dict(
             "conv_seg": dict(muon=False),
         }
     ),
-    clip_grad=dict(max_norm=5),
+    clip_grad=dict(_delete_=True, max_norm=5),
 )
 auto_scale_lr = dict(base_batch_size=4)
 param_scheduler = [

@@ -63,9 +63,9 @@ def _decide(
 ) -> Labels:
     """The flags come first, then a published set's own labels, the model's, and the masks'."""
     published = published_labels(pairs[0])
-    if published and classes is None and ignore in (None, published.ignored[0]):
-        if known is None or len(known.classes) == len(published.classes):
-            return published  # without reading 20,000 masks; LoadMask still checks each
+    fits_model = published and len((known or published).classes) == len(published.classes)
+    if published and fits_model and classes is None and ignore in (None, published.ignored[0]):
+        return published  # without reading 20,000 masks; LoadMask still checks each
 
     found = survey(pairs)
     if known and classes in (None, len(known.classes)):

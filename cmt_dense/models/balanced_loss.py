@@ -9,7 +9,7 @@ from torch import Tensor, nn
 class BalancedLoss(nn.Module):
     """Class-balanced cross-entropy, plus one minus the soft IoU of the classes in the batch.
 
-    A class counts by the square root of its area in the batch, so no data set needs its own weights.
+    A class counts by the square root of its area in the batch, so data needs no weights.
     """
 
     def __init__(self, loss_weight: float = 1.0, loss_name: str = "loss_balanced") -> None:
