@@ -2,7 +2,7 @@
 _base_ = ["_base_/segmenter_cmt_s.py", "_base_/ade20k.py", "_base_/segmentation_runtime.py"]
 
 image_size = (256, 192)
-epochs = 20
+epochs = 24
 
 model = dict(
     data_preprocessor=dict(size=None, size_divisor=32),
@@ -64,8 +64,8 @@ param_scheduler = [
     dict(type="LinearLR", start_factor=0.01, by_epoch=False, end=50),
     dict(type="PolyLR", power=1.0, end=epochs, convert_to_iter_based=True),
 ]
-train_cfg = dict(_delete_=True, type="EpochBasedTrainLoop", max_epochs=epochs, val_interval=5)
+train_cfg = dict(_delete_=True, type="EpochBasedTrainLoop", max_epochs=epochs, val_interval=4)
 log_processor = dict(by_epoch=True)
 default_hooks = dict(
-    logger=dict(log_metric_by_epoch=True), checkpoint=dict(by_epoch=True, interval=5)
+    logger=dict(log_metric_by_epoch=True), checkpoint=dict(by_epoch=True, interval=4)
 )

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from cmt_dense.data.shapes import write_shapes
+from cmt_dense.data.shapes import write_shape_masks, write_shapes
 
 
 def pytest_runtest_setup(item):
@@ -25,4 +25,12 @@ def device(request):
 def shapes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shapes")
     write_shapes(folder, train=8, val=3, side=64)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def masks(tmp_path_factory):
+    """The same images, with masks whose labels are 0 to 3."""
+    folder = tmp_path_factory.mktemp("masks")
+    write_shape_masks(folder, train=8, val=3, side=64)
     return folder

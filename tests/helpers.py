@@ -19,15 +19,17 @@ needs_real_data = pytest.mark.skipif(
 )
 
 TINY = dict(stem_width=4, widths=(6, 12, 16, 24), depths=(1, 1, 2, 1), ffn_ratio=2, native_size=64)
+WIDTHS = list(TINY["widths"])
 
 
 def tiny_config(folder, base="retinanet_cmt_ti_small", extra=""):
     """A user's config that inherits a shipped one and shrinks its backbone."""
     path = Path(folder, "tiny.py")
     arch = dict(TINY, _delete_=True)
+    reader = "decode_head" if base.startswith(("transposed", "dilated")) else "neck"
     path.write_text(
         f"_base_ = __import__('cmt_dense').config({base!r})\n"
-        f"model = dict(backbone=dict(arch={arch}), neck=dict(in_channels={list(TINY['widths'])}))\n"
+        f"model = dict(backbone=dict(arch={arch}), {reader}=dict(in_channels={WIDTHS}))\n"
         f"{extra}\n"
     )
     return path

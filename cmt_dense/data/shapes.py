@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 # Each corner's distance from the centre, going round.
 _OUTLINES = {"circle": [1.0] * 32, "star": [1.0, 0.45] * 5, "triangle": [1.0] * 3}
 _RADII = (0.12, 0.22)  # as shares of the image's side
+MASK_CLASSES = ("background", *_OUTLINES)
 
 
 def write_shapes(folder: Path, train: int, val: int, side: int, seed: int = 0) -> None:
@@ -32,10 +33,28 @@ def write_shapes(folder: Path, train: int, val: int, side: int, seed: int = 0) -
         (folder / "annotations" / f"{split}.json").write_text(json.dumps(document))
 
 
+def write_shape_masks(folder: Path, train: int, val: int, side: int, seed: int = 0) -> None:
+    """Writes the same images, each with a mask whose values index `MASK_CLASSES`."""
+    random = np.random.default_rng(seed)
+    for split, count in (("train", train), ("val", val)):
+        for number in range(1, count + 1):
+            picture, objects = _draw_scene(random, side)
+            mask = Image.new("L", picture.size)
+            for shape in objects:
+                _fill(mask, shape["segmentation"][0], shape["category_id"])
+            for kind, image in (("images", picture), ("masks", mask)):
+                (folder / kind / split).mkdir(parents=True, exist_ok=True)
+                image.save(folder / kind / split / f"{number:04}.png")
+
+
+def _fill(image: Image.Image, polygon: list[float], ink: int | tuple[int, ...]) -> None:
+    # Pillow puts pixel centres at whole coordinates, and COCO pixel corners.
+    ImageDraw.Draw(image).polygon([value - 0.5 for value in polygon], ink)
+
+
 def _draw_scene(random: np.random.Generator, side: int) -> tuple[Image.Image, list[dict[str, Any]]]:
     blotches = random.integers(0, 110, (6, 6, 3), dtype=np.uint8)
     picture = Image.fromarray(blotches).resize((side, side), Image.Resampling.BICUBIC)
-    canvas = ImageDraw.Draw(picture)
     objects = []
     placed: list[tuple[np.ndarray, float]] = []
     for _ in range(random.integers(4, 12)):
@@ -49,10 +68,7 @@ def _draw_scene(random: np.random.Generator, side: int) -> tuple[Image.Image, li
         turn = 2 * np.pi / len(reaches)
         angles = random.uniform(0, 2 * np.pi) + turn * np.arange(len(reaches))
         points = (centre + (reaches * [np.cos(angles), np.sin(angles)]).T).round(2)
-        # Pillow puts pixel centres at whole coordinates, and COCO pixel corners.
-        canvas.polygon(
-            (points - 0.5).ravel().tolist(), tuple(random.integers(120, 256, 3).tolist())
-        )
+        _fill(picture, points.ravel().tolist(), tuple(random.integers(120, 256, 3).tolist()))
         objects.append(
             {
                 "category_id": label + 1,

@@ -19,7 +19,7 @@ from cmt_dense.engine.image_size import set_image_size
 from cmt_dense.engine.runner import build_runner
 from cmt_dense.engine.tta import enable_tta
 from cmt_dense.errors import UserError
-from cmt_dense.models.weights import describe_mismatch, weights_in
+from cmt_dense.models.weights import describe_mismatch, has_published_names, weights_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +92,7 @@ class _StrictLoadHook(Hook):
         while is_model_wrapper(model) or isinstance(model, BaseTTAModel):
             model = model.module
         found = weights_in(checkpoint, self.source)
-        if any(name.startswith("relative_pos") for name in found):
+        if has_published_names(found):
             raise UserError(
                 f"{self.source}: holds an ImageNet classifier, not a whole trained model. "
                 "Give it to train as --pretrained"

@@ -27,6 +27,9 @@ def set_image_size(cfg: Config, size: Sequence[int]) -> None:
         # mmseg's scales, such as 2048×512, fix the short side alone, and its crops follow that.
         ratios |= dict.fromkeys((*_CROP_FIELDS, "stride"), [min(size) / min(old)] * 2)
         roots += [cfg.model.get("data_preprocessor"), cfg.model.get("test_cfg")]
+    for step in dicts_in(cfg.model.get("data_preprocessor")):
+        if type_name(step) == "BatchFixedSizePad":  # Mask2Former's, which is (height, width)
+            step["size"] = _scaled(step["size"], by_side[::-1])
     # Loaders often share one pipeline, which must change once.
     for step in {id(step): step for step in dicts_in(roots)}.values():
         for field in ratios.keys() & step.keys():

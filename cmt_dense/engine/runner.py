@@ -23,6 +23,7 @@ from cmt_dense.errors import UserError
 _FILE_ONLY = re.compile(
     r"Config:\n|\n-+\nSystem environment|Hooks will be executed|paramwise_options|Exp name:"
     r'|Distributed training is not used|"FileClient" will|"HardDiskBackend" is'
+    r"|The prefix is not set in metric"
     # The metric has just printed these as tables.
     r"|(Epoch|Iter)\((val|test)\).* (coco/bbox_AR@1:|IoU/)"
 )

@@ -1,10 +1,12 @@
 """CMT as an OpenMMLab backbone."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
+from mmengine.logging import print_log
 from mmengine.model import BaseModule, PretrainedInit, initialize
 from mmengine.registry import MODELS
 from torch import Tensor, nn
@@ -13,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from cmt_dense.errors import UserError
 from cmt_dense.models.irffn import IRFFN
 from cmt_dense.models.layers import NormConfig
+from cmt_dense.models.normalization import Normalization
 from cmt_dense.models.position_bias import BIAS_RESIZES, PositionBias
 from cmt_dense.models.stage import Stage
 from cmt_dense.models.stem import Stem
@@ -37,9 +40,13 @@ class CMT(BaseModule):
         drop_path_rate: The last block's; it rises linearly from 0.
         with_cp: Recomputes each block in the backward pass, to save memory.
         init_cfg: With `type="Pretrained"`, `init_weights()` loads `checkpoint` strictly.
+        pretrained: mmseg's older way to name that checkpoint. `init_cfg` wins over it.
+        check_normalization: Refuses the published weights in a model that normalises its images
+            otherwise than they need.
     """
 
     is_init: bool
+    host_normalization: Normalization | None = None  # set when a model takes this backbone
 
     def __init__(
         self,
@@ -54,8 +61,11 @@ class CMT(BaseModule):
         drop_path_rate: float = 0.0,
         with_cp: bool = False,
         init_cfg: dict[str, Any] | list[dict[str, Any]] | None = None,
+        pretrained: str | None = None,
+        check_normalization: bool = True,
     ) -> None:
-        super().__init__(init_cfg)
+        super().__init__(init_cfg or _init_cfg_for(pretrained))
+        self.check_normalization = check_normalization
         self.arch = resolve_arch(arch)
         if bias_resize not in BIAS_RESIZES:
             raise UserError(f"bias_resize must be one of {BIAS_RESIZES}, not {bias_resize!r}")
@@ -100,7 +110,8 @@ class CMT(BaseModule):
         for entry in pretrained:
             if not entry.get("checkpoint"):
                 raise UserError(f"init_cfg {dict(entry)} names no checkpoint")
-            load_backbone_weights(self, self.arch, entry["checkpoint"], entry.get("prefix"))
+            inputs = self.host_normalization if self.check_normalization else None
+            load_backbone_weights(self, self.arch, entry["checkpoint"], entry.get("prefix"), inputs)
         self.is_init = True
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
@@ -130,6 +141,19 @@ class CMT(BaseModule):
 
     def _frozen_parts(self) -> list[nn.Module]:
         return [self.stem, *self.stages][: self.frozen_stages + 1]
+
+
+def _init_cfg_for(pretrained: str | None) -> dict[str, Any] | None:
+    # Stock mmseg configs name their ResNet's weights outside the backbone, so a swap keeps them.
+    if pretrained and pretrained.startswith(("open-mmlab://", "torchvision://", "mmcls://")):
+        print_log(
+            f"CMT starts from random weights: pretrained={pretrained!r} is another backbone's. "
+            "Name CMT's in the backbone's init_cfg",
+            "current",
+            level=logging.WARNING,
+        )
+        return None
+    return {"type": "Pretrained", "checkpoint": pretrained} if pretrained else None
 
 
 def _init_for_training_from_scratch(module: nn.Module) -> None:

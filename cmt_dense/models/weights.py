@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from cmt_dense.compat.checkpoint import DownloadError, read_checkpoint
 from cmt_dense.errors import UserError
+from cmt_dense.models.normalization import Normalization, require_published
 from cmt_dense.models.variants import VARIANTS, Arch
 
 State = dict[str, Tensor]
 
+_PUBLISHED_URL = "https://github.com/ggjy/CMT.pytorch/releases/"
 _PUBLISHED_CLASSIFIER = ("_fc.", "_bn.", "head.")
 # Applied in order; each rewrites one part of a name.
 _PUBLISHED_TO_OURS = [
@@ -51,10 +53,20 @@ def convert_published(state: Mapping[str, Tensor]) -> State:
     return converted
 
 
+def has_published_names(state: Mapping[str, Tensor]) -> bool:
+    return any(name.startswith("relative_pos") for name in state)
+
+
 def load_backbone_weights(
-    backbone: nn.Module, arch: Arch, source: str | Path, prefix: str | None = None
+    backbone: nn.Module,
+    arch: Arch,
+    source: str | Path,
+    prefix: str | None = None,
+    inputs: Normalization | None = None,
 ) -> None:
     """Fills every tensor of `backbone` from `source`, or changes nothing and says why."""
+    if str(source).startswith(_PUBLISHED_URL):
+        require_published(inputs, source)  # before the download
     try:
         checkpoint = read_checkpoint(source)
     except DownloadError as error:
@@ -80,6 +92,8 @@ def load_backbone_weights(
             f"{source}: holds {_name(held) if held else 'CMT'} weights that do not fit this "
             f"{_name(arch)}: {mismatch}"
         )
+    if has_published_names(found):
+        require_published(inputs, source)
     backbone.load_state_dict(wanted | state)
     print_log(f"Loaded {len(state)} {_name(arch)} tensors from {source}", "current")
 

@@ -13,14 +13,16 @@ from mmengine.registry import DefaultScope
 from cmt_dense import UserError
 from cmt_dense.engine import work_dir
 from cmt_dense.engine.config_tree import dicts_in, load_config
+from cmt_dense.engine.runner import build_runner
 from cmt_dense.engine.training import TrainOptions, configure
 from cmt_dense.shipped import config_names
 
 FILES = {"ti": "cmt_tiny.pth", "xs": "cmt_xs.pth", "s": "cmt_small.pth", "b": "cmt_base.pth"}
+SEGMENTERS = [name for name in config_names() if not name.startswith(("retinanet", "mask_rcnn"))]
 
 
-@pytest.mark.parametrize("name", config_names())
-def test_a_shipped_config_takes_a_step(name, shapes):
+@pytest.mark.parametrize("name", sorted({*config_names()} - {*SEGMENTERS}))
+def test_a_shipped_detector_takes_a_step(name, shapes):
     backbone = load_config(name).model.backbone
     assert f"_cmt_{backbone.arch}_" in name
     if name.endswith("_coco"):
@@ -48,6 +50,29 @@ def test_a_shipped_config_takes_a_step(name, shapes):
     assert decay[id(model.backbone.stem.conv1.weight)] > 0
 
 
+@pytest.mark.parametrize("name", SEGMENTERS)
+def test_a_shipped_segmenter_takes_a_step_on_one_image(name, masks):
+    stock = load_config(name).model
+    if not name.endswith("_small"):
+        assert stock.backbone.init_cfg.checkpoint.endswith("/cmt_small.pth")
+        assert stock.decode_head.num_classes == (150 if name.endswith("ade20k") else 19)
+
+    size = (64, 64) if name.endswith("_small") else (128, 64)
+    options = TrainOptions(data=masks, pretrained="none", image_size=size, batch_size=1)
+    cfg = configure(name, options)
+    cfg.train_dataloader.update(num_workers=0, persistent_workers=False)
+    runner = build_runner(cfg)
+    model, wrapper = runner.model, runner.build_optim_wrapper(cfg.optim_wrapper)
+    before = model.decode_head.conv_seg.weight.detach().clone()
+    assert model.train_step(next(iter(runner.train_dataloader)), wrapper)["loss"].isfinite()
+    assert len(wrapper.optimizer.state) == len(list(model.parameters()))  # as DDP needs
+    assert not torch.equal(before, model.decode_head.conv_seg.weight)
+
+    sample = runner.test_dataloader.dataset[0]
+    (result,) = model.eval().test_step({key: [value] for key, value in sample.items()})
+    assert result.seg_logits.data.shape == (4, 64, 64)
+
+
 def test_both_families_ship_in_every_variant():
     expected = {f"{family}_cmt_{a}_coco" for family in ("retinanet", "mask_rcnn") for a in FILES}
     assert expected <= set(config_names())
@@ -67,6 +92,13 @@ def test_image_size_reaches_every_pipeline_once(name):
     cfg = configure(name, TrainOptions(image_size=(200, 100)))
     steps = dicts_in([cfg.train_dataloader, cfg.val_dataloader, cfg.test_dataloader])
     assert {s[k] for s in steps for k in ("scale", "crop_size") if k in s} == {(200, 100)}
+
+
+def test_image_size_moves_a_segmenters_crops_and_windows_with_the_short_side():
+    cfg = configure("dilated_transposed_cmt_s_cityscapes", TrainOptions(image_size=(1024, 512)))
+    crops = [step["crop_size"] for step in dicts_in(cfg.train_dataloader) if "crop_size" in step]
+    assert crops == [cfg.model.data_preprocessor.size] == [(256, 512)]
+    assert cfg.model.test_cfg == dict(mode="slide", crop_size=(256, 512), stride=(170, 342))
 
 
 def test_batch_size_changes_the_rate_only_on_request():

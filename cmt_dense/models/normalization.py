@@ -1,0 +1,52 @@
+"""Checks that images reach the published weights as they did in the authors' training."""
+
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from torch import nn
+
+from cmt_dense.errors import UserError
+
+# mmengine and mmdet, mmseg, and mmpretrain each have a name for it.
+_SWAP_FLAGS = ("_channel_conversion", "channel_conversion", "to_rgb")
+_TOLERANCE = 1  # grey levels; configs round ImageNet's statistics in several ways
+
+
+class Normalization(NamedTuple):
+    mean: list[float]
+    std: list[float]
+    bgr_to_rgb: bool
+
+    @classmethod
+    def of(cls, preprocessor: nn.Module | None) -> Self | None:
+        """What a model's `data_preprocessor` does to images; None if it is of an unknown kind."""
+        swaps = [getattr(preprocessor, flag) for flag in _SWAP_FLAGS if hasattr(preprocessor, flag)]
+        if not swaps:
+            return None
+        mean, std = getattr(preprocessor, "mean", None), getattr(preprocessor, "std", None)
+        return cls(_rounded(mean, 0), _rounded(std, 1), bool(swaps[0]))
+
+    def __str__(self) -> str:
+        return f"mean={self.mean}, std={self.std}, bgr_to_rgb={self.bgr_to_rgb}"
+
+
+PUBLISHED = Normalization([123.675, 116.28, 103.53], [58.395, 57.12, 57.375], True)
+
+
+def require_published(found: Normalization | None, source: str | Path) -> None:
+    """Other statistics, or BGR, raise no error of their own: they just spoil the weights."""
+    if found is None:
+        return
+    pairs = ((found.mean, PUBLISHED.mean), (found.std, PUBLISHED.std))
+    fits = all(len(a) == len(b) and np.allclose(a, b, atol=_TOLERANCE) for a, b in pairs)
+    if not (fits and found.bgr_to_rgb):
+        raise UserError(
+            f"{source}: these weights need model.data_preprocessor=dict({PUBLISHED}), but the "
+            f"config has {found}. If your pipeline makes up the difference, set the backbone's "
+            "check_normalization=False"
+        )
+
+
+def _rounded(values: Any, neutral: float) -> list[float]:
+    return [neutral] * 3 if values is None else [round(v, 3) for v in values.flatten().tolist()]
