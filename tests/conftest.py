@@ -1,7 +1,16 @@
+import os
+
 import pytest
 import torch
 
 from cmt_dense.data.shapes import write_shape_masks, write_shapes
+
+
+def pytest_configure():
+    # Each core already has a worker, and threads that share a core spin.
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,4 @@
-"""Train, evaluate and draw a small detector on generated images, offline."""
+"""Train, evaluate and draw a small model on generated images, offline."""
 
 import argparse
 from pathlib import Path
@@ -8,14 +8,20 @@ from cmt_dense.cli.common import print_outcome
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
+        "--task",
+        choices=["detection", "instance", "semantic"],
+        default="detection",
+        help="boxes, a mask for each object, or a label for each pixel",
+    )
+    parser.add_argument(
         "--work-dir", type=Path, metavar="DIR", help="by default, a new folder under work_dirs/"
     )
 
 
-def run(work_dir: Path | None) -> None:
+def run(work_dir: Path | None, task: str) -> None:
     # Imported here, so that --help need not load mmdet.
-    from cmt_dense.engine.demo import SHEET_FILE, run_demo
+    from cmt_dense.engine.demo import DEMOS, run_demo
 
-    folder, metrics = run_demo(work_dir)
+    folder, metrics = run_demo(work_dir, task)
     print_outcome(folder, metrics)
-    print(f"Detections on unseen images: {folder / SHEET_FILE}")
+    print(f"Predictions on unseen images: {folder / DEMOS[task].sheet}")

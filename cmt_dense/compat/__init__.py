@@ -13,3 +13,11 @@ def install() -> None:
     environment.warn_if_two_mmcv()
     environment.silence_idle_warnings()
     checkpoint.install()
+
+
+def install_for_mmseg() -> None:
+    """Those that import mmseg. Importing our heads, or running a segmenter, calls this."""
+    from cmt_dense.compat import class_weights, seg_focal_loss
+
+    class_weights.install()
+    seg_focal_loss.install()

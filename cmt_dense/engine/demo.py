@@ -1,43 +1,69 @@
-"""The demo: the small RetinaNet recipe on generated shapes, and pictures of what it finds."""
+"""The demos: each task's small recipe on generated shapes, and pictures of what it finds."""
 
-import json
-from itertools import count
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
-from cmt_dense.data.coco_file import read_coco
-from cmt_dense.data.layout import Split, find_split
-from cmt_dense.data.shapes import write_shapes
+from cmt_dense.data.shapes import MASK_CLASSES, write_shape_masks, write_shapes
+from cmt_dense.engine.demo_pictures import label_pictures, object_pictures
 from cmt_dense.engine.training import TrainOptions, train
 from cmt_dense.errors import UserError
-from cmt_dense.viz.boxes import Box, contact_sheet, draw_boxes
+from cmt_dense.viz.boxes import contact_sheet
+from cmt_dense.viz.masks import with_legend
 
-SHEET_FILE = "detections.png"
 _SIDE = 96
 _SHOWN = 12
-_SCORE_THRESHOLD = 0.5
 
 
-def run_demo(folder: Path | None = None) -> tuple[Path, dict[str, Any]]:
+@dataclass(frozen=True)
+class Demo:
+    config: str
+    sheet: str
+    train_images: int
+    epochs: int
+    batch_size: int = 8
+    val_images: int = 100
+    cfg_options: Mapping[str, Any] = field(default_factory=dict)
+
+
+DEMOS = {
+    "detection": Demo("retinanet_cmt_ti_small", "detections.png", train_images=1200, epochs=4),
+    "instance": Demo(
+        "mask_rcnn_cmt_ti_small",
+        "instances.png",
+        train_images=1600,
+        epochs=2,
+        batch_size=4,
+        cfg_options={"optim_wrapper.optimizer.lr": 1e-3, "model.train_cfg.rcnn.sampler.num": 32},
+    ),
+    "semantic": Demo("transposed_cmt_ti_small", "labels.png", train_images=1200, epochs=2),
+}
+
+
+def run_demo(folder: Path | None = None, task: str = "detection") -> tuple[Path, dict[str, Any]]:
     """Returns the work directory and the figures on images that training never saw."""
+    demo, is_semantic = DEMOS[task], task == "semantic"
     folder = folder or _unused_folder()
-    data = folder / "data"
+    data, results = folder / "data", folder.resolve() / "val"
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder}: not an empty folder. Pass another --work-dir")
-    write_shapes(data, train=1200, val=100, side=_SIDE)
+    write = write_shape_masks if is_semantic else write_shapes
+    write(data, demo.train_images, demo.val_images, _SIDE)
+    output = "val_evaluator.output_dir" if is_semantic else "val_evaluator.outfile_prefix"
     options = TrainOptions(
         work_dir=folder,
         data=data,
-        epochs=4,
-        batch_size=8,
+        classes=MASK_CLASSES if is_semantic else None,
+        epochs=demo.epochs,
+        batch_size=demo.batch_size,
         image_size=(_SIDE, _SIDE),
         seed=0,
-        cfg_options={"val_evaluator.outfile_prefix": str(folder.resolve() / "val")},
+        cfg_options={**demo.cfg_options, output: str(results)},
     )
-    _, metrics = train("retinanet_cmt_ti_small", options)
-    _draw_detections(find_split(data, "val"), folder / "val.bbox.json", folder)
+    _, metrics = train(demo.config, options)
+    _save_pictures(folder, task)
     return folder, metrics
 
 
@@ -46,20 +72,19 @@ def _unused_folder() -> Path:
     return next(path for name in names if not (path := Path("work_dirs", name)).exists())
 
 
-def _draw_detections(split: Split, results: Path, folder: Path) -> None:
-    coco = read_coco(split.annotations)
-    names = {number: name for name, number in coco.category_ids.items()}
-    rows = [row for row in json.loads(results.read_bytes()) if row["score"] >= _SCORE_THRESHOLD]
-    rows.sort(key=lambda row: row["score"])  # so that the surest caption is drawn on top
+def _save_pictures(folder: Path, task: str) -> None:
+    if task == "semantic":
+        drawn = label_pictures(folder / "data", folder / "val")
+    else:
+        masks = folder / "val.segm.json" if task == "instance" else None
+        drawn = object_pictures(folder / "data", folder / "val.bbox.json", masks)
+    pictures = dict(islice(drawn, _SHOWN))
     (folder / "pictures").mkdir()
-    pictures = []
-    for image in coco.images[:_SHOWN]:
-        boxes = [
-            Box(row["bbox"], row["category_id"], f"{names[row['category_id']]} {row['score']:.2f}")
-            for row in rows
-            if row["image_id"] == image["id"]
-        ]
-        with Image.open(split.images / image["file_name"]) as original:
-            pictures.append(draw_boxes(original, boxes, zoom=3))
-        pictures[-1].save(folder / "pictures" / image["file_name"])
-    contact_sheet(pictures, columns=4).save(folder / SHEET_FILE)
+    for name, picture in pictures.items():
+        picture.save(folder / "pictures" / name)
+    if task == "semantic":
+        names = dict(enumerate(MASK_CLASSES[1:], 1))
+        sheet = with_legend(contact_sheet(list(pictures.values()), columns=3), names)
+    else:
+        sheet = contact_sheet(list(pictures.values()), columns=4)
+    sheet.save(folder / DEMOS[task].sheet)

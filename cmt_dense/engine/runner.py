@@ -14,7 +14,7 @@ from mmengine.model import MMDistributedDataParallel, is_model_wrapper, revert_s
 from mmengine.visualization import Visualizer
 from torch import distributed, nn
 
-from cmt_dense.compat import class_weights
+from cmt_dense.compat import install_for_mmseg
 from cmt_dense.compat.lone_values import tolerate_lone_values
 from cmt_dense.engine.config_tree import is_semantic
 from cmt_dense.errors import UserError
@@ -79,5 +79,5 @@ def build_runner(cfg: Any) -> Runner:
             f"{cfg.work_dir}: cannot be the work directory ({error.strerror})"
         ) from error
     if is_semantic(cfg):
-        class_weights.install()
+        install_for_mmseg()
     return Runner.from_cfg(cfg)

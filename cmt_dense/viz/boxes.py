@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
-# Okabe and Ito's colours, which stay distinct under colour blindness.
-_COLOURS = ("#E69F00", "#56B4E9", "#F0E442", "#009E73", "#CC79A7", "#D55E00")
+from cmt_dense.viz.colours import colour_of
+
 _GAP = 4
 
 
@@ -24,7 +24,7 @@ def draw_boxes(image: Image.Image, boxes: Iterable[Box], zoom: int = 1) -> Image
     captions = []
     for box in boxes:
         x, y, width, height = (zoom * value for value in box.xywh)
-        colour = _COLOURS[box.label % len(_COLOURS)]
+        colour = colour_of(box.label)
         canvas.rectangle((x, y, x + width, y + height), outline=colour, width=2)
         captions.append((x, y, colour, box.caption))
     # After all the outlines, so that none strikes through a caption.

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from cmt_dense.data.shapes import write_shapes
+from cmt_dense.data.shapes import write_shape_masks, write_shapes
 from tests.helpers import cli, metrics_of, quick_train, tiny_config
 
 pytestmark = pytest.mark.slow
@@ -26,3 +26,11 @@ def test_mask_rcnn_learns_masks(tmp_path):
     quicker = ("optim_wrapper.optimizer.lr=2e-3", "model.train_cfg.rcnn.sampler.num=32")
     assert quick_train(config, "data", "run", "--cfg-options", *quicker, epochs=3) == 0
     assert metrics_of("run")["coco/segm_mAP_50"] >= 0.4
+
+
+@pytest.mark.parametrize("head", ["transposed", "dilated"])
+def test_a_head_learns_labels(head, tmp_path):
+    write_shape_masks(Path("data"), train=300, val=20, side=64)
+    config = tiny_config(tmp_path, f"{head}_cmt_ti_small")
+    assert quick_train(config, "data", "run", epochs=5) == 0
+    assert metrics_of("run")["mIoU"] >= 45  # the background alone gives about 20

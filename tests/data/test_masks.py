@@ -1,0 +1,165 @@
+"""From a folder of images and masks, and the flags, to the labels that a model trains on."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mmengine.registry import DefaultScope
+from mmseg.registry import DATASETS
+from PIL import Image
+
+from cmt_dense import UserError
+from cmt_dense.engine.training import TrainOptions, configure
+
+FIRST = Path("data/masks/val/0001.png")
+
+
+@pytest.fixture
+def truth(masks):
+    """The first validation mask of a copy of the data, in ./data."""
+    shutil.copytree(masks, "data")
+    return np.array(Image.open(FIRST))
+
+
+def rewrite(change):
+    for path in Path("data/masks").rglob("*.png"):
+        change(np.array(Image.open(path))).save(path)
+
+
+def read(config="transposed_cmt_s_ade20k", **flags):
+    """The classes, and the first validation mask as the model gets it."""
+    cfg = configure(config, TrainOptions(data=Path("data"), **flags))
+    with DefaultScope.overwrite_default_scope("mmseg"):
+        dataset = DATASETS.build(cfg.val_dataloader.dataset)
+    classes = dataset.metainfo["classes"]
+    assert cfg.model.decode_head.num_classes == cfg.model.auxiliary_head.num_classes == len(classes)
+    return list(classes), dataset[0]["data_samples"].gt_sem_seg.data[0].numpy()
+
+
+def with_palette(labels):
+    image = Image.fromarray(labels)
+    image.putpalette([250, 0, 0, 0, 90, 0, 0, 0, 9, 77, 77, 0])
+    return image
+
+
+@pytest.mark.parametrize(
+    "saved_as",
+    [
+        Image.fromarray,
+        with_palette,
+        lambda labels: Image.fromarray(labels).convert("RGB"),
+        lambda labels: Image.fromarray(labels).convert("LA"),
+        lambda labels: Image.fromarray(labels.astype(np.uint16)),
+        lambda labels: Image.fromarray(labels.astype(np.uint16) * 256),
+        lambda labels: Image.fromarray(labels * 60),
+    ],
+    ids=["grey", "palette", "grey-as-rgb", "alpha", "16-bit", "16-bit-wide", "spread"],
+)
+def test_masks_give_the_same_labels_however_saved_and_zero_is_a_class(saved_as, truth):
+    rewrite(saved_as)
+    classes, labels = read()
+    assert len(classes) == 4
+    assert np.array_equal(labels, truth)
+
+
+@pytest.mark.parametrize("mode", ["L", "1"])
+def test_black_and_white_masks_are_two_classes(mode, truth):
+    rewrite(lambda labels: Image.fromarray(labels > 0).convert(mode))
+    classes, labels = read(classes=["wall", "crack"])
+    assert classes == ["wall", "crack"]
+    assert np.array_equal(labels, truth > 0)
+    assert np.array_equal(read()[1], truth > 0)
+
+
+def test_ignoring_white_in_black_and_white_masks_is_refused(truth):
+    rewrite(lambda labels: Image.fromarray(labels > 0).convert("L"))
+    with pytest.raises(UserError, match="only 0 and 255"):
+        read(ignore_index=255)
+
+
+@pytest.mark.parametrize(
+    ("ignored", "expected"), [(0, [255, 0, 1, 2]), (2, [0, 1, 255, 2]), (3, [0, 1, 2, 255])]
+)
+def test_names_skip_the_ignored_label(ignored, expected, truth):
+    classes, labels = read(classes=["a", "b", "c"], ignore_index=ignored)
+    assert classes == ["a", "b", "c"]
+    assert np.array_equal(labels, np.array(expected)[truth])
+
+
+@pytest.mark.parametrize(
+    "words", [["names.txt"], ["a,traffic light,三,d"], ["a,", "traffic light", "三", "d"]]
+)
+def test_ways_to_give_names(words, truth):
+    Path("names.txt").write_bytes("\ufeffa\r\ntraffic light \r\n三\r\nd\r\n\r\n".encode())
+    assert read(classes=words)[0] == ["a", "traffic light", "三", "d"]
+
+
+def test_a_count_leaves_room_for_classes_that_no_mask_holds(truth):
+    assert read(classes=["6"])[0] == list("012345")
+
+
+def test_split_first_layout_with_mask_endings_and_hidden_files(truth):
+    Path("data").rename("old")
+    for split, name in (("train", "train"), ("val", "valid")):
+        shutil.copytree(f"old/images/{split}", f"data/{name}/images")
+        for mask in shutil.copytree(
+            Path("old/masks", split), Path("data", name, "masks")
+        ).iterdir():
+            if not mask.stem.endswith("_mask"):
+                mask.rename(mask.with_name(f"{mask.stem}_mask.PNG"))
+    Path("data/valid/images/._0001.png").write_bytes(b"resource fork")
+    assert np.array_equal(read()[1], truth)
+
+
+def test_ade20k_shifts_its_labels_down_by_one(truth):
+    for path in list(Path("data").rglob("*.png")):
+        path.rename(path.with_name(f"ADE_{path.parent.name}_0000{path.name}"))
+    classes, labels = read()
+    assert (len(classes), classes[0]) == (150, "wall")
+    assert np.array_equal(labels, np.array([255, 0, 1, 2])[truth])
+
+
+def test_cityscapes_needs_no_conversion(truth):
+    rewrite(lambda labels: Image.fromarray(np.array([1, 7, 26, 33], np.uint8)[labels]))
+    for old, new, ending in (("images", "leftImg8bit", ""), ("masks", "gtFine", "_labelIds")):
+        for path in list(Path("data", old).rglob("*.png")):
+            city = Path("data", new, path.parent.name, "ulm")
+            city.mkdir(parents=True, exist_ok=True)
+            path.rename(city / f"ulm_{path.stem}_{new}{ending}.png")
+        shutil.rmtree(Path("data", old))
+    classes, labels = read()
+    assert [classes[n] for n in (0, 13, 18)] == ["road", "car", "bicycle"]
+    assert np.array_equal(labels, np.array([255, 0, 13, 18])[truth])
+
+
+def as_jpeg():
+    Image.open(FIRST).save(FIRST.with_suffix(".jpg"))
+    FIRST.unlink()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (FIRST.unlink, r"images/val/0001.png: has no mask"),
+        (lambda: Image.new("L", (64, 63)).save(FIRST), "0001.png: is 64 wide and 63 high"),
+        (lambda: Image.new("L", (64, 64), 9).save(FIRST), "0001.png: holds 9, outside the 4"),
+        (lambda: Image.new("RGB", (64, 64), "red").save(FIRST), "0001.png: holds colours"),
+        (lambda: FIRST.write_bytes(FIRST.read_bytes()[:60]), "0001.png: not a readable mask"),
+        (as_jpeg, "0001.jpg: a JPEG"),
+        (lambda: shutil.rmtree("data/masks/train"), "found no train split"),
+    ],
+)
+def test_a_fault_is_named_before_training(spoil, message, truth):
+    spoil()
+    with pytest.raises(UserError, match=message):
+        configure("transposed_cmt_ti_small", TrainOptions(data=Path("data"), classes=["4"]))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["a", "b", "a"], "'a' twice"), (["1"], "needs 2 to 255"), (["crack"], "background included")],
+)
+def test_bad_classes(words, message, truth):
+    with pytest.raises(UserError, match=message):
+        read(classes=words)

@@ -1,0 +1,45 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from cmt_dense.engine.muon import Muon, orthogonalised
+
+
+@pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
+def test_orthogonalising_keeps_the_singular_vectors(shape, device):
+    matrix = torch.randn(shape, device=device) * 1e3
+    u, _, vh = torch.linalg.svd(matrix, full_matrices=False)
+    core = u.T @ orthogonalised(matrix).float() @ vh.T
+    assert 0.6 < core.diag().min() <= core.diag().max() < 1.25
+    assert (core - core.diag().diag()).abs().max() < 0.15
+
+
+def take_steps(model, optimizer, count):
+    for _ in range(count):
+        optimizer.zero_grad()
+        model(torch.linspace(-1, 1, 400).view(2, 8, 5, 5)).sin().sum().backward()
+        optimizer.step()
+
+
+def test_only_weights_that_mix_channels_differ_from_adamw():
+    ours = nn.Sequential(nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 4, 1))
+    plain = copy.deepcopy(ours)
+    groups = [dict(params=ours[:2].parameters()), dict(params=ours[2].parameters(), muon=False)]
+    take_steps(ours, Muon(groups, lr=0.01), 1)
+    take_steps(plain, torch.optim.AdamW(plain.parameters(), lr=0.01), 1)
+    differing = [k for k, v in ours.state_dict().items() if not v.equal(plain.state_dict()[k])]
+    assert differing == ["0.weight"]
+
+
+def test_a_stored_state_continues_exactly():
+    model = nn.Conv2d(8, 8, 3)
+    optimizer = Muon(model.parameters(), lr=0.01)
+    take_steps(model, optimizer, 2)
+    resumed_model = copy.deepcopy(model)
+    resumed = Muon(resumed_model.parameters())
+    resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    take_steps(model, optimizer, 2)
+    take_steps(resumed_model, resumed, 2)
+    torch.testing.assert_close(resumed_model.state_dict(), model.state_dict(), rtol=0, atol=0)
