@@ -35,5 +35,10 @@ def silence_idle_warnings() -> None:
     warnings.filterwarnings("ignore", message="pkg_resources is deprecated")
     # In a checkout, it takes our one file in mmcv for a second copy of that package.
     warnings.filterwarnings("ignore", message="Module mmcv was already imported")
-    for message in ("``build_loss`` would be", "The draw is False", "For binary segmentation"):
+    for message in (
+        "``build_loss`` would be",
+        "Default ``avg_non_ignore``",
+        "The draw is False",
+        "For binary segmentation",
+    ):
         warnings.filterwarnings("ignore", message=message, module="mmseg")

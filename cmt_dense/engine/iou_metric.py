@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from mmseg import evaluation
 from PIL import Image
 
@@ -36,10 +37,9 @@ class IoUMetric(evaluation.IoUMetric):
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
         metrics = super().compute_metrics(results)
         if metrics:
-            overlaps, unions, *_ = (sum(areas) for areas in zip(*results, strict=True))
-            for name, overlap, union in zip(
-                self.dataset_meta["classes"], overlaps, unions, strict=True
-            ):
+            overlaps, unions = (torch.stack([row[n] for row in results]).sum(0) for n in (0, 1))
+            names = self.dataset_meta["classes"]
+            for name, overlap, union in zip(names, overlaps, unions, strict=True):
                 if union > 0:
                     metrics[f"IoU/{name}"] = 100 * overlap / union
         return {name: round(float(value), 2) for name, value in metrics.items()}
