@@ -156,7 +156,12 @@ def test_a_failed_download_stops_before_training(shapes, tmp_path, capsys):
     [
         ("train nothing.py", "no such file or shipped config"),
         ("train broken.py", "broken.py: SyntaxError"),
-        ("train tiny.py", "instances_train2017.json: no such annotation file. Name your data with"),
+        ("train tiny.py", "no such folder, and tiny.py reads its data there. Pass --data DIR"),
+        (
+            "train tiny.py --cfg-options train_dataloader.dataset.data_root=. "
+            "val_dataloader.dataset.data_root=.",
+            "instances_train2017.json: no such annotation file",
+        ),
         ("train tiny.py --data nowhere", "nowhere: no such folder"),
         ("train tiny.py --data DATA --pretrained absent.pth", "absent.pth: no such file"),
         ("train tiny.py --data DATA --work-dir RUN", "already holds a run"),
