@@ -36,6 +36,8 @@ class Labels:
     def describe(self) -> str:
         named = [f"{v} is {name!r}" for v, name in zip(self.values, self.classes, strict=True)]
         shown = ", ".join(named if len(named) <= 20 else [*named[:3], "…", named[-1]])
+        if self.classes == tuple(map(str, self.values)):
+            shown = f"{_listed(self.values)}, which --classes can name"
         zero = "a class" if 0 in self.values else "not a class"
         ignored = _listed(self.ignored) or "none"
         return f"{len(named)} classes: {shown}. Label 0 is {zero}. Ignored: {ignored}"

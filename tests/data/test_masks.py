@@ -95,6 +95,23 @@ def test_ways_to_give_names(words, truth):
     assert read(classes=words)[0] == ["a", "traffic light", "三", "d"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "reading"),
+    [
+        ({}, "4 classes: 0 to 3, which --classes can name. Label 0 is a class. Ignored: 255"),
+        (
+            {"classes": ["a", "b", "c"], "ignore_index": 0},
+            "3 classes: 1 is 'a', 2 is 'b', 3 is 'c'. Label 0 is not a class. Ignored: 0",
+        ),
+    ],
+)
+def test_the_log_says_how_the_masks_are_read(flags, reading, truth, monkeypatch):
+    lines = []
+    monkeypatch.setattr("cmt_dense.data.mask_dataset.print_log", lambda text, _: lines.append(text))
+    read(**flags)
+    assert reading in lines[0]
+
+
 def test_a_count_leaves_room_for_classes_that_no_mask_holds(truth):
     assert read(classes=["6"])[0] == list("012345")
 
