@@ -1,5 +1,5 @@
 # The small recipe on ResNet-18, for comparison. Pass --data DIR.
-_base_ = "transposed_cmt_ti_small.py"
+_base_ = "dilated_cmt_ti_small.py"
 
 model = dict(
     backbone=dict(_delete_=True, type="ResNet", depth=18),
