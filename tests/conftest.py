@@ -6,6 +6,10 @@ import torch
 from cmt_dense.data.shapes import write_shape_masks, write_shapes
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full-demo", action="store_true", help="also train the demo at full length")
+
+
 def pytest_configure():
     # Each core already has a worker, and threads that share a core spin.
     if "PYTEST_XDIST_WORKER" in os.environ:

@@ -1,4 +1,4 @@
-"""The mask demos, cut short. test_learning.py has the scores."""
+"""The demos, cut short. test_learning.py has the scores."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,11 @@ from tests.helpers import cli, metrics_of
 
 @pytest.mark.parametrize(
     ("task", "figure", "line"),
-    [("instance", "coco/segm_mAP", "COCO mask mAP"), ("semantic", "IoU/star", "mIoU")],
+    [
+        ("detection", "coco/bbox_mAP", "COCO box mAP"),
+        ("instance", "coco/segm_mAP", "COCO mask mAP"),
+        ("semantic", "IoU/star", "mIoU"),
+    ],
 )
 def test_a_demo_scores_and_draws(task, figure, line, monkeypatch, capsys):
     monkeypatch.setitem(DEMOS, task, replace(DEMOS[task], train_images=4, val_images=2, epochs=1))

@@ -11,6 +11,7 @@ from tests.helpers import cli, metrics_of, quick_train, tiny_config
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.skipif("not config.getoption('full_demo')", reason="needs --full-demo")
 def test_the_demo(capsys):
     assert cli("demo") == 0
     assert metrics_of("work_dirs/demo")["coco/bbox_mAP_50"] >= 0.8
@@ -18,6 +19,13 @@ def test_the_demo(capsys):
     with Image.open("work_dirs/demo/detections.png") as sheet:
         colours = {colour for _, colour in sheet.getcolors(sheet.width * sheet.height)}
     assert {(0x56, 0xB4, 0xE9), (0xF0, 0xE4, 0x42), (0x00, 0x9E, 0x73)} <= colours  # a class each
+
+
+def test_retinanet_learns_boxes(tmp_path):
+    write_shapes(Path("data"), train=300, val=20, side=64)
+    quicker = ("--cfg-options", "optim_wrapper.optimizer.lr=2e-3")
+    assert quick_train(tiny_config(tmp_path), "data", "run", *quicker, epochs=4) == 0
+    assert metrics_of("run")["coco/bbox_mAP_50"] >= 0.4
 
 
 def test_mask_rcnn_learns_masks(tmp_path):
