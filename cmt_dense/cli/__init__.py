@@ -1,14 +1,15 @@
 """The `cmt-dense` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 
 from cmt_dense import __version__
-from cmt_dense.cli import benchmark, demo, test, train
-from cmt_dense.errors import UserError
+from cmt_dense.cli import benchmark, check, demo, test, train
+from cmt_dense.errors import Interrupted, UserError
 
-_COMMANDS = {"demo": demo, "train": train, "test": test, "benchmark": benchmark}
+_COMMANDS = {"demo": demo, "check": check, "train": train, "test": test, "benchmark": benchmark}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,4 +26,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f"cmt-dense {name}: error: {error}", file=sys.stderr)
         return 2
+    except Interrupted as stop:
+        print(f"cmt-dense {name}: {stop}", file=sys.stderr)
+        return 128 + stop.signal
+    except KeyboardInterrupt:
+        print(f"cmt-dense {name}: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
     return 0

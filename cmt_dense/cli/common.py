@@ -1,6 +1,7 @@
 """Flags and output that several commands share."""
 
 import argparse
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -25,22 +26,61 @@ def add_image_size(parser: argparse.ArgumentParser, **options: Any) -> None:
     parser.add_argument("--image-size", nargs=2, type=positive_int, metavar=("W", "H"), **options)
 
 
-def add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", help="a config file, a shipped config's name or a work directory")
+def seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**31:
+        raise argparse.ArgumentTypeError(f"must be from 0 to {2**31 - 1}, not {text!r}")
+    return int(text)
+
+
+def _share(text: str) -> float:
+    if not re.fullmatch(r"0?\.\d*[1-9]\d*", text):
+        raise argparse.ArgumentTypeError(f"must be between 0 and 1, such as 0.2, not {text!r}")
+    return float(text)
+
+
+def add_holdout_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--data", type=Path, metavar="DIR", help="a COCO-format folder, or one of images and masks"
+        "--val-share",
+        type=_share,
+        metavar="F",
+        help="for data with no val split: the share to set aside; by default, 0.2",
     )
+    parser.add_argument(
+        "--split-seed", type=seed, metavar="N", help="draws that share; by default, 0"
+    )
+
+
+def add_mask_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--classes",
         nargs="+",
         metavar="NAME",
-        help="for masks: the names in order of label, a file with one to a line, or their number",
+        help="for masks: the names in order of label, their number, or a file of names or colours",
     )
     parser.add_argument(
         "--ignore-index",
         type=_label,
         metavar="N",
         help="for masks: the unlabelled value; by default, 255",
+    )
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", help="a config file, a shipped config's name or a work directory")
+    parser.add_argument(
+        "--data", type=Path, metavar="DIR", help="COCO, YOLO or VOC labels, or images and masks"
+    )
+    add_mask_arguments(parser)
+    parser.add_argument(
+        "--max-objects",
+        type=positive_int,
+        metavar="N",
+        help="the most that a detector keeps, and that AP counts, in an image; by default, 100",
+    )
+    parser.add_argument(
+        "--skip-image-check",
+        action="store_true",
+        help="do not decode every image first; for a large set that has passed `check`",
     )
     parser.add_argument("--work-dir", type=Path, metavar="DIR", help="where to write")
     add_image_size(parser, help="the size that images are scaled to fit, keeping their shape")

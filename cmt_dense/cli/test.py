@@ -11,7 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
     parser.add_argument("checkpoint", nargs="?", help="by default, the work directory's last")
     parser.add_argument(
-        "--split", choices=["train", "val", "test"], help="of the data folder; by default, val"
+        "--split",
+        choices=["train", "val", "test", "all"],
+        help="of the data; by default, val. `all` is the whole of an export without splits",
     )
     parser.add_argument(
         "--out", metavar="FILE.pkl|DIR", help="pickle the detections, or save the masks as PNG"

@@ -1,6 +1,7 @@
 """mmdet's COCO data set, with categories matched to the model's classes by name."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -8,16 +9,31 @@ from typing import Any
 from mmdet import datasets
 from mmengine.logging import MMLogger
 
-from cmt_dense.data.coco_file import CocoFile, read_coco
+from cmt_dense.data.coco_file import CocoFile
+from cmt_dense.data.load_image import WithOurImageReader
+from cmt_dense.data.problems import summarise
+from cmt_dense.data.split import Split
 from cmt_dense.errors import UserError
 
 
-class CocoDataset(datasets.CocoDataset):
-    """Label i is `metainfo["classes"][i]`, whatever the ids and order in the file."""
+class CocoDataset(WithOurImageReader, datasets.CocoDataset):
+    """Label i is `metainfo["classes"][i]`, whatever the ids and order in the file.
+
+    `subset`, which --data sets, picks a part of YOLO or VOC data, or a side of a holdout.
+    """
+
+    def __init__(self, *args: Any, subset: Mapping[str, Any] | None = None, **options: Any) -> None:
+        self.subset = subset
+        super().__init__(*args, **options)
+
+    @property
+    def split(self) -> Split:
+        return Split.from_config(self.ann_file, self.data_prefix["img"], self.subset)
 
     def load_data_list(self) -> list[dict[str, Any]]:
         masks = any(getattr(step, "with_mask", False) for step in self.pipeline.transforms)
-        coco = read_coco(Path(self.ann_file), masks)
+        coco = self.split.read(masks)
+        files = self._files(coco)
         classes = list(self._metainfo["classes"])
         self._check(coco, classes)
         # mmdet's visualizer needs a colour for every class.
@@ -40,27 +56,23 @@ class CocoDataset(datasets.CocoDataset):
                     "raw_ann_info": by_image[image["id"]],
                 }
             )
-            for image in coco.images
+            | {"img_path": str(file)}
+            for image, file in zip(coco.images, files, strict=True)
         ]
 
     def filter_data(self) -> list[dict[str, Any]]:
         kept = super().filter_data()
-        summary = f"{self.ann_file}: using {len(kept)} of {len(self.data_list)} images"
+        summary = f"{self._name()}: using {len(kept)} of {len(self.data_list)} images"
+        if empty := sum(not image["instances"] for image in kept):
+            summary += f", with the {empty} that have no objects"
         if len(kept) < len(self.data_list):
-            summary += f"; filter_cfg={dict(self.filter_cfg)} drops the empty or tiny ones"
+            summary += f"; filter_cfg={dict(self.filter_cfg)} drops those without objects, or tiny"
         if not kept:
             raise UserError(summary)
         MMLogger.get_current_instance().info(summary)
         return kept
 
     def _check(self, coco: CocoFile, classes: list[str]) -> None:
-        folder = Path(self.data_prefix["img"])
-        files = (image["file_name"] for image in coco.images)
-        if missing := [name for name in files if not (folder / name).is_file()]:
-            raise UserError(
-                f"{coco.path}: {len(missing)} of its images are not in {folder}, "
-                f"such as {', '.join(missing[:3])}"
-            )
         labelled = coco.labelled_classes()
         unknown = [name for name in labelled if name not in classes]
         if unknown and unknown == labelled:
@@ -72,8 +84,18 @@ class CocoDataset(datasets.CocoDataset):
         logger = MMLogger.get_current_instance()
         if unknown:
             logger.warning(f"{coco.path}: ignoring classes the model lacks: {', '.join(unknown)}")
-        if coco.skipped:
-            logger.warning(
-                f"{coco.path}: skipped {len(coco.skipped)} annotation(s), "
-                f"such as {'; '.join(coco.skipped[:3])}"
+        if coco.problems:
+            logger.warning(f"{self._name()} has flawed labels.\n{summarise(coco.problems)}")
+
+    def _files(self, coco: CocoFile) -> list[Path]:
+        files = self.split.files_of(coco)
+        if missing := [i["file_name"] for i, f in zip(coco.images, files, strict=True) if not f]:
+            raise UserError(
+                f"{coco.path}: {len(missing)} of its images are not in {self.split.images}, "
+                f"such as {', '.join(missing[:3])}"
             )
+        return [file for file in files if file]
+
+    def _name(self) -> str:
+        part = self.split.side or self.split.part
+        return f"{self.ann_file} ({part})" if part else self.ann_file

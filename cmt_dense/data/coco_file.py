@@ -1,14 +1,19 @@
-"""Reads a COCO annotation file. Training and evaluation both see it through this one reader."""
+"""Objects in COCO's form, which every format is read into. Training and evaluation share it."""
 
 import json
-import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from cmt_dense.data.annotations import CLIPPED, OUTSIDE, Record, mend, number
+from cmt_dense.data.files import MAX_COCO_BYTES, read_bytes
+from cmt_dense.data.problems import Problem, require_none_fatal
 from cmt_dense.errors import UserError
 
-Record = dict[str, Any]
+UNUSABLE = "Annotations that cannot be read"
+_NO_MASK = "Objects without a mask, skipped"
+_FEWEST_TO_JUDGE = 10
 
 
 @dataclass(frozen=True)
@@ -18,74 +23,149 @@ class CocoFile:
     annotations: list[Record]
     category_ids: dict[str, int]  # by name, in order of id
     skipped: list[str]  # one line for each annotation that was left out
+    problems: list[Problem] = field(default_factory=list)
 
     def labelled_classes(self) -> list[str]:
         used = {annotation["category_id"] for annotation in self.annotations}
         return [name for name, number in self.category_ids.items() if number in used]
 
+    def with_masks(self) -> Self:
+        """Without the objects that have no mask."""
+        kept = [annotation for annotation in self.annotations if annotation.get("segmentation")]
+        if self.annotations and not kept:
+            raise UserError(
+                f"{self.path}: has boxes but no masks. Use a config for boxes, such as RetinaNet"
+            )
+        names = {image["id"]: image["file_name"] for image in self.images}
+        problems = [
+            _problem(_NO_MASK, f"{self.path}: an object", names[annotation["image_id"]], annotation)
+            for annotation in self.annotations
+            if not annotation.get("segmentation")
+        ]
+        skipped = self.skipped + [problem.message for problem in problems]
+        return replace(self, annotations=kept, skipped=skipped, problems=self.problems + problems)
+
+    def only(self, is_wanted: Callable[[str], bool]) -> Self:
+        """The part about the images whose `file_name` is wanted."""
+        images = [image for image in self.images if is_wanted(image["file_name"])]
+        ids = {image["id"] for image in images}
+        problems = [p for p in self.problems if p.image is None or is_wanted(p.image)]
+        messages = {problem.message for problem in problems}
+        return replace(
+            self,
+            images=images,
+            annotations=[each for each in self.annotations if each["image_id"] in ids],
+            skipped=[line for line in self.skipped if line in messages],
+            problems=problems,
+        )
+
 
 def read_coco(path: Path, masks: bool = False) -> CocoFile:
     """The file, with defaults filled in. With `masks`, every annotation returned has one."""
-    document = _read_json(path)
-    images = _records(path, document, "images", ("id", "file_name", "width", "height"))
-    if not images:
-        raise UserError(f"{path}: lists no images")
-    images_by_id = {image["id"]: image for image in images}
-    if len(images_by_id) < len(images):
-        raise UserError(f"{path}: two images have the same id")
-    for image in images:
-        if not (_is_number(image["width"]) and _is_number(image["height"])):
-            raise UserError(f"{path}: image {image['id']!r} has a size that is not two numbers")
-        image["file_name"] = str(image["file_name"]).replace("\\", "/")
-
-    if not document.get("categories"):
-        raise UserError(f"{path}: lists no categories, so no annotation has a category")
-    categories = _records(path, document, "categories", ("id", "name"))
-    if not all(_is_number(category["id"]) for category in categories):
-        raise UserError(f"{path}: category ids must be numbers")
-    names = {c["id"]: str(c["name"]) for c in sorted(categories, key=lambda c: c["id"])}
-    # Categories of one name are one class.
-    category_ids = {name: number for number, name in names.items()}
-
-    document.setdefault("annotations", [])  # a test set has none
-    listed = _records(path, document, "annotations", ("image_id", "category_id", "bbox"))
-    if masks and listed and not any(annotation.get("segmentation") for annotation in listed):
-        raise UserError(
-            f"{path}: has boxes but no masks. Use a config for boxes, such as RetinaNet"
-        )
-
-    annotations: list[Record] = []
-    skipped = []
-    for position, annotation in enumerate(listed):
-        if fault := _fault(annotation, images_by_id, names):
-            raise UserError(f"{path}: annotations[{position}] {fault}")
-        image = images_by_id[annotation["image_id"]]
-        _drop_short_polygons(annotation)
-        if reason := _reason_to_skip(annotation, image, masks):
-            skipped.append(f"{reason} in {image['file_name']}")
-            continue
-        annotation.update(
-            id=len(annotations) + 1,  # pycocotools reads an id of 0 as "not matched"
-            category_id=category_ids[names[annotation["category_id"]]],
-            area=annotation.get("area") or annotation["bbox"][2] * annotation["bbox"][3],
-            iscrowd=annotation.get("iscrowd") or 0,
-        )
-        annotations.append(annotation)
-    return CocoFile(path, images, annotations, category_ids, skipped)
+    coco = from_document(path, read_json(path))
+    require_none_fatal(coco.problems)
+    return coco.with_masks() if masks else coco
 
 
-def _read_json(path: Path) -> Record:
+def read_json(path: Path) -> Record:
+    if not path.exists():
+        raise UserError(f"{path}: no such annotation file. Name your data with --data DIR")
     try:
-        document = json.loads(path.read_bytes())
-    except FileNotFoundError:
+        document = json.loads(read_bytes(path, MAX_COCO_BYTES))
+    except UserError:
+        raise
+    except MemoryError:
         raise UserError(
-            f"{path}: no such annotation file. Name your data with --data DIR"
+            f"{path}: too large for the memory that is free. Reading takes about six times its size"
         ) from None
-    except (OSError, ValueError) as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: not readable as JSON ({error})") from error
     if not isinstance(document, dict):
         raise UserError(f"{path}: not a COCO annotation file, which is one JSON object")
     return document
+
+
+def from_document(path: Path, document: Record, problems: Iterable[Problem] = ()) -> CocoFile:
+    """Mends `document` in place. An annotation's `origin`, if any, says where it was written."""
+    problems = list(problems)
+    images = _images(path, document)
+    if not images:
+        require_none_fatal(problems)
+        raise UserError(f"{path}: lists no images")
+    names = _categories(path, document)
+    # Categories of one name are one class.
+    category_ids = {name: number for number, name in names.items()}
+    classes = {str(number): category_ids[name] for number, name in names.items()}
+
+    document.setdefault("annotations", [])  # a test set has none
+    listed = _records(path, document, "annotations", ())
+    could_be_corners = len(listed) >= _FEWEST_TO_JUDGE and all(
+        _reads_as_corners(each.get("bbox"), images.get(str(each.get("image_id"))))
+        for each in listed
+    )
+    annotations: list[Record] = []
+    skipped = []
+    for position, annotation in enumerate(listed):
+        try:
+            image = _referred(annotation, "image", images)
+            category = _referred(annotation, "category", classes)
+            is_kept, kinds = mend(annotation, image["width"], image["height"])
+        except ValueError as fault:
+            place = annotation.get("origin") or f"{path}: annotations[{position}]"
+            problems.append(Problem(UNUSABLE, f"{place} {fault}", fatal=True))
+            continue
+        for kind in kinds:
+            place = f"{path}: annotations[{position}]"
+            problems.append(_problem(kind, place, image["file_name"], annotation))
+        if not is_kept:
+            skipped.append(problems[-1].message)
+            continue
+        annotations.append(annotation)
+        # pycocotools reads an id of 0 as "not matched".
+        annotation.update(id=len(annotations), image_id=image["id"], category_id=category)
+
+    if len(annotations) >= _FEWEST_TO_JUDGE and all(max(a["bbox"]) <= 1 for a in annotations):
+        raise UserError(f"{path}: its boxes are fractions of the image, where pixels are expected")
+    if could_be_corners and sum(p.kind in (CLIPPED, OUTSIDE) for p in problems) > len(listed) / 5:
+        raise UserError(
+            f"{path}: its boxes read as [left, top, right, bottom], and many leave the image. "
+            "COCO's are [x, y, width, height]"
+        )
+    return CocoFile(path, list(images.values()), annotations, category_ids, skipped, problems)
+
+
+def _images(path: Path, document: Record) -> dict[str, Record]:
+    """By id, as text: some tools write 7 in one list and "7" in the other."""
+    listed = _records(path, document, "images", ("id", "file_name", "width", "height"))
+    images = {str(image["id"]): image for image in listed}
+    if len(images) < len(listed):
+        twice = next(image for image in listed if images[str(image["id"])] is not image)
+        raise UserError(f"{path}: two images have the same id, {twice['id']!r}")
+    has_numeric_ids = all(isinstance(image["id"], int) for image in listed)
+    for key, image in images.items():
+        try:
+            width, height = (round(number(image[side], side)) for side in ("width", "height"))
+        except ValueError as fault:
+            raise UserError(f"{path}: image {image['id']!r} {fault}") from None
+        name = str(image["file_name"]).replace("\\", "/")
+        image.update(file_name=name, width=width, height=height)
+        if not has_numeric_ids:
+            image["id"] = key  # pycocotools sorts them
+    return images
+
+
+def _categories(path: Path, document: Record) -> dict[int, str]:
+    if not document.get("categories"):
+        raise UserError(f"{path}: lists no categories, so no annotation has a category")
+    names: dict[int, str] = {}
+    for category in _records(path, document, "categories", ("id", "name")):
+        try:
+            key = round(number(category["id"], "id"))
+        except ValueError as fault:
+            raise UserError(f"{path}: category {category['name']!r} {fault}") from None
+        if names.setdefault(key, str(category["name"])) != str(category["name"]):
+            raise UserError(f"{path}: {names[key]!r} and {category['name']!r} both have id {key}")
+    return dict(sorted(names.items()))
 
 
 def _records(path: Path, document: Record, section: str, keys: tuple[str, ...]) -> list[Record]:
@@ -93,39 +173,34 @@ def _records(path: Path, document: Record, section: str, keys: tuple[str, ...]) 
     if not isinstance(records, list):
         raise UserError(f"{path}: not a COCO annotation file: it has no list of {section!r}")
     for position, record in enumerate(records):
+        if not isinstance(record, dict):
+            raise UserError(f"{path}: {section}[{position}] is not a JSON object")
         for key in keys:
-            if not isinstance(record, dict) or record.get(key) is None:
+            if record.get(key) is None:
                 raise UserError(f"{path}: {section}[{position}] has no {key!r}")
     return records
 
 
-def _fault(annotation: Record, images: dict[Any, Record], names: dict[int, str]) -> str | None:
-    box = annotation["bbox"]
-    if annotation["image_id"] not in images:
-        return f"has image_id {annotation['image_id']!r}, which no image has"
-    if annotation["category_id"] not in names:
-        return f"has category_id {annotation['category_id']!r}, which no category has"
-    if not (isinstance(box, list) and len(box) == 4 and all(map(_is_number, box))):
-        return f"has the bbox {box!r}, not the four numbers [x, y, width, height]"
-    return None
+def _referred(annotation: Record, what: str, records: dict[str, Any]) -> Any:
+    key = annotation.get(f"{what}_id")
+    found = records.get(str(key))
+    if found is None:
+        found = records.get(str(key).removesuffix(".0"))  # pandas writes 7 as 7.0
+    if found is None:
+        missing = f"has no '{what}_id'"
+        raise ValueError(missing if key is None else f"has {what}_id {key!r}, which no {what} has")
+    return found
 
 
-def _drop_short_polygons(annotation: Record) -> None:
-    polygons = annotation.get("segmentation")
-    if isinstance(polygons, list):
-        annotation["segmentation"] = [p for p in polygons if isinstance(p, list) and len(p) >= 6]
+def _reads_as_corners(box: Any, image: Record | None) -> bool:
+    try:
+        left, top, right, bottom = box
+        return bool(image and left < right <= image["width"] and top < bottom <= image["height"])
+    except (TypeError, ValueError):
+        return False
 
 
-def _reason_to_skip(annotation: Record, image: Record, masks: bool) -> str | None:
-    x, y, width, height = annotation["bbox"]
-    if width <= 0 or height <= 0:
-        return "a box of zero size"
-    if x >= image["width"] or y >= image["height"] or x + width <= 0 or y + height <= 0:
-        return "a box outside the image"
-    if masks and not annotation.get("segmentation"):
-        return "an object with no mask of three points or more"
-    return None
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
+def _problem(kind: str, place: str, image: str, annotation: Record) -> Problem:
+    place = annotation.get("origin") or f"{place} in {image}"
+    box = ", ".join(f"{value:g}" for value in annotation.get("bbox") or ())
+    return Problem(kind, f"{place}, at [{box}]" if box else place, image=image)

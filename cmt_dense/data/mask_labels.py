@@ -1,20 +1,24 @@
-"""Decides which value in a mask is which class."""
+"""Which value in a mask is which class."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count, islice
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from mmseg.datasets import ADE20KDataset, CityscapesDataset
 
+from cmt_dense.data.mask_file import read_mask
 from cmt_dense.data.mask_folder import Pair
+from cmt_dense.data.problems import Problem, require_none_fatal
 from cmt_dense.errors import UserError
 
 IGNORED = 255  # the label that mmseg's losses, padding and metrics skip
 _BLACK_AND_WHITE = {0, 255}
-_MOST_GUESSED_CLASSES = 100
+MOST_GUESSED_CLASSES = 100
 
 
 @dataclass(frozen=True)
@@ -22,40 +26,74 @@ class Labels:
     classes: tuple[str, ...]
     values: tuple[int, ...]  # each class's value in the masks
     ignored: tuple[int, ...]
+    as_colours: bool = False  # the values are 0xRRGGBB
 
     def to_metainfo(self) -> dict[str, Any]:
         """As a data set's `metainfo`, which every checkpoint then records."""
-        return {"classes": self.classes, "mask_values": self.values, "mask_ignored": self.ignored}
+        info = {"classes": self.classes, "mask_values": self.values, "mask_ignored": self.ignored}
+        return {**info, "mask_colours": True} if self.as_colours else info
 
     @classmethod
     def from_metainfo(cls, metainfo: Mapping[str, Any]) -> Self:
         classes = tuple(metainfo["classes"])
         values = tuple(metainfo.get("mask_values", range(len(classes))))
-        return cls(classes, values, tuple(metainfo.get("mask_ignored", [IGNORED])))
+        ignored = tuple(metainfo.get("mask_ignored", [IGNORED]))
+        return cls(classes, values, ignored, metainfo.get("mask_colours", False))
 
     def describe(self) -> str:
-        named = [f"{v} is {name!r}" for v, name in zip(self.values, self.classes, strict=True)]
+        values = [self.listed([value]) for value in self.values]
+        named = [f"{v} is {name!r}" for v, name in zip(values, self.classes, strict=True)]
         shown = ", ".join(named if len(named) <= 20 else [*named[:3], "…", named[-1]])
-        if self.classes == tuple(map(str, self.values)):
-            shown = f"{_listed(self.values)}, which --classes can name"
-        zero = "a class" if 0 in self.values else "not a class"
-        ignored = _listed(self.ignored) or "none"
-        return f"{len(named)} classes: {shown}. Label 0 is {zero}. Ignored: {ignored}"
+        if self.classes == tuple(values):
+            shown = f"{self.listed(self.values)}, which --classes can name"
+        zero = f"{'Black' if self.as_colours else 'Label 0'} is {'not ' * (0 not in self.values)}"
+        ignored = self.listed(self.ignored) or "none"
+        return f"{len(named)} classes: {shown}. {zero}a class. Ignored: {ignored}"
 
-    def check(self, found: Mapping[int, Path]) -> None:
-        """`found` gives each value in the masks, with a file that holds it."""
-        if strays := sorted(found.keys() - {*self.values, *self.ignored}):
-            path = found[strays[0]]
-            raise UserError(
-                f"{path}: holds {_listed([v for v in strays if found[v] == path])}, outside the "
-                f"{len(self.classes)} classes ({_listed(self.values)}) and the ignored label "
-                f"({_listed(self.ignored) or 'none'}). Pass --classes or --ignore-index"
-            )
-        if found.keys() == _BLACK_AND_WHITE and IGNORED in self.ignored:
-            raise UserError(
-                f"{found[IGNORED]}: the masks hold only 0 and 255, so ignoring 255 would leave one "
+    def listed(self, values: Sequence[int]) -> str:
+        if not self.as_colours:
+            return _listed(values)
+        return ", ".join(f"#{value:06x}" for value in values[:20]) + ", …" * (len(values) > 20)
+
+    def faults(self, masks: Iterable[tuple[Path, Collection[int] | None]]) -> list[Problem]:
+        """`masks` gives each file's values, or None if it cannot be read in this way."""
+        messages, seen, known = [], {}, {*self.values, *self.ignored}
+        remedy = (
+            "Add it to the colour table" if self.as_colours else "Pass --classes or --ignore-index"
+        )
+        for path, values in masks:
+            seen.update(dict.fromkeys(values or (), path))
+            if values is None:
+                held, wanted = ("indices", "colours")[:: 1 if self.as_colours else -1]
+                messages.append(f"{path}: holds {held}, but the classes are known by {wanted}")
+            elif strays := sorted({*values} - known):
+                messages.append(
+                    f"{path}: holds {self.listed(strays)}, outside the {len(self.classes)} classes "
+                    f"({self.listed(self.values)}) and the ignored label "
+                    f"({self.listed(self.ignored) or 'none'}). {remedy}"
+                )
+        if seen.keys() == _BLACK_AND_WHITE and IGNORED in self.ignored:
+            messages.append(
+                f"{seen[IGNORED]}: the masks hold only 0 and 255, so ignoring 255 would leave one "
                 "class. Pass two --classes, and no --ignore-index"
             )
+        return [Problem("Masks that do not fit the classes", text, fatal=True) for text in messages]
+
+    def read(self, path: Path) -> np.ndarray:
+        """A mask as class numbers, with 255 where it is ignored."""
+        values = read_mask(path, self.as_colours)
+        numbers = _lookup(self)[values]
+        if numbers.min() < 0:
+            require_none_fatal(self.faults([(path, np.unique(values).tolist())]))
+        return numbers.astype(np.uint8)
+
+
+@lru_cache(maxsize=2)
+def _lookup(labels: Labels) -> np.ndarray:
+    table = np.full(2**24 if labels.as_colours else 2**16, -1, np.int16)
+    table[list(labels.ignored)] = IGNORED
+    table[list(labels.values)] = range(len(labels.values))
+    return table
 
 
 def published_labels(pair: Pair) -> Labels | None:
@@ -83,7 +121,7 @@ def choose_labels(
         classes = classes if isinstance(classes, Sequence) else ("background", "foreground")
     elif size is None:
         values = sorted(found.keys() - set(ignored))
-        if len(values) > _MOST_GUESSED_CLASSES:
+        if len(values) > MOST_GUESSED_CLASSES:
             raise UserError(
                 f"{found[values[-1]]}: the masks hold {len(values)} values, as smoothed or resized "
                 "masks do. If each is a class, say how many there are with --classes"
@@ -94,33 +132,12 @@ def choose_labels(
         values = list(islice((value for value in count() if value not in ignored), size))
     names = classes if isinstance(classes, Sequence) else map(str, values)
     labels = Labels(tuple(names), tuple(values), ignored)
-    labels.check(found)
-    if len(values) < 2:
+    if len(values) < 2 and found.keys() != _BLACK_AND_WHITE:
         raise UserError(
             f"{next(iter(found.values())).parent}: the masks hold only {_listed(sorted(found))}, "
             "which makes fewer than two classes"
         )
     return labels
-
-
-def read_classes(words: Sequence[str]) -> list[str] | int:
-    """What follows --classes: a count, a file with a name to a line, or the names."""
-    if len(words) == 1 and words[0].isdecimal():
-        return int(words[0])
-    if len(words) == 1 and (words[0].lower().endswith(".txt") or "," not in words[0]):
-        try:
-            names = Path(words[0]).read_text(encoding="utf-8-sig").splitlines()
-        except (OSError, UnicodeError) as error:
-            raise UserError(
-                f"--classes {words[0]}: takes a count, two or more names with the background "
-                f"included, or a UTF-8 file with a name to a line ({error})"
-            ) from error
-    else:
-        names = [name for word in words for name in word.split(",")]
-    names = [name.strip() for name in names if name.strip()]
-    if repeated := next((name for name in names if names.count(name) > 1), None):
-        raise UserError(f"--classes {' '.join(words)}: names {repeated!r} twice")
-    return names
 
 
 def _listed(values: Sequence[int]) -> str:

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from pycocotools.cocoeval import COCOeval
 from terminaltables import AsciiTable
 from torch import Tensor
 
-from cmt_dense.data.coco_file import Record, read_coco
+from cmt_dense.data.annotations import Record
+from cmt_dense.data.split import Split
 from cmt_dense.errors import UserError
 
 KINDS = ("bbox", "segm")
@@ -36,6 +37,9 @@ class CocoMetric(BaseMetric):
         metric: "bbox", "segm" or a list of them.
         outfile_prefix: Also writes COCO results to `<prefix>.bbox.json` and `<prefix>.segm.json`.
         format_only: Writes those files and computes nothing, for a split without labels.
+        max_objects: The most detections of a class that count in an image. The keys that end in
+            `@100` then end in this number.
+        subset: As for `CocoDataset`.
     """
 
     default_prefix = "coco"
@@ -48,6 +52,8 @@ class CocoMetric(BaseMetric):
         format_only: bool = False,
         collect_device: str = "cpu",
         prefix: str | None = None,
+        max_objects: int = 100,
+        subset: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(collect_device=collect_device, prefix=prefix)
         self.kinds = [metric] if isinstance(metric, str) else list(metric)
@@ -57,7 +63,8 @@ class CocoMetric(BaseMetric):
             raise UserError("CocoMetric: format_only needs an outfile_prefix to write to")
         self.outfile_prefix = outfile_prefix
         self.format_only = format_only
-        self.truth = read_coco(Path(ann_file), masks="segm" in self.kinds)
+        self.max_objects = max_objects
+        self.truth = Split.from_config(ann_file, "", subset).read(masks="segm" in self.kinds)
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
         for sample in data_samples:
@@ -113,14 +120,19 @@ class CocoMetric(BaseMetric):
             found = truth.loadRes(detections) if detections else self._index([])
             evaluation = COCOeval(truth, found, kind)
             evaluation.params.catIds = list(names)
+            evaluation.params.maxDets = [1, 10, self.max_objects]
             evaluation.evaluate()
             evaluation.accumulate()
-        with redirect_stdout(io.StringIO()) as summary:
+        # The summary looks its last column up as "100", and gives -1 if that is missing.
+        evaluation.params.maxDets = [1, 10, 100]
+        with redirect_stdout(io.StringIO()) as printed:
             evaluation.summarize()
+        summary = printed.getvalue().replace("maxDets=100", f"maxDets={self.max_objects:3}")
 
-        figures = dict(zip(_FIGURES, evaluation.stats.tolist(), strict=True))
+        keys = (key.replace("@100", f"@{self.max_objects}") for key in _FIGURES)
+        figures = dict(zip(keys, evaluation.stats.tolist(), strict=True))
         table = [["class", "AP", "AP50", "AP75"]]
-        # [IoU threshold, recall, class], over all areas and at 100 detections; -1 without objects.
+        # [IoU threshold, recall, class], over all areas and all detections; -1 without objects.
         precision = evaluation.eval["precision"][..., 0, -1]
         for column, number in enumerate(evaluation.params.catIds):
             by_threshold = precision[:, :, column].mean(axis=1)
@@ -129,7 +141,7 @@ class CocoMetric(BaseMetric):
             if row[0] >= 0:
                 figures[f"AP/{names[number]}"] = float(row[0])
         MMLogger.get_current_instance().info(
-            f"COCO {kind} figures:\n{summary.getvalue()}{AsciiTable(table).table}"
+            f"COCO {kind} figures:\n{summary}{AsciiTable(table).table}"
         )
         return {f"{kind}_{name}": value for name, value in figures.items()}
 

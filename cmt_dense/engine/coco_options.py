@@ -1,30 +1,39 @@
-"""Points a detector's config at a COCO-format folder."""
+"""Points a detector's config at its splits of COCO, YOLO or VOC data."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 
-from cmt_dense.data.coco_file import read_coco
-from cmt_dense.data.layout import Split, find_split
+from cmt_dense.data.split import Split
 from cmt_dense.engine.coco_metric import KINDS
 from cmt_dense.engine.config_tree import LOADERS, datasets_in, dicts_in, type_name
 from cmt_dense.engine.head_size import size_heads
 from cmt_dense.errors import UserError
 
-_KEPT_METRIC_FIELDS = ("metric", "outfile_prefix", "format_only", "collect_device", "prefix")
+_KEPT_METRIC_FIELDS = (
+    "metric",
+    "outfile_prefix",
+    "format_only",
+    "collect_device",
+    "prefix",
+    "max_objects",
+)
 
 
-def use_coco(
-    cfg: Config, folder: Path, splits: Mapping[str, str], classes: Sequence[str] | None
-) -> None:
-    """Without `classes`, they are those of the first split."""
-    found = {phase: find_split(folder, split) for phase, split in splits.items()}
-    for phase, split in found.items():
+def use_coco(cfg: Config, splits: Mapping[str, Split], classes: Sequence[str] | None) -> None:
+    """`splits` is by phase. Without `classes`, they are those of the first split."""
+    for phase, split in splits.items():
         _set_split(cfg, phase, split)
-    first = next(iter(found.values()))
-    set_classes(cfg, classes or list(read_coco(first.annotations).category_ids))
+    first = next(iter(splits.values()))
+    set_classes(cfg, classes or list(first.parse().category_ids))
+    if any(
+        isinstance(a.get("segmentation"), dict) and not a["iscrowd"]
+        for a in first.parse().annotations
+    ):
+        for step in dicts_in([*map(cfg.get, LOADERS), cfg.get("custom_hooks")]):
+            if step.get("poly2mask") is False:  # mmdet would then ignore each RLE mask
+                step["poly2mask"] = True
 
 
 def set_classes(cfg: Config, classes: Sequence[str]) -> None:
@@ -45,15 +54,25 @@ def _set_split(cfg: Config, phase: str, split: Split) -> None:
             ann_file=str(split.annotations),
             data_prefix={"img": str(split.images)},
         )
+        _set_subset(dataset, split)
     for metric in dicts_in(cfg.get(f"{phase}_evaluator")):
         if type_name(metric) == "CocoMetric":
-            _set_metric(metric, split.annotations)
+            _set_metric(metric, split)
 
 
-def _set_metric(metric: Any, annotations: Path) -> None:
+def _set_metric(metric: Any, split: Split) -> None:
     kinds = metric.get("metric", "bbox")
     if set([kinds] if isinstance(kinds, str) else kinds) <= set(KINDS):
         kept = {field: metric[field] for field in _KEPT_METRIC_FIELDS if field in metric}
         metric.clear()
         metric.update(kept, type="cmt_dense.CocoMetric")
-    metric["ann_file"] = str(annotations)
+    elif split.subset():
+        raise UserError(f"the metric {kinds!r} needs a val split in a COCO file of its own")
+    metric["ann_file"] = str(split.annotations)
+    _set_subset(metric, split)
+
+
+def _set_subset(part: Any, split: Split) -> None:
+    part.pop("subset", None)
+    if subset := split.subset():
+        part["subset"] = subset

@@ -6,8 +6,11 @@ from typing import Any
 
 from mmengine.config import Config
 
+from cmt_dense.data.choice import HoldoutOptions, choose_splits
+from cmt_dense.data.layout import find_splits
+from cmt_dense.data.mask_folder import find_mask_splits
 from cmt_dense.engine.coco_options import set_classes, use_coco
-from cmt_dense.engine.config_tree import datasets_in, is_semantic
+from cmt_dense.engine.config_tree import LOADERS, datasets_in, is_semantic
 from cmt_dense.engine.mask_options import use_masks
 from cmt_dense.errors import UserError
 
@@ -19,31 +22,45 @@ def set_data(
     classes: Sequence[str] | None = None,
     ignore_index: int | None = None,
     trained_on: Mapping[str, Any] | None = None,
+    holdout: HoldoutOptions | None = None,
 ) -> None:
     """`splits` gives each phase ("train", "val" or "test") the split of `folder` that it reads.
 
     The classes in `trained_on`, a checkpoint's metainfo, win over the data's own order.
     """
-    trained_on = trained_on or {}
+    trained_on, holdout = trained_on or {}, holdout or HoldoutOptions()
     splits = {phase: split for phase, split in splits.items() if cfg.get(f"{phase}_dataloader")}
     if classes is not None or ignore_index is not None:
         if not is_semantic(cfg):
             raise UserError(
                 "--classes and --ignore-index describe the masks of semantic segmentation. "
-                f"{Path(cfg.filename).name} is a detector, whose COCO files name their classes"
+                f"{Path(cfg.filename).name} is a detector, whose labels name their classes"
             )
         folder = folder or stored_folder(cfg, "--classes or --ignore-index")
+    if (holdout.seed, holdout.share) != (None, None):
+        folder = folder or stored_folder(cfg, "--split-seed or --val-share")
 
     if folder is None:
         types = {dataset["type"] for dataset in datasets_in(cfg.get("test_dataloader"))}
         if trained_on.get("classes") and "cmt_dense.CocoDataset" in types:
             set_classes(cfg, trained_on["classes"])
         return
+    found: Any = find_mask_splits(folder) if is_semantic(cfg) else find_splits(folder)
+    chosen = choose_splits(folder, found, splits.values(), holdout, "train" in splits)
+    by_phase = {phase: chosen[split] for phase, split in splits.items()}
     if is_semantic(cfg):
-        use_masks(cfg, folder, splits, classes, ignore_index, trained_on)
+        use_masks(cfg, by_phase, classes, ignore_index, trained_on)
     else:
-        use_coco(cfg, folder, splits, trained_on.get("classes"))
-    cfg.data_folder = str(folder.resolve())
+        use_coco(cfg, by_phase, trained_on.get("classes"))
+    drawn = next((split.holdout for split in by_phase.values() if split.holdout), None)
+    cfg.update(data_folder=str(folder.resolve()), holdout=drawn and drawn.to_config())
+
+
+def forget_classes(cfg: Config) -> None:
+    """Those that an earlier run's --data put into its config."""
+    if "data_folder" in cfg:
+        for dataset in datasets_in([cfg.get(loader) for loader in LOADERS]):
+            dataset.pop("metainfo", None)
 
 
 def stored_folder(cfg: Config, flag: str) -> Path:
@@ -55,6 +72,8 @@ def stored_folder(cfg: Config, flag: str) -> Path:
 
 def require_data(cfg: Config, phases: Sequence[str]) -> None:
     """mmengine would build the model first, and then fail with a traceback."""
+    if "data_folder" in cfg and not Path(cfg.data_folder).exists():
+        raise UserError(f"{cfg.data_folder}: the run's data is no longer there. Pass --data DIR")
     for dataset in datasets_in([cfg.get(f"{phase}_dataloader") for phase in phases]):
         root = str(dataset.get("data_root") or "")
         is_local = "://" not in root and not dataset.get("backend_args")

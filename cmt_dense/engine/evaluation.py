@@ -1,6 +1,7 @@
 """Evaluates a checkpoint."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,19 @@ from mmengine.config import Config
 from mmengine.hooks import Hook
 from mmengine.model import BaseTTAModel, is_model_wrapper
 
-from cmt_dense.compat.checkpoint import read_checkpoint
-from cmt_dense.engine import work_dir
+from cmt_dense.data.choice import HoldoutOptions
+from cmt_dense.data.holdout import Holdout
+from cmt_dense.data.once import reading_once
+from cmt_dense.engine import ranks, work_dir
+from cmt_dense.engine.anchors import use_anchors
 from cmt_dense.engine.config_tree import dicts_in, is_semantic, load_config
+from cmt_dense.engine.data_checks import Note, check_config_data, split_of
 from cmt_dense.engine.data_options import require_data, set_data, stored_folder
 from cmt_dense.engine.hooks import MetricsFileHook
-from cmt_dense.engine.image_size import set_image_size
+from cmt_dense.engine.image_size import resize_step, set_image_size
+from cmt_dense.engine.max_objects import set_max_objects
+from cmt_dense.engine.pictures import PicturesHook
+from cmt_dense.engine.record import Record
 from cmt_dense.engine.runner import build_runner
 from cmt_dense.engine.tta import enable_tta
 from cmt_dense.errors import UserError
@@ -31,6 +39,8 @@ class EvaluateOptions:
     split: str | None = None
     classes: Sequence[str] | None = None
     ignore_index: int | None = None
+    skip_image_check: bool = False
+    max_objects: int | None = None
     image_size: Sequence[int] | None = None
     out: str | None = None
     show: bool = False
@@ -44,7 +54,16 @@ class EvaluateOptions:
 def evaluate(
     config: str | Path, checkpoint: str | Path | None, options: EvaluateOptions
 ) -> tuple[Path, dict[str, Any]]:
-    """Returns the folder it wrote to and the figures. Either argument may be a work directory."""
+    """Returns the folder it wrote to and the figures.
+
+    Either argument may be a work directory. A checkpoint that lies in one may stand for both.
+    """
+    if checkpoint in (None, config) and Path(config).suffix == ".pth":
+        config, checkpoint = Path(config).parent, config
+        if not (config / work_dir.RUN_FILE).is_file():
+            raise UserError(
+                f"{checkpoint}: lies in no work directory, so name its config before it"
+            )
     cfg = load_config(config, options.cfg_options)
     if not cfg.get("test_dataloader"):
         raise UserError(f"{config}: has no test_dataloader")
@@ -53,32 +72,65 @@ def evaluate(
     pickles = None if is_semantic(cfg) else options.out
     if pickles is not None and not pickles.endswith((".pkl", ".pickle")):
         raise UserError(f"--out {options.out}: must end in .pkl or .pickle")
-    checkpoint = checkpoint or config
+
+    ranks.join(options.launcher, cfg.get("env_cfg"))
+    with reading_once():
+        cfg, notes = ranks.from_first(lambda: _plan(cfg, checkpoint or config, options))
+        runner = build_runner(cfg)
+        runner.test_loop  # noqa: B018 (built now, while the annotations are still parsed)
+    for note in notes:
+        runner.logger.log(note.level, note.text)
+    runner.register_hook(_StrictLoadHook(cfg.load_from), priority="LOWEST")
+    runner.register_hook(MetricsFileHook(), priority="LOWEST")
+    if options.show_dir and _draws_pictures_itself(cfg, options):
+        # Where the stock scripts put them.
+        folder = Path(runner.log_dir, options.show_dir)
+        folder = Path(options.show_dir, "vis_data", "vis_image") if is_semantic(cfg) else folder
+        stock = cfg.get("default_hooks", {}).get("visualization") or {}
+        runner.register_hook(PicturesHook(folder, stock.get("score_thr", 0.3)))
+    if pickles is not None:
+        runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=pickles))
+    with closing(runner.visualizer):
+        return Path(cfg.work_dir), runner.test()
+
+
+def _plan(
+    cfg: Config, checkpoint: str | Path, options: EvaluateOptions
+) -> tuple[Config, list[Note]]:
     if Path(checkpoint).is_dir():
         checkpoint = work_dir.last_checkpoint(Path(checkpoint))
     folder = _output_folder(cfg, Path(checkpoint), options.work_dir)
     cfg.update(work_dir=str(folder), launcher=options.launcher)
     cfg.update(load_from=str(checkpoint), resume=False)
+    record = Record.of(checkpoint)
 
     data = options.data or (stored_folder(cfg, "--split") if options.split else None)
     splits = {"test": options.split or "val"}
-    set_data(cfg, data, splits, options.classes, options.ignore_index, _trained_on(checkpoint))
+    holdout = HoldoutOptions(recorded=record.holdout or Holdout.from_config(cfg.get("holdout")))
+    set_data(cfg, data, splits, options.classes, options.ignore_index, record.metainfo, holdout)
     require_data(cfg, ["test"])
+    use_anchors(cfg, record.setting("fitted_anchors"))
+    if options.max_objects is not None:
+        set_max_objects(cfg, options.max_objects)
+    notes = check_config_data(cfg, ["test"], images=not options.skip_image_check)
     if options.out is not None and is_semantic(cfg):
         next(dicts_in(cfg.test_evaluator))["output_dir"] = options.out
     if options.image_size is not None:
         set_image_size(cfg, options.image_size)
-    if options.show or options.show_dir:
+    elif record.config is not None:
+        trained, tested = (resize_step(each) for each in (record.config, cfg))
+        if trained and tested and list(trained["scale"]) != list(tested["scale"]):
+            text = "The model was trained at --image-size {} {}, and is tested at {} {}"
+            notes.append(Note(text.format(*trained["scale"], *tested["scale"])))
+    if (options.show or options.show_dir) and not _draws_pictures_itself(cfg, options):
         _enable_pictures(cfg, options)
     if options.tta:
         enable_tta(cfg)
+    return cfg, notes
 
-    runner = build_runner(cfg)
-    runner.register_hook(_StrictLoadHook(checkpoint), priority="LOWEST")
-    runner.register_hook(MetricsFileHook(), priority="LOWEST")
-    if pickles is not None:
-        runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=pickles))
-    return folder, runner.test()
+
+def _draws_pictures_itself(cfg: Config, options: EvaluateOptions) -> bool:
+    return not options.show and split_of(cfg, "test") is not None
 
 
 class _StrictLoadHook(Hook):
@@ -108,13 +160,6 @@ def _output_folder(cfg: Config, checkpoint: Path, chosen: Path | None) -> Path:
     if work_dir.holds_run(checkpoint.parent):
         return checkpoint.parent / "test"
     return Path("work_dirs", Path(cfg.filename).stem, "test")
-
-
-def _trained_on(checkpoint: str | Path) -> Mapping[str, Any]:
-    """The `metainfo` of the data set that a checkpoint was trained on, if it records one."""
-    contents = read_checkpoint(checkpoint)
-    meta = contents.get("meta", {}) if isinstance(contents, Mapping) else {}
-    return meta.get("dataset_meta") or {}
 
 
 def _enable_pictures(cfg: Config, options: EvaluateOptions) -> None:

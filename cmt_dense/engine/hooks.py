@@ -1,15 +1,27 @@
 """Hooks for reporting on a run."""
 
 import json
+import re
 import time
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from mmengine.dist import is_main_process
 from mmengine.hooks import Hook, LoggerHook
 from mmengine.runner import Runner
 
+from cmt_dense.engine.atomic import write_atomically
+from cmt_dense.viz.curves import plot_training
+
 METRICS_FILE = "metrics.json"
+PLOT_FILE = "training.png"
+EVALUATIONS = "evaluations"  # in the message hub: {schedule's step: (steps taken, scores)}
+
+_PLOTTED = re.compile(r"coco/(bbox|segm)_mAP(_50)?|mIoU|aAcc")
+_PLOT_EVERY_SECONDS = 120
 
 
 class ProgressHook(LoggerHook):
@@ -37,7 +49,49 @@ class MetricsFileHook(Hook):
         self.latest = metrics
         if is_main_process():
             text = json.dumps(metrics, indent=2, default=lambda array: array.tolist())
-            Path(runner.work_dir, METRICS_FILE).write_text(text + "\n")
+            write_atomically(Path(runner.work_dir, METRICS_FILE), text + "\n")
 
     def after_test_epoch(self, runner: Runner, metrics: dict[str, Any] | None = None) -> None:
         self.after_val_epoch(runner, metrics)
+
+
+class PlotHook(Hook):
+    """Plots the history that checkpoints carry, so a resumed run's plot is that of the whole."""
+
+    def __init__(self) -> None:
+        self._drawn_at = time.monotonic()
+        self._has_news = False
+
+    def after_train_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
+        self._has_news = True
+        if time.monotonic() - self._drawn_at > _PLOT_EVERY_SECONDS:
+            self.draw(runner)
+
+    def after_val_epoch(self, runner: Runner, metrics: dict[str, Any] | None = None) -> None:
+        hub, metrics = runner.message_hub, metrics or {}
+        names = [name for name in metrics if _PLOTTED.fullmatch(name)] or list(metrics)[:4]
+        scores = {name: float(metrics[name]) for name in names if np.isscalar(metrics[name])}
+        # With --max-time, fewer steps are taken than the schedule counts.
+        taken = len(_history(runner).get("loss", ()))
+        hub.update_info(
+            EVALUATIONS, {**hub.get_info(EVALUATIONS, {}), runner.iter: (taken, scores)}
+        )
+        self._has_news = True
+
+    def draw(self, runner: Runner) -> None:
+        if not (self._has_news and is_main_process()):
+            return
+        history, scores = _history(runner), defaultdict(list)
+        for step, figures in runner.message_hub.get_info(EVALUATIONS, {}).values():
+            for name, value in figures.items():
+                scores[name].append((step, value))
+        losses = {name: values for name, values in history.items() if "loss" in name}
+        rates = history.get("base_lr", history.get("lr", np.empty(0)))
+        with suppress(OSError):  # a full disk is for the checkpoints to report
+            write_atomically(Path(runner.work_dir, PLOT_FILE), plot_training(losses, rates, scores))
+        self._drawn_at, self._has_news = time.monotonic(), False
+
+
+def _history(runner: Runner) -> dict[str, np.ndarray]:
+    scalars = runner.message_hub.log_scalars.items()
+    return {k.removeprefix("train/"): v.data[0] for k, v in scalars if k.startswith("train/")}

@@ -13,13 +13,19 @@ _SCALE_FIELDS = ("scale", "scales", "img_scale")
 _CROP_FIELDS = ("crop_size", "size")
 
 
+def resize_step(cfg: Config) -> Any:
+    """The step that scales images for evaluation, if the config has one of a fixed size."""
+    steps = dicts_in(cfg.get("test_dataloader") or cfg.get("val_dataloader"))
+    step = next((s for s in steps if type_name(s) == "Resize" and "scale" in s), None)
+    return step if step and isinstance(step["scale"], list | tuple) else None
+
+
 def set_image_size(cfg: Config, size: Sequence[int]) -> None:
     """Makes `size` the test size, and changes every other size of the pipelines in proportion."""
-    steps = dicts_in(cfg.get("test_dataloader") or cfg.get("val_dataloader"))
-    old = next((s["scale"] for s in steps if type_name(s) == "Resize" and "scale" in s), None)
-    if not isinstance(old, list | tuple):
+    if (resize := resize_step(cfg)) is None:
         raise UserError("--image-size needs a test pipeline with Resize(scale=(width, height))")
 
+    old = resize["scale"]
     by_side = [new / before for new, before in zip(size, old, strict=True)]
     ratios = dict.fromkeys(_SCALE_FIELDS + _CROP_FIELDS, by_side)
     roots = [cfg.get(name) for name in (*LOADERS, "tta_pipeline", "custom_hooks")]

@@ -9,6 +9,8 @@ import torch
 from mmseg import evaluation
 from PIL import Image
 
+from cmt_dense.data.mask_file import unpacked
+
 
 class IoUMetric(evaluation.IoUMetric):
     """Adds `IoU/<class>`, for each class that the labels or the predictions hold.
@@ -28,7 +30,10 @@ class IoUMetric(evaluation.IoUMetric):
         meta = self.dataset_meta
         plain = np.arange(len(meta["classes"])) + bool(meta.get("reduce_zero_label"))
         values = np.asarray(meta.get("mask_values", plain))
-        values = values.astype(np.uint8 if values.max() < 256 else np.uint16)
+        if meta.get("mask_colours"):
+            values = unpacked(values)
+        else:
+            values = values.astype(np.uint8 if values.max() < 256 else np.uint16)
         for sample in data_samples:
             numbers = sample["pred_sem_seg"]["data"].long().cpu().numpy()
             mask = values[numbers.reshape(numbers.shape[-2:])]

@@ -1,16 +1,16 @@
 """Points a segmenter's config at a folder of images and masks."""
 
-import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
-from mmengine.logging import print_log
 
-from cmt_dense.data.mask_folder import Pair, find_pairs, survey
-from cmt_dense.data.mask_labels import Labels, choose_labels, published_labels, read_classes
+from cmt_dense.data.class_table import Classes, read_classes
+from cmt_dense.data.mask_classes import decide_labels, published_for
+from cmt_dense.data.mask_folder import MaskSplit
+from cmt_dense.data.mask_labels import Labels
+from cmt_dense.data.mask_survey import Survey, survey
+from cmt_dense.data.problems import require_none_fatal
 from cmt_dense.engine.config_tree import datasets_in, dicts_in, type_name
 from cmt_dense.engine.head_size import size_heads
 from cmt_dense.errors import UserError
@@ -22,28 +22,29 @@ _REPLACED_METRICS = ("IoUMetric", "CityscapesMetric")
 
 def use_masks(
     cfg: Config,
-    folder: Path,
-    splits: Mapping[str, str],
+    splits: Mapping[str, MaskSplit],
     classes: Sequence[str] | None,
     ignore_index: int | None,
     trained_on: Mapping[str, Any],
 ) -> None:
+    """`splits` is by phase."""
     datasets = {phase: datasets_in(cfg[f"{phase}_dataloader"]) for phase in splits}
     if not all(datasets.values()):
         raise UserError(f"--data: found no data set that reads files in {cfg.filename}")
     first = next(iter(datasets.values()))[0]
     metainfo = trained_on or (first.get("metainfo", {}) if first["type"] == _DATASET else {})
     known = Labels.from_metainfo(metainfo) if metainfo.get("classes") else None
-
-    pairs = [pair for split in dict.fromkeys(splits.values()) for pair in find_pairs(folder, split)]
-    labels = _decide(pairs, read_classes(classes) if classes else None, ignore_index, known)
+    given = read_classes(classes) if classes else None
+    labels = _decide(list(dict.fromkeys(splits.values())), given, ignore_index, known)
 
     for phase, split in splits.items():
         for dataset in datasets[phase]:
             kept = {field: dataset[field] for field in _KEPT_DATASET_FIELDS if field in dataset}
             dataset.clear()
-            dataset.update(kept, type=_DATASET, data_root=str(folder.resolve()), split=split)
+            dataset.update(kept, type=_DATASET, data_root=str(split.folder), split=split.name)
             dataset.update(metainfo=labels.to_metainfo())
+            if split.holdout:
+                dataset.update(subset=split.subset())
         for step in dicts_in([cfg[f"{phase}_dataloader"], cfg.get("tta_pipeline")]):
             if type_name(step) == "LoadAnnotations":
                 step.clear()
@@ -59,31 +60,13 @@ def use_masks(
 
 
 def _decide(
-    pairs: list[Pair], classes: list[str] | int | None, ignore: int | None, known: Labels | None
+    splits: list[MaskSplit], classes: Classes | None, ignore: int | None, known: Labels | None
 ) -> Labels:
-    """The flags come first, then a published set's own labels, the model's, and the masks'."""
-    published = published_labels(pairs[0])
-    fits_model = published and len((known or published).classes) == len(published.classes)
-    if published and fits_model and classes is None and ignore in (None, published.ignored[0]):
-        return published  # without reading 20,000 masks; LoadMask still checks each
-
-    found = survey(pairs)
-    if known and classes in (None, len(known.classes)):
-        if ignore is None or ignore in known.ignored:
-            known.check(found)
-            return known
-        classes = list(known.classes)
-    labels = choose_labels(found, classes, ignore)
-    if ignore is not None and ignore < labels.values[-1] and labels.values[-1] not in found:
-        print_log(
-            f"No mask holds {labels.values[-1]}, the value of {labels.classes[-1]!r}. If --classes "
-            f"also names the ignored label {ignore}, leave that name out",
-            "current",
-            level=logging.WARNING,
-        )
-    if known and sorted(known.classes) == sorted(labels.classes):
-        values = dict(zip(labels.classes, labels.values, strict=True))
-        return replace(
-            labels, classes=known.classes, values=tuple(values[n] for n in known.classes)
-        )
+    pairs = [split.read() for split in splits]
+    if published := published_for(pairs[0][0], classes, ignore, known):
+        return published  # without reading 20,000 masks, which --skip-image-check then spares
+    found = Survey.joined(map(survey, pairs))
+    require_none_fatal(found.problems)
+    labels = decide_labels(splits[0].folder, found, classes, ignore, known)
+    require_none_fatal(labels.faults(found.counts(labels.as_colours)))
     return labels

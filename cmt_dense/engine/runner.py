@@ -1,22 +1,29 @@
-"""mmengine's Runner, with a quieter console, and able to run several CPU processes."""
+"""mmengine's Runner, with our loops, atomic checkpoints, a quieter console and CPU processes."""
 
 import logging
-import os
 import re
+from collections.abc import Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 import torch
 from mmengine import runner
-from mmengine.logging import MMLogger
+from mmengine.config import Config
+from mmengine.logging import MessageHub, MMLogger
 from mmengine.model import MMDistributedDataParallel, is_model_wrapper, revert_sync_batchnorm
 from mmengine.visualization import Visualizer
-from torch import distributed, nn
+from torch import nn
 
 from cmt_dense.compat import install_for_mmseg
 from cmt_dense.compat.lone_values import tolerate_lone_values
-from cmt_dense.engine.config_tree import is_semantic
+from cmt_dense.engine import ranks, work_dir
+from cmt_dense.engine.atomic import replacing
+from cmt_dense.engine.config_tree import is_semantic, type_name
+from cmt_dense.engine.hooks import EVALUATIONS
+from cmt_dense.engine.loops import EpochLoop, StepLoop
+from cmt_dense.engine.record import KEY, describe_run
 from cmt_dense.errors import UserError
 
 # Well over a thousand lines that would bury the progress. The log file keeps them.
@@ -27,29 +34,55 @@ _FILE_ONLY = re.compile(
     # The metric has just printed these as tables.
     r"|(Epoch|Iter)\((val|test)\).* (coco/bbox_AR@1:|IoU/)"
 )
+_LOOPS = {"EpochBasedTrainLoop": EpochLoop, "IterBasedTrainLoop": StepLoop}
 
 
 class Runner(runner.Runner):
-    # mmengine keeps loggers and visualizers by name. With a repeated name, a second run in one
-    # process would write into the first one's folder.
+    stored_config: str | None = None  # the whole run's, which every checkpoint then carries
+
+    # mmengine keeps these three by name. With a repeated name, a second run in one process would
+    # write into the first one's folder.
     def build_visualizer(self, visualizer: dict[str, Any] | None = None) -> Visualizer:
-        return super().build_visualizer(visualizer and {**visualizer, "name": uuid4().hex})
+        built = super().build_visualizer(visualizer and {**visualizer, "name": uuid4().hex})
+        for name, backend in built._vis_backends.items() if self.rank == 0 else ():
+            try:
+                backend.experiment  # noqa: B018 (starts it)
+            except ImportError as error:
+                raise UserError(f"{name} needs a package that is not installed: {error}") from error
+        return built
+
+    def build_message_hub(self, message_hub: dict[str, Any] | None = None) -> MessageHub:
+        return super().build_message_hub({"name": uuid4().hex, **(message_hub or {})})
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **{"name": uuid4().hex, **kwargs})
         for handler in logger.handlers:
-            if not isinstance(handler, logging.FileHandler):
+            if isinstance(handler, logging.FileHandler):
+                # On a full disk, each line would print a traceback. The next save reports it.
+                vars(handler)["handleError"] = lambda record: None
+            else:
                 handler.addFilter(lambda record: not _FILE_ONLY.match(record.getMessage()))
         return logger
+
+    def build_train_loop(self, loop: Any) -> Any:
+        if isinstance(loop, dict) and (ours := _LOOPS.get(_loop_name(loop))):
+            options = {k: v for k, v in loop.items() if k not in ("type", "by_epoch", "_scope_")}
+            return ours(self, self._train_dataloader, **options)
+        return super().build_train_loop(loop)
+
+    def build_evaluator(self, evaluator: Any) -> Any:
+        built = super().build_evaluator(evaluator)
+        for metric in built.metrics if self.distributed else ():
+            # Over the process group, on a CPU too. The default needs a folder that all nodes share.
+            if getattr(metric, "collect_dir", None) is None:
+                metric.collect_device = "gpu"
+        return built
 
     def dump_config(self) -> None:
         """Left to `work_dir.write_run_config`: a refused start must not touch a run's files."""
 
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
-        # mmengine's launchers assume CUDA.
-        on_cpu = self.launcher == "pytorch" and not torch.cuda.is_available()
-        if on_cpu and not distributed.is_initialized():
-            distributed.init_process_group("gloo")
+        ranks.join(self.launcher, env_cfg)
         super().setup_env(env_cfg)
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
@@ -64,20 +97,42 @@ class Runner(runner.Runner):
         tolerate_lone_values(model)
         return model
 
+    def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **options: Any) -> None:
+        if self.rank != 0:
+            return
+        meta = options["meta"] = dict(options.get("meta") or {})
+        if self.stored_config is not None:
+            metainfo = getattr(self.train_dataloader.dataset, "metainfo", {})
+            meta[KEY] = {**describe_run(self.stored_config, metainfo), **meta.get(KEY, {})}
+        if "://" in str(out_dir) or options.get("backend_args"):
+            super().save_checkpoint(out_dir, filename, *args, **options)
+            return
+        with replacing(Path(out_dir, filename)) as partial:
+            super().save_checkpoint(out_dir, partial.name, *args, **options)
 
-def build_runner(cfg: Any) -> Runner:
+    def has_evaluated(self) -> bool:
+        """At this very step, before the run was resumed."""
+        return self.iter in self.message_hub.get_info(EVALUATIONS, {})
+
+
+def has_stock_loop(cfg: Config) -> bool:
+    """Whether it trains with one of mmengine's two loops, which ours stand in for."""
+    return _loop_name(cfg.train_cfg) in _LOOPS
+
+
+def build_runner(cfg: Config) -> Runner:
     if cfg.get("runner_type", "Runner") != "Runner":
         raise UserError(
             f"{cfg.filename}: runner_type {cfg.runner_type!r} needs OpenMMLab's own scripts"
         )
-    if cfg.launcher == "pytorch" and "RANK" not in os.environ:
-        raise UserError("--launcher pytorch needs a process that torchrun started")
-    try:
-        Path(cfg.work_dir).mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"{cfg.work_dir}: cannot be the work directory ({error.strerror})"
-        ) from error
+    work_dir.create(Path(cfg.work_dir))
     if is_semantic(cfg):
         install_for_mmseg()
-    return Runner.from_cfg(cfg)
+    # The Runner prints its config for each log and checkpoint, and yapf takes a second each time.
+    unformatted = deepcopy(cfg)
+    vars(unformatted)["_format_python_code"] = False
+    return Runner.from_cfg(unformatted)
+
+
+def _loop_name(loop: Mapping[str, Any]) -> str:
+    return type_name(loop) or list(_LOOPS)[not loop.get("by_epoch", True)]

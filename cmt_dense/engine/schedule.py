@@ -67,6 +67,26 @@ def fit_schedule(
     return fitted
 
 
+def fit_runner_schedule(runner: Any, old_length: Mapping[str, Any]) -> Any:
+    """Fits a schedule that was written for the train_cfg `old_length`, and returns it."""
+    schedulers = runner.cfg.get("param_scheduler") or []
+    if isinstance(schedulers, Mapping):
+        schedulers = [schedulers]
+    steps = len(runner.train_dataloader)
+    old_epochs = old_length.get("max_epochs") or old_length["max_iters"] / steps
+    fitted = fit_schedule(schedulers, old_epochs, runner.max_epochs, steps)
+    if fitted != schedulers:
+        runner.cfg.param_scheduler = runner.param_schedulers = fitted or None
+        curve = "; ".join(
+            f"{s['type']} from {s.get('begin', 0)} to {s.get('end', 'the end')}"
+            + (" in epochs" if s.get("by_epoch", True) else "")
+            + (f", decaying at {s['milestones']}" if "milestones" in s else "")
+            for s in fitted
+        )
+        runner.logger.info(f"Schedule fitted to {runner.max_iters} steps: {curve or 'constant'}")
+    return runner.cfg.get("param_scheduler")
+
+
 def _is_warm_up(scheduler: Mapping[str, Any]) -> bool:
     return (
         type_name(scheduler).startswith(("Linear", "Constant", "QuadraticWarmup"))

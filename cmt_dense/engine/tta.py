@@ -3,6 +3,7 @@
 from mmengine.config import Config
 
 from cmt_dense.engine.config_tree import dicts_in, is_semantic, type_name
+from cmt_dense.engine.max_objects import most_kept
 from cmt_dense.errors import UserError
 
 
@@ -19,7 +20,7 @@ def enable_tta(cfg: Config) -> None:
         steps = [step for step in steps if step not in last]
         last.append(pack)
     else:
-        merge = {"nms": {"type": "nms", "iou_threshold": 0.5}, "max_per_img": 100}
+        merge = {"nms": {"type": "nms", "iou_threshold": 0.5}, "max_per_img": most_kept(cfg)}
         tta_model = {"type": "DetTTAModel", "tta_cfg": merge}
         last = [{**pack, "meta_keys": (*pack.get("meta_keys", ()), "flip", "flip_direction")}]
 

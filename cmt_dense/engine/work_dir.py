@@ -1,45 +1,83 @@
 """What a work directory holds: the run's config, as data, and its checkpoints."""
 
-import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
+from filelock import FileLock, Timeout
 from mmengine.config import Config
+from mmengine.utils import import_modules_from_strings
 
+from cmt_dense.engine.atomic import PARTIAL, replacing, write_atomically
+from cmt_dense.engine.stored_config import dump_config, parse_config
 from cmt_dense.errors import UserError
 
 RUN_FILE = "run.json"
-FORMAT_VERSION = 1
+BEST_FILE = "best.pth"
 _POINTER_FILE = "last_checkpoint"
+_LOCK_FILE = ".lock"
+_LOCK_WAIT_SECONDS = 6  # a killed run's data workers take up to five to follow it
 
 
 def holds_run(folder: Path) -> bool:
-    return (folder / _POINTER_FILE).is_file()
+    has_file = any((folder / name).is_file() for name in (_POINTER_FILE, BEST_FILE))
+    return has_file or bool(_numbered_checkpoints(folder))
 
 
 def last_checkpoint(folder: Path) -> Path:
-    if not holds_run(folder):
-        raise UserError(f"{folder}: holds no checkpoint of a run")
-    # mmengine records an absolute path, which is stale once the folder is moved or copied.
-    # A Windows path splits at either kind of slash.
-    return folder / PureWindowsPath((folder / _POINTER_FILE).read_text().strip()).name
+    if (folder / _POINTER_FILE).is_file():
+        # mmengine's tools expect an absolute path, which is stale once the folder is moved or
+        # copied. A Windows path splits at either kind of slash.
+        text = (folder / _POINTER_FILE).read_text(encoding="utf-8", errors="replace")
+        if (path := folder / PureWindowsPath(text.strip()).name).is_file():
+            return path
+    # People copy some of a run's files and not others.
+    if found := _numbered_checkpoints(folder):
+        return found[-1]
+    if (folder / BEST_FILE).is_file():
+        return folder / BEST_FILE
+    raise UserError(f"{folder}: holds no checkpoint of a run")
+
+
+def point_to(checkpoint: Path) -> None:
+    write_atomically(checkpoint.with_name(_POINTER_FILE), str(checkpoint.absolute()))
+
+
+def create(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"{folder}: cannot be the work directory ({error.strerror})") from error
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Keeps a second training out. The system frees the lock if the process is killed."""
+    create(folder)
+    lock = FileLock(folder / _LOCK_FILE, timeout=_LOCK_WAIT_SECONDS)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"{folder}: another training is running there") from None
+    except PermissionError as error:
+        raise UserError(f"{folder}: cannot be the work directory ({error.strerror})") from error
+    try:
+        for leftover in folder.glob(f"*{PARTIAL}"):
+            leftover.unlink()
+        yield
+    finally:
+        lock.release()
 
 
 def write_run_config(folder: Path, cfg: Config) -> None:
-    document = {
-        "format": FORMAT_VERSION,
-        "name": Path(cfg.filename).stem,
-        "config": _encode(cfg.to_dict()),
-    }
-    # A resumed run writes this again, and must not lose it to a crash halfway.
-    partial = folder / f"{RUN_FILE}.partial"
-    partial.write_text(json.dumps(document, indent=1) + "\n")
-    partial.replace(folder / RUN_FILE)
+    write_atomically(folder / RUN_FILE, dump_config(cfg, folder))
     # A copy for people and for OpenMMLab's own tools, unless it is the user's config itself.
-    copy = folder / f"{document['name']}.py"
-    if copy.resolve() != Path(cfg.filename).resolve():
-        cfg.dump(str(copy))
+    copy = folder / f"{Path(cfg.filename).stem}.py"
+    is_users = copy.resolve() == Path(cfg.filename).resolve()
+    if not is_users:
+        with replacing(copy) as partial:
+            partial.write_text(cfg.pretty_text, encoding="utf-8")
 
 
 def read_run_config(folder: Path) -> Config:
@@ -47,35 +85,15 @@ def read_run_config(folder: Path) -> Config:
     path = folder / RUN_FILE
     if not path.is_file():
         raise UserError(f"{folder}: not a work directory of cmt-dense; it has no {RUN_FILE}")
+    cfg = parse_config(path.read_bytes(), path)
     try:
-        document = json.loads(path.read_bytes(), object_hook=_decode)
-        version, name, values = document["format"], document["name"], document["config"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path}: damaged ({error!r})") from error
-    if version != FORMAT_VERSION:
-        raise UserError(f"{path}: has format {version}, from a newer cmt-dense. Please upgrade")
-    values["work_dir"] = str(folder)  # wherever it was when the run began
-    return Config(values, cfg_text="\n", filename=str(folder / f"{Path(name).name}.py"))
+        import_modules_from_strings(**cfg.get("custom_imports") or {"imports": None})
+    except ImportError as error:
+        raise UserError(f"{path}: one of its custom_imports is missing ({error})") from error
+    return cfg
 
 
-def _encode(value: Any) -> Any:
-    """Marks what JSON would change: mmcv's transforms tell a tuple from a list."""
-    if isinstance(value, Mapping):
-        if all(isinstance(key, str) for key in value):
-            return {key: _encode(item) for key, item in value.items()}
-        return {"__dict__": [[_encode(key), _encode(item)] for key, item in value.items()]}
-    if isinstance(value, tuple | range):
-        return {"__tuple__": [_encode(item) for item in value]}
-    if isinstance(value, list):
-        return [_encode(item) for item in value]
-    if isinstance(value, Path):
-        return str(value)
-    if value is None or isinstance(value, str | int | float):
-        return value
-    raise UserError(f"the config holds {value!r}, which is not plain data and cannot be stored")
-
-
-def _decode(value: dict[str, Any]) -> Any:
-    if "__tuple__" in value:
-        return tuple(value["__tuple__"])
-    return dict(value["__dict__"]) if "__dict__" in value else value
+def _numbered_checkpoints(folder: Path) -> list[Path]:
+    """The newest comes last."""
+    found = [p for p in folder.glob("*.pth") if re.fullmatch(r"(epoch|iter|step)_\d+", p.stem)]
+    return sorted(found, key=lambda p: (p.stem.startswith("step"), int(p.stem.partition("_")[2])))

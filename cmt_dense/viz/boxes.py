@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from cmt_dense.viz.colours import colour_of
+from cmt_dense.viz.text import lettering
 
 _GAP = 4
+_TITLE_HEIGHT = 18
 
 
 class Box(NamedTuple):
@@ -20,7 +22,7 @@ def draw_boxes(image: Image.Image, boxes: Iterable[Box], zoom: int = 1) -> Image
     """A copy of `image`, enlarged by `zoom` before drawing so that small images stay legible."""
     picture = image.convert("RGB").resize((image.width * zoom, image.height * zoom))
     canvas = ImageDraw.Draw(picture)
-    font = ImageFont.load_default(size=max(12, min(picture.size) // 26))
+    font_size = max(11, min(picture.size) // 28)
     captions = []
     for box in boxes:
         x, y, width, height = (zoom * value for value in box.xywh)
@@ -29,6 +31,7 @@ def draw_boxes(image: Image.Image, boxes: Iterable[Box], zoom: int = 1) -> Image
         captions.append((x, y, colour, box.caption))
     # After all the outlines, so that none strikes through a caption.
     for x, y, colour, caption in captions:
+        caption, font = lettering(caption, font_size)
         _, _, text_width, text_height = canvas.textbbox((2, 2), caption, font)
         left = max(0, min(x, picture.width - text_width - 2))
         top = max(0, y - text_height)
@@ -37,11 +40,26 @@ def draw_boxes(image: Image.Image, boxes: Iterable[Box], zoom: int = 1) -> Image
     return picture
 
 
+def fitted(image: Image.Image, side: int) -> Image.Image:
+    """Scaled up or down, so that its longer side is `side`."""
+    width, height = (max(1, round(length * side / max(image.size))) for length in image.size)
+    return image.resize((width, height), reducing_gap=3)
+
+
+def titled(picture: Image.Image, title: str) -> Image.Image:
+    sheet = Image.new("RGB", (picture.width, picture.height + _TITLE_HEIGHT), "white")
+    sheet.paste(picture, (0, _TITLE_HEIGHT))
+    title, font = lettering(title, 12)
+    ImageDraw.Draw(sheet).text((2, _TITLE_HEIGHT // 2), title, "black", font, anchor="lm")
+    return sheet
+
+
 def contact_sheet(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
+    rows = [pictures[start : start + columns] for start in range(0, len(pictures), columns)]
     width = max(picture.width for picture in pictures) + _GAP
-    height = max(picture.height for picture in pictures) + _GAP
-    rows = -(-len(pictures) // columns)
-    sheet = Image.new("RGB", (columns * width - _GAP, rows * height - _GAP), "white")
-    for index, picture in enumerate(pictures):
-        sheet.paste(picture, (index % columns * width, index // columns * height))
+    heights = [max(picture.height for picture in row) + _GAP for row in rows]
+    sheet = Image.new("RGB", (columns * width - _GAP, sum(heights) - _GAP), "white")
+    for number, row in enumerate(rows):
+        for column, picture in enumerate(row):
+            sheet.paste(picture, (column * width, sum(heights[:number])))
     return sheet

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from cmt_dense.viz.colours import colour_of
+from cmt_dense.viz.text import lettering
 
-_LEGEND_HEIGHT = 32
+_LINE_HEIGHT = 28
 
 
 def draw_masks(
@@ -21,14 +22,31 @@ def draw_masks(
     return picture
 
 
+def draw_labels(
+    image: Image.Image, labels: np.ndarray, opacity: float = 0.6, ignored: int = 255
+) -> Image.Image:
+    """A copy of `image` with a label for each pixel painted on. `labels` may be of any size."""
+    resized = Image.fromarray(labels.astype(np.int32)).resize(image.size, Image.Resampling.NEAREST)
+    labels = np.array(resized)
+    present = (int(label) for label in np.unique(labels) if label != ignored)
+    return draw_masks(image, ((labels == label, label) for label in present), opacity)
+
+
 def with_legend(picture: Image.Image, names: Mapping[int, str]) -> Image.Image:
-    """`picture` above one line that names the colour of each label."""
-    sheet = Image.new("RGB", (picture.width, picture.height + _LEGEND_HEIGHT), "white")
-    sheet.paste(picture)
-    canvas, font = ImageDraw.Draw(sheet), ImageFont.load_default(size=16)
-    left, middle = 8.0, picture.height + _LEGEND_HEIGHT // 2
+    """`picture` above as many lines as it takes to name the colour of each label."""
+    entries: list[tuple] = []
+    left, line = 8.0, 0
     for label, name in names.items():
+        name, font = lettering(name, 15)
+        length = font.getlength(name) + 22
+        if entries and left + length > picture.width:
+            left, line = 8.0, line + 1
+        entries.append((left, picture.height + (line + 0.5) * _LINE_HEIGHT, label, name, font))
+        left += length + 20
+    sheet = Image.new("RGB", (picture.width, picture.height + (line + 1) * _LINE_HEIGHT), "white")
+    sheet.paste(picture)
+    canvas = ImageDraw.Draw(sheet)
+    for left, middle, label, name, font in entries:
         canvas.rectangle((left, middle - 8, left + 16, middle + 8), fill=colour_of(label))
         canvas.text((left + 22, middle), name, fill="black", font=font, anchor="lm")
-        left += canvas.textlength(name, font) + 44
     return sheet

@@ -2,7 +2,7 @@ _base_ = ["mmseg::_base_/default_runtime.py", "mmseg::_base_/schedules/schedule_
 
 default_hooks = dict(
     logger=dict(type="cmt_dense.ProgressHook"),
-    # mmengine deletes before it saves, so keeping only one would leave a moment with none.
+    # The stock scripts delete before they save, so keeping one would leave a moment with none.
     checkpoint=dict(max_keep_ckpts=2),
 )
 

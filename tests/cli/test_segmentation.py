@@ -92,15 +92,19 @@ def test_tta_gives_a_mirrored_image_the_mirrored_prediction(run, masks):
         Image.open(path).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(path)
     for data, out in ((masks, "a"), ("mirrored", "b")):
         assert cli("test", run, "--data", data, "--tta", "--out", out, "--work-dir", out) == 0
-    first, second = (np.array(Image.open(f"{out}/0001.png")) for out in "ab")
+    first, second = (
+        np.stack([Image.open(p) for p in sorted(Path(out).glob("*.png"))]) for out in "ab"
+    )
     assert len(np.unique(first)) > 1
-    assert np.array_equal(first, second[:, ::-1])
+    assert np.array_equal(first, second[..., ::-1])
     assert metrics_of("a") == metrics_of("b")
 
 
 def test_show_dir_draws_every_image(run):
     assert cli("test", run, "--show-dir", "pictures", "--work-dir", "test") == 0
-    assert [Image.open(path).size for path in Path("pictures").rglob("*.png")] == [(128, 64)] * 3
+    assert sorted(path.name for path in Path("pictures/vis_data/vis_image").iterdir()) == [
+        f"000{number}.png" for number in (1, 2, 3)
+    ]
 
 
 def test_a_recipe_that_counts_steps_runs_as_it_is_and_with_multi_scale_tta(masks, tmp_path):

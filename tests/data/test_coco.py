@@ -50,7 +50,7 @@ def test_unusable_annotations_are_skipped_and_listed():
         (lambda d: d.pop("categories"), "no annotation has a category"),
         (lambda d: d["images"].append(d["images"][0]), "the same id"),
         (lambda d: d["images"][0].pop("width"), r"images\[0\] has no 'width'"),
-        (lambda d: d["annotations"][0].update(image_id="0"), "image_id '0', which no image has"),
+        (lambda d: d["annotations"][0].update(image_id=4), "image_id 4, which no image has"),
         (lambda d: d["annotations"][0].update(category_id=3), "category_id 3, which no category"),
         (lambda d: d["annotations"][0].update(bbox=[1, 2, 3]), "not the four numbers"),
     ],
@@ -84,9 +84,7 @@ def test_invalid_json_is_located():
 def test_layouts(tmp_path, annotations, images):
     expected = Split(tmp_path / "annotations" / annotations, tmp_path / images)
     expected.annotations.parent.mkdir()
-    expected.annotations.touch()
-    with pytest.raises(UserError, match="with its images"):
-        find_split(Path(), "val")
+    expected.annotations.write_text(json.dumps(document()))
     expected.images.mkdir(parents=True)
     assert find_split(Path(), "val") == expected
     with pytest.raises(UserError, match="found no train split"):

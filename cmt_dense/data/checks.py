@@ -1,0 +1,72 @@
+"""The checks that `check` reports, and that `train` and `test` run first."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from cmt_dense.data.image_check import leaks, scan_images, size_problems
+from cmt_dense.data.images import Size
+from cmt_dense.data.mask_folder import MaskSplit
+from cmt_dense.data.mask_labels import Labels
+from cmt_dense.data.mask_survey import Survey, survey
+from cmt_dense.data.problems import Problem
+from cmt_dense.data.split import Split
+
+Sizes = dict[Path, Size]  # each image, with the size that it was labelled at
+
+
+def check_objects(splits: Mapping[str, Split], images: bool = True) -> list[Problem]:
+    """All but the annotations' own flaws, which `Split.parse` lists."""
+    problems: list[Problem] = []
+    sizes: dict[str, Sizes] = {}
+    classes = {}
+    for name, split in splits.items():
+        coco, sizes[name] = split.parse(), {}
+        problems += [problem for problem in coco.problems if problem.fatal]
+        for image, file in zip(coco.images, split.files_of(coco), strict=True):
+            if file is None:
+                message = f"{coco.path}: lists {image['file_name']}, which is not in {split.images}"
+                problems.append(Problem("Missing images", message, fatal=True))
+                continue
+            if file in sizes[name]:
+                problems.append(Problem("Images listed twice", f"{coco.path}: {file}"))
+            sizes[name][file] = (image["width"], image["height"])
+        classes[name] = coco.labelled_classes()
+        if name != "test" and not classes[name] and not any(p.fatal for p in problems):
+            message = f"{coco.path}: its {name} split has no objects"
+            problems.append(Problem("Splits without objects", message, fatal=True))
+    if "train" in splits and "val" in splits:
+        for name, other, kind in (
+            ("val", "train", "Classes with no object in train, which cannot be learned"),
+            ("train", "val", "Classes with no object in val, which are left out of the score"),
+        ):
+            lacking = (each for each in classes[name] if each not in classes[other])
+            problems += [Problem(kind, f"{splits[other].annotations}: {each}") for each in lacking]
+    return problems + (_check_images(sizes) if images else [])
+
+
+def check_masks(
+    splits: Mapping[str, MaskSplit], labels: Labels | None, images: bool = True
+) -> list[Problem]:
+    problems: list[Problem] = []
+    sizes: dict[str, Sizes] = {}
+    surveys = []
+    for name, split in splits.items():
+        pairs, unpaired = split.parse()
+        problems += unpaired
+        if images:
+            surveys.append(found := survey(pairs))
+            sizes[name] = {i: found.masks[mask].size for i, mask in pairs if mask in found.masks}
+    whole = Survey.joined(surveys)
+    problems += whole.problems
+    if labels is not None:
+        problems += labels.faults(whole.counts(labels.as_colours))
+    return problems + _check_images(sizes)
+
+
+def _check_images(sizes: Mapping[str, Sizes]) -> list[Problem]:
+    scans, problems = scan_images(file for files in sizes.values() for file in files)
+    for name, files in sizes.items():
+        problems += size_problems(files, scans)
+        if name != "train" and "train" in sizes:
+            problems += leaks(list(sizes["train"]), list(files), scans)
+    return problems

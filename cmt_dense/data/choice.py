@@ -1,0 +1,73 @@
+"""Chooses what a command reads as each split, holding images out where the data has no val."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from cmt_dense.data.files import WHOLE
+from cmt_dense.data.holdout import VAL_SHARE, Holdout
+from cmt_dense.data.mask_folder import MaskSplit
+from cmt_dense.data.split import Split
+from cmt_dense.errors import UserError
+
+AnySplit = TypeVar("AnySplit", Split, MaskSplit)
+
+
+@dataclass(frozen=True)
+class HoldoutOptions:
+    """None means the default, or what the `recorded` holdout of a model has."""
+
+    seed: int | None = None
+    share: float | None = None
+    recorded: Holdout | None = None
+
+
+def choose_splits(
+    data: Path,
+    found: Mapping[str, AnySplit],
+    wanted: Collection[str],
+    options: HoldoutOptions,
+    is_training: bool,
+) -> dict[str, AnySplit]:
+    chosen = dict(found)
+    base = found.get("train") or found.get(WHOLE)
+    if base is not None and is_training:
+        chosen["train"] = base
+    is_asked_for = (options.seed, options.share) != (None, None)
+    if base is None or "val" in found:
+        if is_asked_for:
+            raise UserError(f"{data}: has a val split, so --split-seed and --val-share do nothing")
+    elif "val" in wanted or not is_training:
+        holdout = None if is_asked_for else options.recorded
+        if holdout and not holdout.was_drawn_from(image.name for image in _images(base)[0]):
+            holdout = None
+        if holdout is None and is_training:
+            share = options.share or VAL_SHARE
+            holdout = Holdout.draw(*_images(base), options.seed or 0, share)
+        if holdout is not None:
+            chosen |= {s: replace(base, holdout=holdout, side=s) for s in ("train", "val")}
+        elif WHOLE in found:  # a set that the model has not seen
+            chosen |= {name: base for name in ("val", "test") if name not in found}
+    for name in wanted:
+        if name not in chosen:
+            hint = "" if is_training else ". Choose one with --split"
+            raise UserError(f"{data}: found no {name} split, only {', '.join(chosen)}{hint}")
+    return chosen
+
+
+def image_files(split: Split | MaskSplit) -> list[Path]:
+    return _images(split)[0]
+
+
+def _images(split: Split | MaskSplit) -> tuple[list[Path], list[Path]]:
+    """All of them, and those with labels."""
+    if isinstance(split, MaskSplit):
+        images = [pair.image for pair in split.parse()[0]]
+        return images, images
+    coco = split.parse()
+    used = {annotation["image_id"] for annotation in coco.annotations}
+    rows = list(zip(coco.images, split.files_of(coco), strict=True))
+    # A missing image keeps its place, and the checks then name it.
+    named = [(image["id"], file or split.images / image["file_name"]) for image, file in rows]
+    return [file for _, file in named], [file for key, file in named if key in used]

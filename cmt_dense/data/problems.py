@@ -1,0 +1,52 @@
+"""What can be wrong with a data set, and how it is told."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from cmt_dense.errors import UserError
+
+_EXAMPLES = 3
+
+
+class Problem(NamedTuple):
+    kind: str  # a plural heading, shared by all problems of one cause
+    message: str  # begins with the file
+    fatal: bool = False
+    image: str | None = None  # the `file_name` that an annotation's problem belongs to
+
+
+def by_kind(problems: Iterable[Problem]) -> list[list[Problem]]:
+    """The fatal kinds come first. A problem that two splits share is kept once."""
+    groups = defaultdict(list)
+    for problem in sorted(dict.fromkeys(problems), key=lambda problem: not problem.fatal):
+        groups[problem.kind].append(problem)
+    return list(groups.values())
+
+
+def summarise(problems: Iterable[Problem], examples: int | None = _EXAMPLES) -> str:
+    """Each kind with its count, and its first few."""
+    lines = []
+    for group in by_kind(problems):
+        shown = group[:examples]
+        lines.append(f"{group[0].kind} ({len(group)}):")
+        lines += [f"  {printable(problem.message)}" for problem in shown]
+        if len(shown) < len(group):
+            lines.append(f"  … and {len(group) - len(shown)} more")
+    return "\n".join(lines)
+
+
+def require_none_fatal(problems: Iterable[Problem]) -> None:
+    fatal = list(dict.fromkeys(problem for problem in problems if problem.fatal))
+    if len(fatal) == 1:
+        raise UserError(printable(fatal[0].message))
+    if fatal:
+        raise UserError(
+            f"the data has {len(fatal)} faults, which `cmt-dense check DIR` lists in full.\n"
+            + summarise(fatal)
+        )
+
+
+def printable(text: str) -> str:
+    """Escapes what a terminal would act on, since names come from users' files."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

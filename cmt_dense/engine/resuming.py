@@ -1,0 +1,77 @@
+"""Finds the checkpoint to resume, and makes sure that the run going on is the one it came from."""
+
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from cmt_dense.engine import work_dir
+from cmt_dense.engine.config_tree import dicts_in
+from cmt_dense.engine.record import Record
+from cmt_dense.errors import UserError
+
+# Backbone settings that a resumed run may change.
+_FREE = ("init_cfg", "with_cp")
+_LENGTHS = ("max_epochs", "max_iters")
+
+
+def checkpoint_to_resume(cfg: Config, resume: str | None) -> str | None:
+    folder = Path(cfg.work_dir)
+    if resume is None and cfg.get("resume"):
+        resume = cfg.get("load_from") or "auto"
+    if resume == "auto":
+        # As in mmdet, a job script may always pass --resume, its first start included.
+        resume = str(work_dir.last_checkpoint(folder)) if work_dir.holds_run(folder) else None
+    elif resume is not None and Path(resume).is_dir():
+        resume = str(work_dir.last_checkpoint(Path(resume)))
+    is_own = resume is not None and Path(resume).resolve().parent == folder.resolve()
+    if work_dir.holds_run(folder) and not is_own:
+        raise UserError(
+            f"{folder}: already holds a run. Continue it with --resume, or pass another --work-dir"
+        )
+    return resume
+
+
+def require_resumable(checkpoint: str, record: Record) -> None:
+    if "iter" not in record.meta or "best" in record.ours:
+        raise UserError(
+            f"{checkpoint}: holds weights, but not the state of a run to resume. "
+            "To start a new run from them, pass --finetune"
+        )
+
+
+def require_same_run(cfg: Config, checkpoint: str, record: Record) -> None:
+    """A checkpoint restores its own schedule, and a forgotten flag would change the run unseen."""
+    folder, stored = Path(checkpoint).parent, record.config
+    if stored is None and (folder / work_dir.RUN_FILE).is_file():
+        stored = work_dir.read_run_config(folder)
+    if stored is None:
+        return
+    now = _identity(cfg, cfg)
+    before = _identity(stored, cfg)
+    if changed := [name for name in now if now[name] != before[name]]:
+        raise UserError(
+            f"{folder}: cannot resume with another {', '.join(changed)}. Repeat the run's "
+            f"options, or use `train {folder} --resume`. To train further on a new schedule, start "
+            f"a new run with --finetune {folder}"
+        )
+
+
+def _identity(cfg: Config, current: Config) -> dict[str, Any]:
+    """What a stored config does not record is taken to be as in the `current` one."""
+    backbone = cfg.model.get("backbone", {})
+    data = list(dicts_in(cfg.train_dataloader))
+    size = cfg.get("run_size") or current.run_size
+    seed = cfg.get("randomness", {}).get("seed")
+    scales_rate = bool((cfg.get("auto_scale_lr") or {}).get("enable"))
+    return {
+        "class list": [part for part in data if "classes" in part],
+        "image size or augmentation": [part["pipeline"] for part in data if "pipeline" in part],
+        "schedule": [cfg.get("param_scheduler"), *map(cfg.train_cfg.get, _LENGTHS)],
+        "total batch size": cfg.train_dataloader.get("batch_size", 1) * size["processes"],
+        "number of training images": size["images"],
+        "val split": cfg.get("holdout"),
+        "seed": current.randomness["seed"] if seed is None else seed,
+        "optimizer": [cfg.optim_wrapper.get("optimizer"), scales_rate],
+        "backbone": {name: value for name, value in backbone.items() if name not in _FREE},
+    }

@@ -1,0 +1,82 @@
+"""A config as JSON, as run.json and every checkpoint hold it. Reading it executes nothing."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from cmt_dense.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+def dump_config(cfg: Config, folder: Path) -> str:
+    document = {
+        "format": FORMAT_VERSION,
+        "name": Path(cfg.filename or "config").stem,
+        "folder": str(folder.resolve()),
+        "config": _encode(cfg.to_dict()),
+    }
+    return json.dumps(document, indent=1) + "\n"
+
+
+def parse_config(text: str | bytes, source: Path) -> Config:
+    """The config of a run whose files now lie beside `source`, wherever they were written."""
+    try:
+        document = json.loads(text, object_hook=_decode)
+        require_known_format(document["format"], source)
+        name, values = Path(document["name"]).name, dict(document["config"])
+    except UserError:
+        raise
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{source}: damaged ({error!r})") from error
+    old, new = document.get("folder"), source.parent.resolve()
+    if old and old != str(new):
+        values = _moved(values, old, str(new))
+        # Data that moved along with the run lies where it lay before, seen from the run.
+        if (data := values.get("data_folder")) and not Path(data).exists():
+            nearby = os.path.normpath(new / os.path.relpath(data, old))
+            values = _moved(values, data, nearby) if Path(nearby).exists() else values
+    values["work_dir"] = str(source.parent)
+    return Config(values, cfg_text="\n", filename=str(source.parent / f"{name}.py"))
+
+
+def require_known_format(version: object, source: object) -> None:
+    if version != FORMAT_VERSION:
+        raise UserError(f"{source}: has format {version}, from a newer cmt-dense. Please upgrade")
+
+
+def _moved(value: Any, old: str, new: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _moved(item, old, new) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_moved(item, old, new) for item in value)
+    if isinstance(value, str) and (value == old or value.startswith(old + os.sep)):
+        return new + value.removeprefix(old)
+    return value
+
+
+def _encode(value: Any) -> Any:
+    """Marks what JSON would change: mmcv's transforms tell a tuple from a list."""
+    if isinstance(value, Mapping):
+        if all(isinstance(key, str) for key in value):
+            return {key: _encode(item) for key, item in value.items()}
+        return {"__dict__": [[_encode(key), _encode(item)] for key, item in value.items()]}
+    if isinstance(value, tuple | range):
+        return {"__tuple__": [_encode(item) for item in value]}
+    if isinstance(value, list):
+        return [_encode(item) for item in value]
+    if isinstance(value, Path):
+        return str(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UserError(f"the config holds {value!r}, which is not plain data and cannot be stored")
+
+
+def _decode(value: dict[str, Any]) -> Any:
+    if "__tuple__" in value:
+        return tuple(value["__tuple__"])
+    return dict(value["__dict__"]) if "__dict__" in value else value

@@ -1,0 +1,42 @@
+"""Finds a font for a caption, since class names come in every script."""
+
+from functools import cache
+
+from matplotlib import font_manager
+from PIL import ImageFont
+
+
+def lettering(text: str, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
+    """The text to draw, and its font. Characters that no installed font has are spelled U+4E09."""
+    needed = {*map(ord, text)}
+    path = next((path for path in _font_files() if needed <= _characters(path)), None)
+    if path is None or not text.isprintable():
+        path = _font_files()[0]
+        drawn = _characters(path)
+        text = "".join(
+            c if ord(c) in drawn and c.isprintable() else f"U+{ord(c):04X} " for c in text
+        )
+    return text.rstrip(), _font(path, size)
+
+
+@cache
+def _font_files() -> list[str]:
+    """DejaVu Sans, which matplotlib ships, and then the system's fonts."""
+    own = font_manager.findfont("DejaVu Sans")
+    entries = sorted(font_manager.fontManager.ttflist, key=lambda e: (e.style != "normal", e.fname))
+    # Last Resort has every character, each as an empty box.
+    others = (entry.fname for entry in entries if "lastresort" not in entry.fname.lower())
+    return list(dict.fromkeys([str(own), *others]))
+
+
+@cache
+def _characters(path: str) -> frozenset[int]:
+    try:
+        return frozenset(font_manager.get_font(path).get_charmap())
+    except (OSError, RuntimeError):  # matplotlib's list outlives a font's removal
+        return frozenset()
+
+
+@cache
+def _font(path: str, size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(path, size)
