@@ -16,7 +16,7 @@ _MOST_OBJECTS = 5000
 _MATCH = 0.35  # the least IoU, at a typical offset, with which an object is learned well
 _TINY = 8  # pixels on a side: one cell of the finest level that most detectors use
 _COMFORTABLE = 16
-_MANY = 0.25  # COCO's own recipes miss a sixth of COCO
+_MANY = 0.15  # twice what COCO's own recipes miss of COCO
 _WORTH_FITTING = 0.05
 
 
@@ -62,7 +62,7 @@ def size_warnings(cfg: Config, sizes: np.ndarray) -> list[str]:
     warnings = []
     sides, resize = np.sqrt(sizes.prod(axis=1)), resize_step(cfg)
     if (tiny := int((sides < _TINY).sum())) > _MANY * len(sizes):
-        growth = _COMFORTABLE / np.percentile(sides, 25)
+        growth = _COMFORTABLE / np.percentile(sides, 100 * _MANY)
         larger = (
             [32 * int(np.ceil(side * growth / 32)) for side in resize["scale"]] if resize else []
         )

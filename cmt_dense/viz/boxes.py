@@ -28,15 +28,22 @@ def draw_boxes(image: Image.Image, boxes: Iterable[Box], zoom: int = 1) -> Image
         x, y, width, height = (zoom * value for value in box.xywh)
         colour = colour_of(box.label)
         canvas.rectangle((x, y, x + width, y + height), outline=colour, width=2)
-        captions.append((x, y, colour, box.caption))
-    # After all the outlines, so that none strikes through a caption.
-    for x, y, colour, caption in captions:
+        captions.append((x, y, y + height, colour, box.caption))
+    # After all the outlines, so that none strikes through a caption. Later boxes choose first.
+    taken: list[tuple[float, float, float, float]] = []
+    for x, y, bottom, colour, caption in reversed(captions):
         caption, font = lettering(caption, font_size)
         _, _, text_width, text_height = canvas.textbbox((2, 2), caption, font)
         left = max(0, min(x, picture.width - text_width - 2))
-        top = max(0, y - text_height)
-        canvas.rectangle((left, top, left + text_width + 2, top + text_height), fill=colour)
-        canvas.text((left + 2, top), caption, fill="black", font=font)
+        # Above the box, inside it or below it. In a crowd it is left out, and the colour tells.
+        for top in (y - text_height, y, bottom):
+            top = max(0, min(top, picture.height - text_height))
+            place = (left, top, left + text_width + 2, top + text_height)
+            if not any(_overlap(place, other) for other in taken):
+                canvas.rectangle(place, fill=colour)
+                canvas.text((left + 2, top), caption, fill="black", font=font)
+                taken.append(place)
+                break
     return picture
 
 
@@ -63,3 +70,7 @@ def contact_sheet(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
         for column, picture in enumerate(row):
             sheet.paste(picture, (column * width, sum(heights[:number])))
     return sheet
+
+
+def _overlap(a: Sequence[float], b: Sequence[float]) -> bool:
+    return a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]

@@ -3,7 +3,10 @@
 from colorsys import hsv_to_rgb
 
 # Okabe and Ito's colours, which stay distinct under colour blindness.
-_COLOURS = ("#E69F00", "#56B4E9", "#F0E442", "#009E73", "#CC79A7", "#D55E00")
+_COLOURS: tuple[str, ...] = ("#E69F00", "#56B4E9", "#F0E442", "#009E73", "#CC79A7", "#D55E00")
+# Then a dozen more that differ from those, and from each other.
+_COLOURS += ("#8A6BFF", "#7CFC5A", "#FF3355", "#22FFF0", "#FF4DFF", "#F5F5F5")
+_COLOURS += ("#9C7A4A", "#FFC2B0", "#8A9A1E", "#3F7BFF", "#8C8C96", "#D5C2FF")
 
 
 def colour_of(label: int) -> str:
