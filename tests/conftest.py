@@ -1,7 +1,9 @@
 import os
+from uuid import uuid4
 
 import pytest
 import torch
+from mmengine.logging import MMLogger
 
 from cmt_dense.data.shapes import write_shape_masks, write_shapes
 
@@ -47,3 +49,11 @@ def masks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("masks")
     write_shape_masks(folder, train=8, val=3, side=64)
     return folder
+
+
+@pytest.fixture
+def mm_log():
+    """The lines that mmengine's current logger is given."""
+    lines, logger = [], MMLogger.get_instance(uuid4().hex)
+    logger.addFilter(lambda record: lines.append(record.getMessage()))
+    return lines

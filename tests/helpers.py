@@ -11,6 +11,8 @@ from threading import Thread
 import pytest
 
 from cmt_dense.cli import main
+from cmt_dense.compat.checkpoint import read_checkpoint
+from cmt_dense.engine.work_dir import last_checkpoint
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
@@ -75,3 +77,16 @@ def serving(folder):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def contents(folder):
+    """Every file under a folder, to show that none has changed."""
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def log_of(work_dir):
+    return "".join(path.read_text() for path in sorted(Path(work_dir).glob("*/*.log")))
+
+
+def last_weights(work_dir):
+    return read_checkpoint(last_checkpoint(Path(work_dir)))["state_dict"]

@@ -85,10 +85,10 @@ def read_image(path: Path, labelled: Size | None = None) -> np.ndarray:
         # Pillow would keep only the high byte of 16-bit colour.
         flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
         pixels = cv2.imdecode(np.fromfile(path, np.uint8), flags)
-        if pixels is None:
+        if pixels is None and file.mode not in ("F", "I"):
             raise OSError("damaged or truncated")
-        if pixels.dtype not in (np.uint8, np.uint16):
-            raise OSError(f"its values are {pixels.dtype}; save it with 8 or 16 unsigned bits")
+        if pixels is None or pixels.dtype not in (np.uint8, np.uint16):
+            raise OSError("its values are signed or fractional; save it with 8 or 16 unsigned bits")
         pixels = cv2.cvtColor(to_eight_bits(pixels), cv2.COLOR_BGR2RGB)
     if header.orientation is not None and not header.was_labelled_as_stored(labelled):
         is_transposed, flips = _UPRIGHT[header.orientation]

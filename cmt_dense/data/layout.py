@@ -78,7 +78,7 @@ def _coco(root: Path) -> dict[str, Split]:
         split = split_named_in(file.relative_to(root).as_posix()) or WHOLE
         if split not in found and _may_be_coco(file):
             files[split].append(file)
-    if "train" in found or "train" in files:
+    if found or "train" in files:
         files.pop(WHOLE, None)  # such as the file that the splits were made from
     for split, (file, *others) in files.items():
         if not others:
@@ -117,11 +117,14 @@ def _with_images(file: Path, root: Path, split: str | None) -> Split:
     """Of the places where tools put the images, takes the first that holds most of them."""
     names = (file.stem.removeprefix("instances_"), *SPLIT_NAMES.get(split or "", ()))
     home = file.parents[file.parent.name.lower() == "annotations"]
-    folders = [parent / name for name in names for parent in (root, root / "images")]
+    folders = [parent / name for name in names for parent in (home, home / "images")]
     folders += [file.parent, *(home / name for name in ("images", "data", "JPEGImages")), home]
     folders += [root / "images", root, *(path for path in sorted(home.iterdir()))]
     found = Split(file, home)
-    probed = [image["file_name"] for image in found.parse().images[:_PROBED_IMAGES]]
+    try:
+        probed = [image["file_name"] for image in found.parse().images[:_PROBED_IMAGES]]
+    except UserError:
+        return found  # whoever needs this split will be told
     folders = [path for path in dict.fromkeys(folders) if path.is_dir() and is_data(path.name)]
 
     def held(folder: Path) -> int:

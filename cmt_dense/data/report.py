@@ -17,7 +17,7 @@ from cmt_dense.data.mask_classes import decide_labels, published_for
 from cmt_dense.data.mask_folder import MaskSplit, find_mask_splits
 from cmt_dense.data.mask_survey import Survey, survey
 from cmt_dense.data.once import reading_once
-from cmt_dense.data.problems import Problem, printable, summarise
+from cmt_dense.data.problems import Problem, printable, require_none_fatal, summarise
 from cmt_dense.data.samples import mask_sheet, object_sheet
 from cmt_dense.data.split import Split
 from cmt_dense.data.tables import mask_table, object_tables, table
@@ -81,7 +81,16 @@ def _heading(data: Path, kind: str, splits: Mapping[str, Split | MaskSplit]) -> 
 
 def _objects(data: Path, holdout: HoldoutOptions) -> Report:
     splits, problems = _as_trained(data, find_splits(data), holdout)
-    cocos = {name: split.parse() for name, split in splits.items()}
+    cocos, unreadable = {}, {}
+    for name, split in splits.items():
+        try:
+            cocos[name] = split.parse()
+        except UserError as error:
+            unreadable[name] = Problem("Files that cannot be read", str(error), fatal=True)
+    if not cocos:
+        require_none_fatal(unreadable.values())
+    splits = {name: splits[name] for name in cocos}
+    problems += unreadable.values()
     has_masks = any(a.get("segmentation") for coco in cocos.values() for a in coco.annotations)
     for coco in cocos.values():
         mixed = has_masks and any(each.get("segmentation") for each in coco.annotations)

@@ -8,7 +8,7 @@ from cmt_dense.data.annotations import Record
 from cmt_dense.data.coco_file import UNUSABLE, CocoFile, from_document
 from cmt_dense.data.files import IMAGE_SUFFIXES, files_under, folded, read_bytes, read_lines, tails
 from cmt_dense.data.images import read_header
-from cmt_dense.data.problems import Problem
+from cmt_dense.data.problems import Problem, require_none_fatal
 from cmt_dense.errors import UserError
 
 _UNREADABLE = "Files that cannot be read"
@@ -53,6 +53,7 @@ def read_voc(root: Path, part: str) -> CocoFile:
     for annotation in annotations:
         annotation["category_id"] = ids[annotation.pop("name")]
     if images and not ids:
+        require_none_fatal(problems)
         raise UserError(f"{root / part}: its XML files hold no usable objects")
     categories = [{"id": key, "name": name} for name, key in ids.items()]
     document = {"images": images, "annotations": annotations, "categories": categories}

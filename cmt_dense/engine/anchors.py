@@ -118,7 +118,9 @@ def _best_fit(generator: Mapping[str, Any], sizes: np.ndarray) -> dict[str, Any]
     spreads = (
         [np.linspace(edge, 100 - edge, count) for edge in (5, 17, 30)] if count > 1 else [[50]]
     )
-    ratios = [generator["ratios"], *(np.percentile(shapes, spread) for spread in spreads)]
+    # An anchor for a thin object must be less thin, or it falls between the cells.
+    ratios = [np.percentile(shapes, spread) ** power for spread in spreads for power in (1, 0.7)]
+    ratios.append(generator["ratios"])
     field = "scales" if generator.get("scales") else "octave_base_scale"
 
     def rounded(values: Any) -> Any:
@@ -128,8 +130,12 @@ def _best_fit(generator: Mapping[str, Any], sizes: np.ndarray) -> dict[str, Any]
         {field: rounded(np.multiply(generator[field], 2 ** (step / 3))), "ratios": rounded(choice)}
         for step, choice in product(range(-12, 10), ratios)
     ]
-    # The root favours covering every object over covering most of them perfectly.
-    return max(candidates, key=lambda c: np.sqrt(_overlaps({**generator, **c}, sizes)).mean())
+
+    def merit(candidate: Mapping[str, Any]) -> float:
+        overlaps = _overlaps({**generator, **candidate}, sizes)
+        return overlaps.mean() + (overlaps >= _MATCH).mean()
+
+    return max(candidates, key=merit)
 
 
 def _settings(fitted: Mapping[str, Any]) -> str:

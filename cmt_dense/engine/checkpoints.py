@@ -106,7 +106,7 @@ class Checkpoints(Hook):
     def after_train(self, runner: Any) -> None:
         if self.best:
             runner.logger.info(
-                "The best {metric} was {score:.4g}, at step {step}: ".format(**self.best)
+                "The best {metric} was {score:.4g}, with ".format(**self.best)
                 + str(Path(runner.work_dir, work_dir.BEST_FILE))
             )
 

@@ -41,7 +41,7 @@ class PicturesHook(Hook):
             if name in self._names:  # of an image in another folder
                 name = f"{path.stem}_{batch_idx * get_world_size() + get_rank()}{path.suffix}"
             self._names.add(name)
-            draw(image, sample, classes).save(self.folder / name, quality=90)
+            draw(image, sample, classes).save(self.folder / name)
 
     def _objects(self, image: Image.Image, sample: Any, classes: Sequence[str]) -> Image.Image:
         found = sample.pred_instances.cpu()

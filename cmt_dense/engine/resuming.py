@@ -1,9 +1,11 @@
 """Finds the checkpoint to resume, and makes sure that the run going on is the one it came from."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
+from mmengine.logging import print_log
 
 from cmt_dense.engine import work_dir
 from cmt_dense.engine.config_tree import dicts_in
@@ -13,6 +15,7 @@ from cmt_dense.errors import UserError
 # Backbone settings that a resumed run may change.
 _FREE = ("init_cfg", "with_cp")
 _LENGTHS = ("max_epochs", "max_iters")
+_FEW_IMAGES = 0.05  # removing a bad image must not cost the run
 
 
 def checkpoint_to_resume(cfg: Config, resume: str | None) -> str | None:
@@ -47,8 +50,13 @@ def require_same_run(cfg: Config, checkpoint: str, record: Record) -> None:
         stored = work_dir.read_run_config(folder)
     if stored is None:
         return
-    now = _identity(cfg, cfg)
-    before = _identity(stored, cfg)
+    now, before = _identity(cfg, cfg), _identity(stored, cfg)
+    old, new = (stored.get("run_size") or cfg.run_size)["images"], cfg.run_size["images"]
+    if abs(new - old) > _FEW_IMAGES * old:
+        now["training set"], before["training set"] = new, old
+    elif new != old:
+        message = f"The run began on {old} training images, and goes on with {new}"
+        print_log(message, "current", level=logging.WARNING)
     if changed := [name for name in now if now[name] != before[name]]:
         raise UserError(
             f"{folder}: cannot resume with another {', '.join(changed)}. Repeat the run's "
@@ -69,7 +77,6 @@ def _identity(cfg: Config, current: Config) -> dict[str, Any]:
         "image size or augmentation": [part["pipeline"] for part in data if "pipeline" in part],
         "schedule": [cfg.get("param_scheduler"), *map(cfg.train_cfg.get, _LENGTHS)],
         "total batch size": cfg.train_dataloader.get("batch_size", 1) * size["processes"],
-        "number of training images": size["images"],
         "val split": cfg.get("holdout"),
         "seed": current.randomness["seed"] if seed is None else seed,
         "optimizer": [cfg.optim_wrapper.get("optimizer"), scales_rate],

@@ -17,6 +17,7 @@ from mmengine.config import Config
 from cmt_dense.compat.checkpoint import is_url
 from cmt_dense.data.choice import HoldoutOptions
 from cmt_dense.data.holdout import Holdout
+from cmt_dense.data.image_check import LEAK
 from cmt_dense.data.once import reading_once
 from cmt_dense.data.split import Split
 from cmt_dense.engine import anchors, ranks, work_dir
@@ -106,6 +107,8 @@ def train(
             runner.train()
         finally:
             plot.draw(runner)
+    if any(LEAK in note.text for note in plan.notes):
+        runner.logger.warning("Some val images are also in train, so these figures are too good")
     return folder, metrics.latest or {}
 
 

@@ -48,6 +48,6 @@ def _line_colour(number: int) -> str:
 
 def _averaged(values: np.ndarray) -> tuple[list[float], list[float]]:
     """Means over equal stretches, since one step's loss is mostly noise."""
-    stretches = np.array_split(np.arange(len(values)), max(1, min(_POINTS, len(values))))
-    stretches = [steps for steps in stretches if len(steps)]
+    length = max(1, -(-len(values) // _POINTS))
+    stretches = [np.arange(len(values))[at : at + length] for at in range(0, len(values), length)]
     return [s.mean() + 1 for s in stretches], [float(values[s].mean()) for s in stretches]

@@ -13,7 +13,6 @@ import torch
 from cmt_dense.compat.checkpoint import read_checkpoint
 from tests import published
 from tests.helpers import (
-    ROOT,
     cli,
     edited_copy,
     logged_steps,
@@ -115,15 +114,6 @@ def test_the_rate_follows_the_fitted_schedule_and_the_log_estimates_the_time_lef
     assert "eta: 0:00:" in next(run.glob("*/*.log")).read_text()
 
 
-def test_a_seed_repeats_a_run(shapes, tmp_path):
-    if torch.cuda.is_available():
-        pytest.skip("CUDA's kernels do not sum in a fixed order")
-    for folder in ("a", "b"):
-        assert quick_train(tiny_config(tmp_path), shapes, folder) == 0
-    weights = [read_checkpoint(f"{folder}/epoch_1.pth")["state_dict"] for folder in "ab"]
-    torch.testing.assert_close(*weights, atol=0, rtol=0)
-
-
 def test_resuming_a_copy_leaves_the_original_alone(run, tmp_path):
     copy, before = shutil.copytree(run, tmp_path / "copy"), contents(run)
     (copy / "epoch_3.pth").unlink()
@@ -169,6 +159,12 @@ def test_a_failed_download_stops_before_training(shapes, tmp_path, capsys):
         ("train RUN --resume --epochs 9", "cannot resume with another schedule"),
         ("train RUN --resume --image-size 96 96", "cannot resume with another image size"),
         ("train RUN --resume --data DATA", "cannot resume with another class list"),
+        ("train RUN --resume --seed 7", "cannot resume with another seed"),
+        ("train RUN --resume --cfg-options optim_wrapper.optimizer.lr=1", "another optimizer"),
+        ("train RUN --resume RUN/best.pth", "pass --finetune"),
+        ("train RUN --resume --accumulate 5", "has only 4 image(s)"),
+        ("train RUN --resume --val-share 0.5", "has a val split"),
+        ("train tiny.py --data DATA --finetune absent", "no such checkpoint or work directory"),
         ("train tiny.py --data DATA --launcher pytorch", "torchrun"),
         ("test tiny.py", "a checkpoint must follow it"),
         ("test tiny.py absent.pth", "absent.pth: no such checkpoint"),
@@ -183,7 +179,8 @@ def test_a_mistake_gets_a_message_and_loses_nothing(command, message, run, shape
     tiny_config(".")
     Path("broken.py").write_text("model = dict(")
     before = contents(run)
-    assert cli(*({"RUN": run, "DATA": shapes}.get(word, word) for word in command.split())) == 2
+    places = {"RUN": run, "RUN/best.pth": run / "best.pth", "DATA": shapes}
+    assert cli(*(places.get(word, word) for word in command.split())) == 2
     assert message in capsys.readouterr().err
     assert contents(run) == before
 
@@ -205,14 +202,3 @@ def test_mmdets_own_script_evaluates_our_run(shapes, tmp_path):
     subprocess.run(command, check=True, capture_output=True)
     figures = json.loads(next(Path("stock").glob("*/*.json")).read_text())
     assert figures["coco/bbox_mAP"] == pytest.approx(metrics_of("run")["coco/bbox_mAP"])
-
-
-def test_torchrun_trains_two_cpu_processes(shapes, tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    flags = f"--data {shapes} --work-dir run --epochs 1 --image-size 64 64 --launcher pytorch"
-    command = [*launcher, ROOT / "tools/train.py", tiny_config(tmp_path), *flags.split()]
-    subprocess.run(command, check=True, timeout=300)
-    assert read_checkpoint("run/epoch_1.pth")["meta"]["iter"] == 1  # 8 images, 4 to a process
-    assert "coco/bbox_mAP" in metrics_of("run")

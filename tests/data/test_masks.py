@@ -180,3 +180,93 @@ def test_a_fault_is_named_before_training(spoil, message, truth):
 def test_bad_classes(words, message, truth):
     with pytest.raises(UserError, match=message):
         read(classes=words)
+
+
+COLOURS = np.array([[250, 0, 0], [0, 0, 0], [128, 128, 128], [0, 90, 9]], np.uint8)
+NAMES = ["sky", "traffic light", "route 66", "三"]
+TABLES = {
+    "labelmap.txt": ("# label:color_rgb:parts:actions\n", "{}:{},{},{}::\n"),
+    "class_dict.csv": ("\ufeffname,r,g,b\r\n", "{}, {}, {}, {}\r\n"),
+    "label_colors.txt": ("", "{1} {2} {3}\t{0}\n"),
+    "mine.txt": ("", "{} #{:02x}{:02X}{:02x}\n"),
+}
+
+
+def write_table(name):
+    heading, row = TABLES[name]
+    rows = (row.format(each, *colour) for each, colour in zip(NAMES, COLOURS, strict=True))
+    Path("data", name).write_bytes((heading + "".join(rows)).encode())
+
+
+def in_colour(labels):
+    return Image.fromarray(COLOURS[labels])
+
+
+def with_own_palette(labels):
+    """As a PNG optimiser saves it: only the colours in use, in an order of its own."""
+    used, indices = np.unique(labels, return_inverse=True)
+    image = Image.fromarray(indices.reshape(labels.shape).astype(np.uint8))
+    image.putpalette(COLOURS[used].ravel().tolist())
+    return image
+
+
+@pytest.mark.parametrize(
+    ("table", "saved_as"),
+    [
+        *((table, in_colour) for table in TABLES),
+        ("labelmap.txt", with_own_palette),
+        ("labelmap.txt", Image.fromarray),
+    ],
+)
+def test_a_colour_table_gives_the_labels_of_plain_indices(table, saved_as, truth):
+    rewrite(saved_as)
+    write_table(table)
+    classes, labels = read(classes=["data/mine.txt"] if table == "mine.txt" else None)
+    assert classes == NAMES
+    assert np.array_equal(labels, truth)
+
+
+def test_a_row_of_the_table_can_be_ignored_and_a_stray_colour_is_named(truth):
+    rewrite(in_colour)
+    write_table("labelmap.txt")
+    classes, labels = read(ignore_index=0)
+    assert classes == NAMES[1:]
+    assert np.array_equal(labels, np.array([255, 0, 1, 2])[truth])
+    Image.new("RGB", (64, 64), "#fa0001").save(FIRST)
+    with pytest.raises(UserError, match=r"0001\.png: holds #fa0001, outside the 4 classes"):
+        read()
+
+
+def test_without_a_table_each_colour_is_a_class_and_shifting_palettes_are_refused(truth, masks):
+    rewrite(in_colour)
+    classes, labels = read()
+    assert np.array_equal(
+        np.array(classes)[labels], np.array([f"#{c.tobytes().hex()}" for c in COLOURS])[truth]
+    )
+    shutil.copytree(masks, "data", dirs_exist_ok=True)
+    rewrite(with_own_palette)
+    with pytest.raises(UserError, match="the indices are not labels"):
+        read()
+
+
+def test_roboflows_masks_lie_beside_their_images(truth):
+    Path("data").rename("old")
+    for split, name in (("train", "train"), ("val", "valid")):
+        folder = shutil.copytree(Path("old/images", split), Path("data", name))
+        for mask in Path("old/masks", split).iterdir():
+            shutil.copy(mask, folder / f"{mask.stem}_mask.png")
+        (folder / "_classes.csv").write_text("Pixel Value, Class\n0, background\n1, a\n2, b\n3, c")
+    classes, labels = read()
+    assert classes == ["background", "a", "b", "c"]
+    assert np.array_equal(labels, truth)
+
+
+@pytest.mark.parametrize("folders", [("images", "masks"), ("JPEGImages", "SegmentationClass")])
+def test_masks_without_a_split_get_one(folders, masks):
+    for old, new in zip(("images", "masks"), folders, strict=True):
+        shutil.copytree(masks / old / "train", Path("data", new))
+    cfg = configure("transposed_cmt_ti_small", TrainOptions(data=Path("data")))
+    with DefaultScope.overwrite_default_scope("mmseg"):
+        both = [DATASETS.build(cfg[f"{phase}_dataloader"].dataset) for phase in ("train", "val")]
+    train, val = ({data.get_data_info(n)["img_path"] for n in range(len(data))} for data in both)
+    assert (len(train), len(val), len(train | val)) == (6, 2, 8)

@@ -3,6 +3,7 @@ from collections import defaultdict
 
 import pytest
 import torch
+from pycocotools import mask as rle
 
 from cmt_dense.data.coco_file import read_coco
 from cmt_dense.engine.coco_metric import CocoMetric
@@ -10,10 +11,20 @@ from tests.helpers import SHARED_DATA, edited_copy, needs_real_data
 
 
 def score(ann_file, rows, classes=None, kind="bbox", **options):
-    """Feeds COCO result rows to the metric, as a detector's predictions."""
-    names = {c["id"]: c["name"] for c in json.loads(ann_file.read_bytes())["categories"]}
+    return feed(CocoMetric(str(ann_file), kind, **options), rows, classes)
+
+
+def as_rle(mask, image):
+    if isinstance(mask, list) and mask:
+        return rle.merge(rle.frPyObjects(mask, image["height"], image["width"]))
+    is_plain = mask and isinstance(mask["counts"], list)
+    return rle.frPyObjects(mask, *mask["size"]) if is_plain else mask
+
+
+def feed(metric, rows, classes=None):
+    """Feeds COCO result rows, or annotations, to the metric as a detector's predictions."""
+    names = {number: name for name, number in metric.truth.category_ids.items()}
     classes = classes or list(names.values())
-    metric = CocoMetric(str(ann_file), kind, **options)
     metric.dataset_meta = {"classes": classes}
     by_image = defaultdict(list)
     for row in rows:
@@ -27,7 +38,7 @@ def score(ann_file, rows, classes=None, kind="bbox", **options):
             "bboxes": boxes,
             "scores": torch.tensor([row.get("score", 1.0) for row in found]),
             "labels": torch.tensor([classes.index(names[row["category_id"]]) for row in found]),
-            "masks": [row.get("segmentation") for row in found],
+            "masks": [as_rle(row.get("segmentation"), image) for row in found],
         }
         metric.process(None, [{"img_id": image["id"], "pred_instances": predictions}])
     return metric.evaluate(len(metric.truth.images))
@@ -73,3 +84,24 @@ def test_format_only_writes_coco_results(shapes, tmp_path):
     options = dict(format_only=True, outfile_prefix="out/results")
     assert score(shapes / "annotations/val.json", [row], **options) == {}
     assert json.loads((tmp_path / "out/results.bbox.json").read_text()) == [row]
+
+
+def test_a_box_past_the_edge_is_clipped_in_the_ground_truth(shapes):
+    def overshoot(document):
+        outside = dict(image_id=1, category_id=1, bbox=[70, 0, 9, 9])
+        document["annotations"] = [outside, outside | dict(bbox=[50, -20, 40, 30])]
+
+    path = edited_copy(shapes, "copy", overshoot) / "annotations/val.json"
+    visible = dict(image_id=1, category_id=1, bbox=[50, 0, 14, 10])
+    assert score(path, [visible])["coco/bbox_mAP"] == pytest.approx(1)
+
+
+def test_max_objects_lets_a_crowd_score_in_full(shapes):
+    crowd = [
+        dict(image_id=1, category_id=1, bbox=[n % 15 * 4, n // 15 * 6, 3, 5]) for n in range(150)
+    ]
+    data = edited_copy(shapes, "copy", lambda document: document.update(annotations=crowd))
+    path = data / "annotations/val.json"
+    assert score(path, crowd)["coco/bbox_AR@100"] == pytest.approx(100 / 150)
+    raised = score(path, crowd, max_objects=200)
+    assert raised["coco/bbox_mAP"] == raised["coco/bbox_AR@200"] == pytest.approx(1)

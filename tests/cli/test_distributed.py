@@ -1,0 +1,95 @@
+"""Two gloo processes: a detector on one node, and a segmenter on two."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import mishaps
+from tests.helpers import ROOT, WIDTHS, cli, last_weights, metrics_of, tiny_config
+
+pytestmark = pytest.mark.slow
+
+LEAN = ["model.backbone.with_cp=True", "model.backbone.frozen_stages=1"]
+LEAN += ["model.backbone.out_indices=[0,1,2]"]
+CASES = {
+    "detection": (
+        "retinanet_cmt_ti_small",
+        "model['test_cfg'] = dict(score_thr=0.001)",
+        1,
+        [f"model.neck.in_channels={WIDTHS[:3]}"],
+    ),
+    "segmentation": (
+        "transposed_cmt_ti_small",
+        "model['backbone']['norm_cfg'] = dict(type='SyncBN')",
+        2,
+        [f"model.decode_head.in_channels={WIDTHS[:3]}", "model.decode_head.in_index=[0,1,2]"],
+    ),
+}
+
+
+def launch(nodes, command):
+    """Runs `command(node)` for each node, in a folder of that node's own. Returns exit codes."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    processes = []
+    for node in range(nodes):
+        variables = dict(NNODES=nodes, NODE_RANK=node, PORT=port, CUDA_VISIBLE_DEVICES="")
+        variables |= dict(PYTHONPATH=ROOT, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo")
+        variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        Path(f"node_{node}").mkdir(exist_ok=True)
+        words = [str(word) for word in command(node, port)]
+        processes.append(subprocess.Popen(words, env=environment, cwd=f"node_{node}"))
+    try:
+        return [process.wait(600) for process in processes]
+    finally:
+        for process in processes:
+            process.terminate()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.parametrize("task", CASES)
+def test_two_processes(task, shapes, masks, tmp_path):
+    base, extra, nodes, fewer_levels = CASES[task]
+    config = tiny_config(tmp_path, base, mishaps.HOOK + extra)
+    train = ["train", config, "--data", shapes if task == "detection" else masks, "--seed", 0]
+    train += ["--image-size", 64, 64, "--epochs", 3, "--batch-size", 2, "--accumulate", 2]
+    lean = ["--epochs", 1, "--cfg-options", *LEAN, *fewer_levels]
+    commands = [
+        ("", [*train, "--work-dir", tmp_path / "unbroken"]),
+        ("", [*train, "--work-dir", tmp_path / "lean", *lean]),
+        ("SIGKILL 3", [*train, "--work-dir", tmp_path / "killed"]),
+    ]
+    listed = json.dumps([(mishap, list(map(str, words))) for mishap, words in commands])
+
+    def all_in_one_start(node, port):
+        where = [f"--nnodes={nodes}", f"--node-rank={node}", f"--nproc-per-node={2 // nodes}"]
+        where += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        return ["torchrun", *where, "-m", "tests.mishaps", listed]
+
+    assert all(launch(nodes, all_in_one_start))
+    assert [path.name for path in Path("killed").glob("epoch_*")] == ["epoch_1.pth"]
+    resume = [ROOT / "tools/dist_train.sh", tmp_path / "killed", 2 // nodes, "--resume"]
+    assert not any(launch(nodes, lambda *_: resume))
+
+    for run in ("unbroken", "lean", "killed"):
+        ranks = [torch.load(f"{run}/rank_{rank}.pt") for rank in (0, 1)]
+        torch.testing.assert_close(*ranks, atol=0, rtol=0)
+    torch.testing.assert_close(last_weights("killed"), last_weights("unbroken"), atol=0, rtol=0)
+
+    assert cli("test", "unbroken", "--work-dir", "alone") == 0  # of three images
+    alone = metrics_of("alone")
+    assert alone.get("mIoU", alone.get("coco/bbox_AR@100")) > 0
+    assert metrics_of("unbroken") == pytest.approx(alone, abs=1e-4)
+    if task == "detection":
+        test = [ROOT / "tools/dist_test.sh", tmp_path / "unbroken", 2]
+        assert launch(1, lambda *_: test) == [0]
+        assert metrics_of("unbroken/test") == pytest.approx(alone, abs=1e-4)
+    assert not list(Path().glob("node_*/*"))

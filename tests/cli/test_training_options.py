@@ -1,0 +1,198 @@
+"""--finetune, --accumulate, --max-time, --max-objects, and what a run leaves to look at."""
+
+import argparse
+import json
+import shutil
+import sys
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from cmt_dense.cli.train import duration
+from cmt_dense.compat.checkpoint import read_checkpoint
+from cmt_dense.engine import time_budget
+from tests import exports, published
+from tests.helpers import (
+    cli,
+    edited_copy,
+    last_weights,
+    log_of,
+    logged_steps,
+    metrics_of,
+    quick_train,
+    tiny_config,
+)
+
+EVERY_STEP = "default_hooks = dict(logger=dict(interval=1))\n"
+STILL = ("--cfg-options", "optim_wrapper.optimizer.lr=0")
+
+
+def changed_layers(first, second):
+    before, after = last_weights(first), last_weights(second)
+    learned = (name for name in before if name.endswith(("weight", "bias", "table")))
+    return {n.rpartition(".")[0] for n in learned if not torch.equal(before[n], after[n])}
+
+
+def rename(document):
+    document["categories"][0]["name"] = "ring"
+
+
+def add_class(document):
+    document["categories"].append({"id": 9, "name": "ring"})
+
+
+@pytest.mark.parametrize(
+    ("family", "edit", "fresh"),
+    [
+        ("retinanet", lambda document: None, set()),
+        ("retinanet", rename, {"bbox_head.retina_cls"}),
+        ("mask_rcnn", add_class, {"roi_head.bbox_head.fc_cls", "roi_head.mask_head.conv_logits"}),
+    ],
+    ids=["the same classes", "as many others", "one more"],
+)
+def test_fine_tuning_a_detector_keeps_all_but_the_class_layers(
+    family, edit, fresh, shapes, tmp_path
+):
+    few = "model['train_cfg'] = dict(rcnn=dict(sampler=dict(num=8)))" * (family == "mask_rcnn")
+    config = tiny_config(tmp_path, f"{family}_cmt_ti_small", few)
+    assert quick_train(config, shapes, "first") == 0
+    data = edited_copy(shapes, "data", edit)
+    assert quick_train(config, data, "second", "--finetune", "first", "--seed", 5, *STILL) == 0
+    assert changed_layers("first", "second") == fresh
+    said = log_of("second").partition("Fine-tuning from")[2].splitlines()[0]
+    assert all(layer in said for layer in fresh)
+    assert ("start anew" in said) == bool(fresh)
+
+
+def test_fine_tuning_a_segmenter_from_its_work_directory(masks, tmp_path):
+    config = tiny_config(tmp_path, "dilated_cmt_ti_small")
+    assert quick_train(config, masks, "first", "--classes", *"abcd") == 0
+    for path in (shutil.copytree(masks, Path("data")) / "masks").rglob("*.png"):
+        Image.open(path).point(lambda label: 255 * (label > 0)).save(path)
+    flags = ("--data", "data", "--work-dir", "second", *STILL)
+    assert cli("train", "first", "--finetune", "first/best.pth", *flags) == 0
+    assert changed_layers("first", "second") == {"decode_head.conv_seg"}
+    assert "(a, b, c, d) are not this data's (background, foreground)" in log_of("second")
+
+
+@pytest.mark.parametrize("flag", ["--finetune", "--cfg-options"])
+def test_fine_tuning_never_starts_from_a_random_backbone(flag, shapes, tmp_path, capsys):
+    published.save("classifier.pth", {"relative_pos_a": torch.zeros(1)})
+    torch.save({"state_dict": {"backbone.conv1.weight": torch.zeros(1)}}, "resnet.pth")
+    for name, message in (("classifier", "as --pretrained"), ("resnet", "the config's backbone")):
+        value = f"{'load_from=' * (flag == '--cfg-options')}{name}.pth"
+        assert quick_train(tiny_config(tmp_path), shapes, "run", flag, value) == 2
+        assert message in capsys.readouterr().err
+
+
+def test_a_batch_in_uneven_parts_takes_the_step_of_the_whole(masks, tmp_path):
+    # With nothing that depends on the batch as a whole, the two must agree.
+    extra = """
+model["backbone"]["norm_eval"] = True
+model["decode_head"].update(norm_cfg=None, loss_decode=dict(type="CrossEntropyLoss"))
+optim_wrapper = dict(_delete_=True, optimizer=dict(type="SGD", lr=0.1))
+"""
+    config = tiny_config(tmp_path, "transposed_cmt_ti_small", EVERY_STEP + extra)
+    assert quick_train(config, masks, "whole") == 0
+    assert quick_train(config, masks, "parts", "--accumulate", 3) == 0
+    torch.testing.assert_close(last_weights("parts"), last_weights("whole"), atol=1e-4, rtol=1e-3)
+    whole, parts = ([row["loss"] for row in logged_steps(run)] for run in ("whole", "parts"))
+    assert parts == pytest.approx(whole, rel=1e-3)
+    assert whole[0] > whole[1]
+
+
+def test_max_time_runs_the_whole_schedule_in_fewer_steps(shapes, tmp_path, monkeypatch):
+    ticks = count()
+    monkeypatch.setattr(time_budget.TimeBudget, "spent", property(lambda _: 10 * next(ticks)))
+    config = tiny_config(tmp_path, extra=EVERY_STEP)
+    assert quick_train(config, shapes, "run", "--max-time", "10m", epochs=100) == 0
+    rates = [row["lr"] for row in logged_steps("run")]
+    assert 8 < len(rates) < 30
+    assert max(rates) > 9e-4
+    assert rates[-1] < 5e-5
+    assert f"{200 - len(rates)} of 200 steps were left out" in log_of("run")
+    assert read_checkpoint("run/epoch_100.pth")["meta"]["iter"] == 200
+    assert "coco/bbox_mAP" in metrics_of("run")
+
+
+def test_durations():
+    texts = ("90", "90s", "1.5m", "2min", "1h30m", "1:30:00", "2d")
+    assert [duration(text) for text in texts] == [90, 90, 90, 120, 5400, 5400, 172800]
+    for text in ("", "0", "1h30", "1:30", "-5m", "soon"):
+        with pytest.raises(argparse.ArgumentTypeError):
+            duration(text)
+
+
+def test_a_crowded_image_gets_a_warning_and_one_option_raises_both_limits(shapes, tmp_path):
+    def crowd(document):
+        boxes = ([x, y, 12, 12] for x in range(0, 45, 3) for y in range(0, 50, 5))
+        document["annotations"] = [dict(image_id=1, category_id=1, bbox=box) for box in boxes]
+
+    config = tiny_config(tmp_path, extra="model['test_cfg'] = dict(score_thr=0)")
+    assert quick_train(config, edited_copy(shapes, "data", crowd, ["val"]), "run") == 0
+    assert "up to 150. The model keeps 100 an image, and COCO's AP counts 100" in log_of("run")
+    assert "--max-objects 300" in log_of("run")
+    written = ("--cfg-options", "test_evaluator.outfile_prefix=found")
+    assert cli("test", "run", "--max-objects", 300, *written) == 0
+    assert "--max-objects" not in log_of("run/test")
+    found = json.loads(Path("found.bbox.json").read_text())
+    assert sum(row["image_id"] == 1 for row in found) > 100
+    assert metrics_of("run/test")["coco/bbox_mAP"] >= 0
+    assert metrics_of("run/test")["coco/bbox_AR@300"] > 0
+
+
+def test_a_run_leaves_its_best_weights_a_plot_and_tensorboard_events(shapes, tmp_path, monkeypatch):
+    scores = iter([0.2, 0.5, 0.1])
+    monkeypatch.setattr(
+        "cmt_dense.CocoMetric.compute_metrics", lambda *_: {"bbox_mAP": next(scores)}
+    )
+    backends = "visualizer = dict(vis_backends=[dict(type='TensorboardVisBackend')])\n"
+    config = tiny_config(tmp_path, extra=EVERY_STEP + backends + "train_cfg = dict(val_interval=1)")
+    assert quick_train(config, shapes, "run", epochs=3) == 0
+    best, second = (read_checkpoint(f"run/{name}.pth") for name in ("best", "epoch_2"))
+    torch.testing.assert_close(best["state_dict"], second["state_dict"])
+    assert metrics_of("run") == {"coco/bbox_mAP": 0.1}
+
+    events = EventAccumulator(str(next(Path("run").glob("*/vis_data")))).Reload()
+    assert [event.step for event in events.Scalars("loss")] == [1, 2, 3, 4, 5, 6]
+    assert [e.value for e in events.Scalars("coco/bbox_mAP")] == pytest.approx([0.2, 0.5, 0.1])
+    with Image.open("run/training.png") as plot:
+        middle = plot.convert("RGB").crop((plot.width // 3, 0, 2 * plot.width // 3, plot.height))
+    assert (0xE6, 0x9F, 0x00) in {colour for _, colour in middle.getcolors(10**6)}
+
+
+def test_a_missing_back_end_is_named(shapes, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    config = tiny_config(
+        tmp_path, extra="visualizer = dict(vis_backends=[dict(type='WandbVisBackend')])"
+    )
+    assert quick_train(config, shapes, "run") == 2
+    assert "pip install wandb" in capsys.readouterr().err
+
+
+def test_the_held_out_images_stay_held_out(shapes, tmp_path):
+    def scored(*flags):
+        written = ("--cfg-options", "test_evaluator.outfile_prefix=found")
+        assert cli("test", *flags, "--work-dir", "out", *written) == 0
+        return len({row["image_id"] for row in json.loads(Path("found.bbox.json").read_text())})
+
+    exports.whole_yolo(shapes, Path("data"))
+    config = tiny_config(tmp_path, extra="model['test_cfg'] = dict(score_thr=0)")
+    assert quick_train(config, "data", "run", "--split-seed", 3, "--val-share", 0.4) == 0
+    split = json.loads(Path("run/split.json").read_text())
+    assert (split["seed"], len(split["val"])) == (3, 3)
+    assert sorted(split["train"] + split["val"]) == [f"images/000{n}.png" for n in range(1, 9)]
+
+    # From the checkpoint alone, on the same images in another format and place.
+    exports.whole_coco(shapes, Path("again"))
+    alone = (config, shutil.copy("run/epoch_1.pth", "."), "--image-size", 64, 64)
+    assert scored(*alone, "--data", "again") == 3
+    assert metrics_of("out") == pytest.approx(metrics_of("run"), abs=1e-3)
+    assert scored("run", "--split", "train") == 5
+    assert scored("run", "--split", "all") == 8
+    list(exports.voc_labels(shapes, "val", "unseen", "unseen", prefix="new_"))
+    assert scored("run", "--data", "unseen") == 3
