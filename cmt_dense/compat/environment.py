@@ -35,6 +35,9 @@ def silence_idle_warnings() -> None:
     warnings.filterwarnings("ignore", message="pkg_resources is deprecated")
     # In a checkout, it takes our one file in mmcv for a second copy of that package.
     warnings.filterwarnings("ignore", message="Module mmcv was already imported")
+    # Of every distributed run. The strides differ only along an axis of length one.
+    warnings.filterwarnings("ignore", message="Grad strides do not match bucket view strides")
+    warnings.filterwarnings("ignore", message="`broadcast_buffers` is deprecated")
     for message in (
         "``build_loss`` would be",
         "Default ``avg_non_ignore``",

@@ -29,7 +29,9 @@ def seed_model(seed: int, step: int) -> None:
 
 def one_epoch(loader: DataLoader, seed: int, step: int, done: int) -> Batches:
     """The rest of the sampler's epoch, after the first `done` batches, which are not loaded."""
-    return _load(loader, islice(loader.batch_sampler or (), done, None), seed, step)
+    # Drawn to the end: mmdet's batch sampler keeps stale indices if it is left partway.
+    indices = list(islice(loader.batch_sampler or (), len(loader) + 1))
+    yield from _load(loader, indices[done : len(loader)], seed, step)
 
 
 def endless(loader: DataLoader, seed: int, step: int) -> Batches:

@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +9,7 @@ from torchvision.ops import box_iou
 
 from cmt_dense.engine import anchors
 from cmt_dense.engine.config_tree import dicts_in, load_config
-from tests.helpers import cli, edited_copy, log_of, metrics_of, quick_train, tiny_config
+from tests.helpers import cli, edited_copy, log_of, quick_train, tiny_config
 
 
 def sizes(width, height):
@@ -54,9 +57,13 @@ def test_a_checkpoint_is_tested_with_the_anchors_that_it_was_trained_on(shapes, 
 
     data = edited_copy(shapes, "data", narrow)
     config = tiny_config(tmp_path, extra="model['test_cfg'] = dict(score_thr=0)")
-    assert quick_train(config, data, "run") == 0
+    written = ("--cfg-options", "val_evaluator.outfile_prefix=trained")
+    assert quick_train(config, data, "run", *written) == 0
     assert "Fitted the anchors to the data" in log_of("run")
-    flags = ("--data", data, "--image-size", 64, 64)
-    assert cli("test", config, "run/epoch_1.pth", *flags) == 0
-    assert metrics_of("run/test") == metrics_of("run")
-    assert metrics_of("run")["coco/bbox_AR@100"] > 0
+    flags = ("--image-size", 64, 64, "--cfg-options", "test_evaluator.outfile_prefix=tested")
+    assert cli("test", config, "run/epoch_1.pth", "--data", data, *flags) == 0
+    trained, tested = (
+        json.loads(Path(f"{n}.bbox.json").read_text()) for n in ("trained", "tested")
+    )
+    assert tested == trained
+    assert np.median([row["bbox"][3] / row["bbox"][2] for row in tested]) > 3
