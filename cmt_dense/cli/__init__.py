@@ -1,6 +1,7 @@
 """The `cmt-dense` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
     arguments = vars(parser.parse_args(argv))
     name = arguments.pop("command")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for class names that a locale lacks
     try:
         _COMMANDS[name].run(**arguments)
     except UserError as error:

@@ -1,11 +1,14 @@
 """Reads the classes of masks: from --classes, or from the table that a labelling tool wrote."""
 
+import csv
 import re
 from collections.abc import Sequence
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from cmt_dense.data.files import read_lines
+from cmt_dense.data.files import class_name, read_lines
 from cmt_dense.errors import UserError
 
 _TABLE_FILES = (
@@ -15,6 +18,12 @@ _TABLE_FILES = (
     "_classes.csv",  # Roboflow
     "train/_classes.csv",
 )
+_HEADING_WITHIN = 5
+_COLUMNS = {
+    **dict.fromkeys(("name", "class", "class_name", "class_names", "label"), "name"),
+    **{heading: heading[0] for heading in ("r", "g", "b", "red", "green", "blue")},
+    "pixel value": "value",
+}
 _GAP = r"[\s,;:]+"
 _RGB = rf"\(?(?P<r>\d{{1,3}}){_GAP}(?P<g>\d{{1,3}}){_GAP}(?P<b>\d{{1,3}})\)?"
 _COLOUR_ROWS = [
@@ -26,6 +35,8 @@ _COLOUR_ROWS = [
         rf"(?P<name>.+?){_GAP}#(?P<hex>[0-9a-fA-F]{{6}})[,;]*",
     )
 ]
+
+Row = dict[str, str]
 
 
 class ClassTable(NamedTuple):
@@ -64,41 +75,62 @@ def find_table(folder: Path) -> ClassTable | None:
 
 
 def _parse_table(path: Path, lines: list[str]) -> ClassTable | None:
-    rows = {n: line for n, line in enumerate(lines, 1) if line.strip(",;") and line[0] != "#"}
-    if re.match(r"pixel value\W+class", next(iter(rows.values()), ""), re.IGNORECASE):
-        return _numbered_table(path, dict(list(rows.items())[1:]))
-    matches = {
-        n: next(filter(None, (pattern.fullmatch(line) for pattern in _COLOUR_ROWS)), None)
-        for n, line in rows.items()
-    }
-    if not any(matches.values()):
+    """None for a plain list of names."""
+    filled = {n: line for n, line in enumerate(lines, 1) if line.strip(",;") and line[0] != "#"}
+    rows = _rows_by_heading(filled) or _rows_by_pattern(filled)
+    if not rows:
+        if path.suffix.lower() == ".csv" and any("," in line for line in lines):
+            raise UserError(f"{path}: needs the columns name, r, g and b")
         return None
     names: list[str] = []
     colours: list[int] = []
-    for n, match in matches.items():
-        if match is None and not names and not re.search(r"\d", rows[n]):
-            continue  # a heading
-        fields = match.groupdict() if match else {}
-        levels = [int(fields[key]) for key in "rgb" if key in fields]
-        if match is None or max(levels, default=0) > 255:
-            raise UserError(
-                f"{path}: line {n} is not a name with a colour, such as `sky,70,130,180`"
-            )
-        names.append(fields["name"].strip(' "'))
-        colours.append(int(fields.get("hex") or bytes(levels).hex(), 16))
-        if colours[-1] in colours[:-1]:
-            twin = names[colours.index(colours[-1])]
-            raise UserError(f"{path}: line {n} gives {names[-1]!r} the colour of {twin!r}")
-    return ClassTable(path, _distinct(names, path), colours)
+    for n, row in rows.items():
+        name, colour = class_name(row.get("name") or "").strip('"'), _colour(row)
+        if "value" in row:
+            if row["value"].strip() != str(len(names)) or not name:
+                raise UserError(f"{path}: line {n} should give the name of value {len(names)}")
+        elif not name or colour is None:
+            raise UserError(f"{path}: line {n} is not a name and a colour, as in `sky,70,130,180`")
+        elif colour in colours:
+            twin = names[colours.index(colour)]
+            raise UserError(f"{path}: line {n} gives {name!r} the colour of {twin!r}")
+        else:
+            colours.append(colour)
+        names.append(name)
+    return ClassTable(path, _distinct(names, path), colours or None)
 
 
-def _numbered_table(path: Path, rows: dict[int, str]) -> ClassTable:
-    names: list[str] = []
-    for n, line in rows.items():
-        if not (match := re.fullmatch(rf'"?{len(names)}"?{_GAP}(.+)', line)):
-            raise UserError(f"{path}: line {n} should give the name of value {len(names)}")
-        names.append(match[1].strip('"'))
-    return ClassTable(path, _distinct(names, path), None)
+def _rows_by_heading(lines: dict[int, str]) -> dict[int, Row]:
+    """Those under the first line that names the columns, in whatever order."""
+    for (n, line), delimiter in product(list(lines.items())[:_HEADING_WITHIN], ",;\t"):
+        cells = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+        columns = [_COLUMNS.get(cell.strip().lower(), "") for cell in next(cells([line]))]
+        if {"name", "r", "g", "b"} <= {*columns} or {"name", "value"} == {*columns}:
+            wanted = {*columns} - {"value"} if "r" in columns else {*columns}
+            below = {m: next(cells([text])) for m, text in lines.items() if m > n and text != line}
+            return {
+                m: {key: cell for key, cell in zip(columns, row, strict=False) if key in wanted}
+                for m, row in below.items()
+            }
+    return {}
+
+
+def _rows_by_pattern(lines: dict[int, str]) -> dict[int, Row]:
+    rows: dict[int, Row] = {}
+    for n, line in lines.items():
+        match = next(filter(None, (pattern.fullmatch(line) for pattern in _COLOUR_ROWS)), None)
+        if match or rows or re.search(r"\d", line):  # anything but a heading
+            rows[n] = match.groupdict() if match else {}
+    return rows if any(rows.values()) else {}
+
+
+def _colour(row: Row) -> int | None:
+    try:
+        levels = [float(row[key]) for key in "rgb" if "hex" not in row]
+        is_whole = all(level.is_integer() for level in levels)
+        return int(row.get("hex") or bytes(map(int, levels)).hex(), 16) if is_whole else None
+    except (KeyError, ValueError):
+        return None
 
 
 def _distinct(names: list[str], source: object) -> list[str]:

@@ -10,6 +10,7 @@ from mmdet import datasets
 from mmengine.logging import MMLogger
 
 from cmt_dense.data.coco_file import CocoFile
+from cmt_dense.data.files import class_name
 from cmt_dense.data.load_image import WithOurImageReader
 from cmt_dense.data.problems import summarise
 from cmt_dense.data.split import Split
@@ -42,7 +43,7 @@ class CocoDataset(WithOurImageReader, datasets.CocoDataset):
             self._metainfo["palette"] = list(islice(cycle(palette), len(classes)))
 
         # The inherited parse_data_info and filter_data read these three.
-        self.cat_ids = [coco.category_ids.get(name) for name in classes]
+        self.cat_ids = [coco.id_of(name) for name in classes]
         self.cat2label = {number: label for label, number in enumerate(self.cat_ids)}
         self.cat_img_map = defaultdict(list)
         by_image = defaultdict(list)
@@ -74,7 +75,7 @@ class CocoDataset(WithOurImageReader, datasets.CocoDataset):
 
     def _check(self, coco: CocoFile, classes: list[str]) -> None:
         labelled = coco.labelled_classes()
-        unknown = [name for name in labelled if name not in classes]
+        unknown = [name for name in labelled if name not in map(class_name, classes)]
         if unknown and unknown == labelled:
             raise UserError(
                 f"{coco.path}: none of its {len(labelled)} classes ({', '.join(labelled[:3])}) is "

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from cmt_dense.data.annotations import CLIPPED, OUTSIDE, Record, mend, number
-from cmt_dense.data.files import MAX_COCO_BYTES, read_bytes
+from cmt_dense.data.files import MAX_COCO_BYTES, class_name, read_bytes
 from cmt_dense.data.problems import Problem, require_none_fatal
 from cmt_dense.errors import UserError
 
@@ -28,6 +28,9 @@ class CocoFile:
     def labelled_classes(self) -> list[str]:
         used = {annotation["category_id"] for annotation in self.annotations}
         return [name for name, number in self.category_ids.items() if number in used]
+
+    def id_of(self, name: str) -> int | None:
+        return self.category_ids.get(class_name(name))
 
     def with_masks(self) -> Self:
         """Without the objects that have no mask."""
@@ -163,8 +166,9 @@ def _categories(path: Path, document: Record) -> dict[int, str]:
             key = round(number(category["id"], "id"))
         except ValueError as fault:
             raise UserError(f"{path}: category {category['name']!r} {fault}") from None
-        if names.setdefault(key, str(category["name"])) != str(category["name"]):
-            raise UserError(f"{path}: {names[key]!r} and {category['name']!r} both have id {key}")
+        name = class_name(category["name"]) or str(key)
+        if names.setdefault(key, name) != name:
+            raise UserError(f"{path}: {names[key]!r} and {name!r} both have id {key}")
     return dict(sorted(names.items()))
 
 

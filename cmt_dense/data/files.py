@@ -50,6 +50,11 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def class_name(name: object) -> str:
+    """One spelling for names that look the same, so that splits and files agree on a class."""
+    return " ".join(unicodedata.normalize("NFC", str(name)).split())
+
+
 def tails(name: str) -> list[str]:
     """A path, then with ever more of its leading folders cut off."""
     parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]

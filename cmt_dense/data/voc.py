@@ -6,7 +6,15 @@ from xml.etree import ElementTree
 
 from cmt_dense.data.annotations import Record
 from cmt_dense.data.coco_file import UNUSABLE, CocoFile, from_document
-from cmt_dense.data.files import IMAGE_SUFFIXES, files_under, folded, read_bytes, read_lines, tails
+from cmt_dense.data.files import (
+    IMAGE_SUFFIXES,
+    class_name,
+    files_under,
+    folded,
+    read_bytes,
+    read_lines,
+    tails,
+)
 from cmt_dense.data.images import read_header
 from cmt_dense.data.problems import Problem, require_none_fatal
 from cmt_dense.errors import UserError
@@ -104,7 +112,7 @@ def _size(tree: ElementTree.Element) -> tuple[float, float] | None:
 
 
 def _object(element: ElementTree.Element) -> Record:
-    name = element.findtext("name", "").strip()
+    name = class_name(element.findtext("name", ""))
     texts = [element.findtext(f"bndbox/{tag}", "") for tag in ("xmin", "ymin", "xmax", "ymax")]
     if not name:
         raise ValueError("has no <name>")

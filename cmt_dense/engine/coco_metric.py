@@ -16,6 +16,7 @@ from terminaltables import AsciiTable
 from torch import Tensor
 
 from cmt_dense.data.annotations import Record
+from cmt_dense.data.problems import printable
 from cmt_dense.data.split import Split
 from cmt_dense.errors import UserError
 
@@ -91,15 +92,15 @@ class CocoMetric(BaseMetric):
 
     def _rows(self, result: Record, kind: str) -> list[Record]:
         """One image's detections in COCO's results format, under the file's own category ids."""
-        classes = self.dataset_meta["classes"]
+        ids = [self.truth.id_of(name) for name in self.dataset_meta["classes"]]
         scores = result["scores" if kind == "bbox" else "mask_scores"].tolist()
         rows = []
         for index, label in enumerate(result["labels"].tolist()):
-            if classes[label] not in self.truth.category_ids:
+            if ids[label] is None:
                 continue
             row = {
                 "image_id": result["image_id"],
-                "category_id": self.truth.category_ids[classes[label]],
+                "category_id": ids[label],
                 "score": scores[index],
             }
             if kind == "bbox":
@@ -113,8 +114,8 @@ class CocoMetric(BaseMetric):
         return rows
 
     def _score(self, detections: list[Record], kind: str) -> dict[str, float]:
-        ids = self.truth.category_ids
-        names = {ids[name]: name for name in self.dataset_meta["classes"] if name in ids}
+        names = {self.truth.id_of(name): name for name in self.dataset_meta["classes"]}
+        names.pop(None, None)
         with redirect_stdout(io.StringIO()):
             truth = self._index(self.truth.annotations)
             found = truth.loadRes(detections) if detections else self._index([])
@@ -137,7 +138,9 @@ class CocoMetric(BaseMetric):
         for column, number in enumerate(evaluation.params.catIds):
             by_threshold = precision[:, :, column].mean(axis=1)
             row = (by_threshold.mean(), by_threshold[0], by_threshold[5])
-            table.append([names[number], *(f"{ap:.3f}" if ap >= 0 else "-" for ap in row)])
+            table.append(
+                [printable(names[number]), *(f"{ap:.3f}" if ap >= 0 else "-" for ap in row)]
+            )
             if row[0] >= 0:
                 figures[f"AP/{names[number]}"] = float(row[0])
         MMLogger.get_current_instance().info(

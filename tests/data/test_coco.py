@@ -193,3 +193,13 @@ def test_the_log_counts_flaws_in_one_warning_and_says_what_becomes_of_empty_imag
     assert "drops those without objects" in summary
     assert len(dataset(data, ("circle", "star", "triangle"), test_mode=True, **drop)) == 3
     assert "with the 2 that have no objects" in mm_log[-1]
+
+
+def test_names_that_look_the_same_are_one_class(shapes):
+    def retype(contents):
+        contents["categories"][0]["name"] = " cafe\u0301\u00a0cup"
+
+    copy = edited_copy(shapes, "copy", retype)
+    assert read_coco(copy / "annotations/val.json").labelled_classes()[0] == "caf\u00e9 cup"
+    for stored in ("caf\u00e9 cup", " cafe\u0301\u00a0cup"):
+        assert dataset(copy, (stored, "star")).cat_ids == [1, 2]

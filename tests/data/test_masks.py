@@ -187,6 +187,7 @@ NAMES = ["sky", "traffic light", "route 66", "三"]
 TABLES = {
     "labelmap.txt": ("# label:color_rgb:parts:actions\n", "{}:{},{},{}::\n"),
     "class_dict.csv": ("\ufeffname,r,g,b\r\n", "{}, {}, {}, {}\r\n"),
+    "mine.csv": ('"Blue";"Green";"Red";"Class";"Remarks"\n', '"{3}.0";"{2}";"{1}";"{0}";"a, b"\n'),
     "label_colors.txt": ("", "{1} {2} {3}\t{0}\n"),
     "mine.txt": ("", "{} #{:02x}{:02X}{:02x}\n"),
 }
@@ -221,7 +222,7 @@ def with_own_palette(labels):
 def test_a_colour_table_gives_the_labels_of_plain_indices(table, saved_as, truth):
     rewrite(saved_as)
     write_table(table)
-    classes, labels = read(classes=["data/mine.txt"] if table == "mine.txt" else None)
+    classes, labels = read(classes=[f"data/{table}"] if table.startswith("mine") else None)
     assert classes == NAMES
     assert np.array_equal(labels, truth)
 
