@@ -49,18 +49,42 @@ def check_masks(
 ) -> list[Problem]:
     problems: list[Problem] = []
     sizes: dict[str, Sizes] = {}
-    surveys = []
+    surveys = {}
     for name, split in splits.items():
         pairs, unpaired = split.parse()
         problems += unpaired
         if images:
-            surveys.append(found := survey(pairs))
+            found = surveys[name] = survey(pairs)
             sizes[name] = {i: found.masks[mask].size for i, mask in pairs if mask in found.masks}
-    whole = Survey.joined(surveys)
+    whole = Survey.joined(surveys.values())
     problems += whole.problems
     if labels is not None:
         problems += labels.faults(whole.counts(labels.as_colours))
+        if not problems and surveys.keys() >= {"train", "val"}:
+            problems += _absent_classes(splits["train"].folder, surveys, labels)
     return problems + _check_images(sizes)
+
+
+def _absent_classes(folder: Path, surveys: Mapping[str, Survey], labels: Labels) -> list[Problem]:
+    names = dict(zip(labels.values, labels.classes, strict=True))
+    held = {
+        split: [
+            names[value] for value in surveys[split].values(labels.as_colours) if value in names
+        ]
+        for split in ("train", "val")
+    }
+    problems = [
+        Problem(
+            "Splits of fewer than two classes, on which a score means nothing",
+            f"{folder}: its {split} masks hold no class but {(held[split] or ['the ignored'])[0]}",
+            fatal=split == "train",
+        )
+        for split in held
+        if len(held[split]) < 2
+    ]
+    kind = "Classes with no pixel in train, which cannot be learned"
+    unseen = (name for name in held["val"] if name not in held["train"])
+    return problems + [Problem(kind, f"{folder}: {name}") for name in unseen]
 
 
 def _check_images(sizes: Mapping[str, Sizes]) -> list[Problem]:

@@ -6,7 +6,15 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from cmt_dense.data.files import SPLIT_NAMES, WHOLE, files_under, is_data, locate, split_named_in
+from cmt_dense.data.files import (
+    IMAGE_SUFFIXES,
+    SPLIT_NAMES,
+    WHOLE,
+    files_under,
+    is_data,
+    locate,
+    split_named_in,
+)
 from cmt_dense.data.split import Split
 from cmt_dense.data.yolo import NAME_LISTS, YAML_SUFFIXES, yaml_splits
 from cmt_dense.errors import UserError
@@ -104,13 +112,16 @@ def _json_files(root: Path) -> list[Path]:
 
 
 def _may_be_coco(file: Path) -> bool:
-    """Rules out the small files of notes that exports include. The reader explains the others."""
+    """Rules out notes and lists of results. The reader explains what is wrong with the others."""
     try:
-        document = json.loads(file.read_bytes()) if file.stat().st_size < _SMALL_FILE_BYTES else 0
-    except (OSError, ValueError, RecursionError):
+        with file.open("rb") as opened:
+            start = opened.read(_SMALL_FILE_BYTES)
+        document = json.loads(start)
+    except OSError:
         return True
-    is_coco = isinstance(document, dict) and {"images", "annotations"} & document.keys()
-    return document == 0 or bool(is_coco)
+    except (ValueError, RecursionError):  # damaged, or longer than what was read
+        return not start.lstrip().startswith(b"[")
+    return isinstance(document, dict) and bool({"images", "annotations"} & document.keys())
 
 
 def _with_images(file: Path, root: Path, split: str | None) -> Split:
@@ -145,7 +156,7 @@ def _with_images(file: Path, root: Path, split: str | None) -> Split:
 def _yolo(root: Path) -> dict[str, Split]:
     files = [f for f in sorted(root.iterdir()) if f.suffix.lower() in YAML_SUFFIXES]
     files = [f for f in files if f.stem == "data"] or [f for f in files if is_data(f.name)]
-    if len(files) > 1:
+    if len(files) > 1 and _has_label_texts(root):
         raise UserError(f"{root}: has several YAML files. Name the right one: --data FILE.yaml")
     if files and (files[0].stem == "data" or _has_label_texts(root)):
         return _from_yaml(files[0])
@@ -160,7 +171,7 @@ def _yolo(root: Path) -> dict[str, Split]:
 
 
 def _has_label_texts(root: Path) -> bool:
-    stems = {image.stem for image in files_under(root, {".jpg", ".jpeg", ".png", ".bmp", ".tif"})}
+    stems = {image.stem for image in files_under(root, IMAGE_SUFFIXES)}
     return any(text.stem in stems for text in files_under(root, {".txt"}))
 
 

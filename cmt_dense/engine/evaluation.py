@@ -113,6 +113,10 @@ def _plan(
     if options.max_objects is not None:
         set_max_objects(cfg, options.max_objects)
     notes = check_config_data(cfg, ["test"], images=not options.skip_image_check)
+    if record.ours.get("finished") is False:
+        notes.append(
+            Note(f"{checkpoint} is from the middle of its run, at step {record.meta['iter']}")
+        )
     if options.out is not None and is_semantic(cfg):
         next(dicts_in(cfg.test_evaluator))["output_dir"] = options.out
     if options.image_size is not None:

@@ -35,7 +35,9 @@ def set_image_size(cfg: Config, size: Sequence[int]) -> None:
         roots += [cfg.model.get("data_preprocessor"), cfg.model.get("test_cfg")]
     for step in dicts_in(cfg.model.get("data_preprocessor")):
         if type_name(step) == "BatchFixedSizePad":  # Mask2Former's, which is (height, width)
-            step["size"] = _scaled(step["size"], by_side[::-1])
+            multiple = cfg.model.data_preprocessor.get("pad_size_divisor", 1)  # which pads first
+            sides = _scaled(step["size"], by_side[::-1])
+            step["size"] = tuple(side + -side % multiple for side in sides)
     # Loaders often share one pipeline, which must change once.
     for step in {id(step): step for step in dicts_in(roots)}.values():
         for field in ratios.keys() & step.keys():

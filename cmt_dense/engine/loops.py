@@ -63,6 +63,8 @@ class ResumableLoop:
             runner.logger.info(
                 f"To keep to --max-time, {self._skipped} of {self._max_iters} steps were left out"
             )
+        if self.budget and (over := self.budget.spent - self.budget.seconds) > 0:
+            runner.logger.warning(f"The run took {over:.0f} seconds more than --max-time")
         runner.call_hook("after_train")
         return runner.model
 
@@ -137,7 +139,11 @@ class ResumableLoop:
         if self.checkpoints is None or not (is_regular or self._unsaved):
             return
         require_finite(self.runner.model)
-        progress = {"position": self.position, "seconds": self.budget.spent if self.budget else 0}
+        progress = {
+            "position": self.position,
+            "seconds": self.budget.spent if self.budget else 0,
+            "finished": self._is_finished(),
+        }
         self.saved = self.checkpoints.save(self.runner, is_regular, progress)
         self._unsaved = 0
         ranks.greatest(0)  # no process may leave, and be taken for a crash, during the write

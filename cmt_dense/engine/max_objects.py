@@ -21,6 +21,11 @@ def set_max_objects(cfg: Config, count: int) -> None:
         raise UserError("--max-objects needs a detector with max_per_img in its test_cfg")
     if count < 10:
         raise UserError("--max-objects must be 10 or more, since COCO's figures include AR@10")
+    queries = [part["num_queries"] for part in dicts_in(cfg.model) if "num_queries" in part]
+    if count > min(queries, default=count):
+        raise UserError(
+            f"--max-objects {count}: raise the model's num_queries, {min(queries)}, too"
+        )
     for stage in _final_stages(cfg):
         stage.update({field: count for field in _FIELDS if field in stage})
     for proposals in (testing.get("rpn"), (cfg.model.get("train_cfg") or {}).get("rpn_proposal")):

@@ -4,10 +4,9 @@ import errno
 import logging
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,63 +14,35 @@ import torch
 from mmengine.config import Config
 
 from cmt_dense.compat.checkpoint import is_url
-from cmt_dense.data.choice import HoldoutOptions
-from cmt_dense.data.holdout import Holdout
 from cmt_dense.data.image_check import LEAK
 from cmt_dense.data.once import reading_once
 from cmt_dense.data.split import Split
 from cmt_dense.engine import anchors, ranks, work_dir
-from cmt_dense.engine.accumulation import set_accumulate
 from cmt_dense.engine.checkpoints import take_over_checkpoints
-from cmt_dense.engine.config_tree import load_config
 from cmt_dense.engine.data_checks import Note, check_config_data, split_of, write_split
-from cmt_dense.engine.data_options import forget_classes, require_data, set_data
+from cmt_dense.engine.data_options import require_data
 from cmt_dense.engine.epochs import set_epochs
-from cmt_dense.engine.finetuning import FineTuneHook, set_finetune
+from cmt_dense.engine.finetuning import FineTuneHook
 from cmt_dense.engine.hooks import MetricsFileHook, PlotHook
-from cmt_dense.engine.image_size import set_image_size
 from cmt_dense.engine.loops import ResumableLoop
-from cmt_dense.engine.max_objects import set_max_objects
 from cmt_dense.engine.record import Record
 from cmt_dense.engine.resuming import checkpoint_to_resume, require_resumable, require_same_run
 from cmt_dense.engine.runner import Runner, build_runner, has_stock_loop
 from cmt_dense.engine.schedule import fit_runner_schedule
 from cmt_dense.engine.stored_config import dump_config
 from cmt_dense.engine.time_budget import TimeBudget
+from cmt_dense.engine.training_config import (
+    TrainOptions,
+    apply_options,
+    configure,
+    load_for_training,
+)
 from cmt_dense.engine.training_options import (
-    enable_lr_scaling,
     forget_pretrained,
-    set_amp,
-    set_pretrained,
 )
 from cmt_dense.errors import UserError
 
-
-@dataclass(frozen=True, kw_only=True)
-class TrainOptions:
-    """The flags of `cmt-dense train`. None leaves the config as it is."""
-
-    work_dir: Path | None = None
-    data: Path | None = None
-    classes: Sequence[str] | None = None
-    ignore_index: int | None = None
-    val_share: float | None = None
-    split_seed: int | None = None
-    skip_image_check: bool = False
-    max_objects: int | None = None
-    pretrained: str | None = None
-    finetune: str | None = None
-    epochs: int | None = None
-    max_time: float | None = None  # seconds
-    batch_size: int | None = None
-    accumulate: int | None = None
-    image_size: Sequence[int] | None = None
-    seed: int | None = None
-    amp: str | None = None
-    auto_scale_lr: bool = False
-    resume: str | None = None  # "auto" or a checkpoint
-    launcher: str = "none"
-    cfg_options: Mapping[str, Any] = field(default_factory=dict)
+__all__ = ["TrainOptions", "configure", "train"]
 
 
 class _Plan(NamedTuple):
@@ -92,7 +63,7 @@ def train(
     `max_time` counts from `started`, a reading of `time.monotonic`; by default, from now.
     """
     started = started or time.monotonic()
-    cfg = _load(config, options)
+    cfg = load_for_training(config, options)
     folder = Path(cfg.work_dir)
     ranks.join(cfg.launcher, cfg.get("env_cfg"))
     with _explaining_shortage(folder), ExitStack() as held:
@@ -112,60 +83,6 @@ def train(
     return folder, metrics.latest or {}
 
 
-def configure(config: str | Path, options: TrainOptions) -> Config:
-    """The config with all options applied but `epochs` and `resume`."""
-    cfg = _load(config, options)
-    _apply(cfg, options, Record())
-    return cfg
-
-
-def _load(config: str | Path, options: TrainOptions) -> Config:
-    cfg = load_config(config, options.cfg_options)
-    if not cfg.get("train_cfg"):
-        raise UserError(f"{config}: has no train_cfg, so it cannot train")
-    cfg.launcher = options.launcher
-    default = cfg.get("work_dir") or Path("work_dirs", Path(cfg.filename).stem)
-    cfg.work_dir = str(options.work_dir or default)
-    if options.finetune is not None:
-        if options.pretrained is not None:
-            raise UserError("--finetune gives the backbone its weights, so leave out --pretrained")
-        set_finetune(cfg, options.finetune)
-    return cfg
-
-
-def _apply(cfg: Config, options: TrainOptions, record: Record) -> None:
-    if options.finetune is not None and options.data is not None:
-        forget_classes(cfg)
-    recorded = record.holdout or Holdout.from_config(cfg.get("holdout"))
-    holdout = HoldoutOptions(options.split_seed, options.val_share, recorded)
-    splits = {"train": "train", "val": "val", "test": "val"}
-    set_data(cfg, options.data, splits, options.classes, options.ignore_index, holdout=holdout)
-    if options.pretrained is not None:
-        set_pretrained(cfg, options.pretrained)
-    if options.batch_size is not None:
-        cfg.train_dataloader.batch_size = options.batch_size
-    if options.accumulate is not None:
-        set_accumulate(cfg, options.accumulate)
-    if options.max_time is not None:
-        cfg.max_time = options.max_time
-    if options.max_objects is not None:
-        set_max_objects(cfg, options.max_objects)
-    if options.image_size is not None:
-        set_image_size(cfg, options.image_size)
-    if options.seed is not None:
-        cfg.randomness = {**cfg.get("randomness", {}), "seed": options.seed}
-    if options.amp is not None:
-        set_amp(cfg, options.amp)
-    if options.auto_scale_lr:
-        enable_lr_scaling(cfg)
-    if any("anchor_generator" in key for key in options.cfg_options):
-        cfg.fit_anchors = False
-    else:
-        anchors.use_anchors(cfg, record.setting("fitted_anchors"))
-    if (cfg.get("max_time") or cfg.get("accumulate")) and not has_stock_loop(cfg):
-        raise UserError("--max-time and --accumulate need one of mmengine's two training loops")
-
-
 def _plan(cfg: Config, options: TrainOptions, held: ExitStack) -> _Plan:
     checkpoint = checkpoint_to_resume(cfg, options.resume)
     source = checkpoint or cfg.get("load_from")
@@ -174,7 +91,7 @@ def _plan(cfg: Config, options: TrainOptions, held: ExitStack) -> _Plan:
     record = Record.of(source) if is_readable else Record()
     if checkpoint is not None:
         require_resumable(checkpoint, record)
-    _apply(cfg, options, record)
+    apply_options(cfg, options, record)
     if cfg.get("randomness", {}).get("seed") is None:
         seed = record.meta.get("seed") if checkpoint else None
         seed = secrets.randbelow(2**31) if seed is None else int(seed)

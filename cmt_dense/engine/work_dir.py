@@ -60,6 +60,8 @@ def claimed(folder: Path) -> Iterator[None]:
         lock.acquire()
     except Timeout:
         raise UserError(f"{folder}: another training is running there") from None
+    except NotImplementedError:
+        pass  # some cluster file systems have no locks
     except PermissionError as error:
         raise UserError(f"{folder}: cannot be the work directory ({error.strerror})") from error
     try:

@@ -127,3 +127,10 @@ def test_a_folder_of_something_else(capsys):
     Path("photos/a.json").write_text('{"shapes": []}')
     assert cli("check", "photos") == 2
     assert "found no labelled objects. a.json is not a COCO file" in capsys.readouterr().err
+
+
+def test_masks_of_one_class_are_no_score(masks, capsys):
+    for path in (shutil.copytree(masks, Path("data")) / "masks").rglob("*.png"):
+        Image.new("L", (64, 64)).save(path)
+    assert cli("train", "transposed_cmt_ti_small", "--data", "data", "--classes", "a", "b") == 2
+    assert "its train masks hold no class but a" in capsys.readouterr().err

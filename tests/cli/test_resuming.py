@@ -207,6 +207,12 @@ def test_a_checkpoint_describes_its_run(runs):
         assert json.loads(record["config"]) == json.loads((run / "run.json").read_text())
 
 
+def test_test_says_when_a_run_is_unfinished(runs):
+    for name in ("epoch_2", "epoch_3"):
+        assert cli("test", runs.unbroken("boxes") / f"{name}.pth", "--work-dir", name) == 0
+        assert ("from the middle of its run, at step 4" in log_of(name)) == (name == "epoch_2")
+
+
 def test_a_checkpoint_of_a_later_format_is_refused(runs, capsys):
     run = shutil.copytree(runs.unbroken("boxes"), Path("run"))
     checkpoint = read_checkpoint(run / "epoch_3.pth")
