@@ -1,9 +1,12 @@
 """Finds a font for a caption, since class names come in every script."""
 
+import re
 from functools import cache
 
 from matplotlib import font_manager
 from PIL import ImageFont
+
+_STYLED = re.compile("bold|black|italic|oblique|light|thin|emoji", re.IGNORECASE)
 
 
 def lettering(text: str, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
@@ -23,17 +26,17 @@ def lettering(text: str, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
 def _font_files() -> list[str]:
     """DejaVu Sans, which matplotlib ships, and then the system's fonts."""
     own = font_manager.findfont("DejaVu Sans")
-    entries = sorted(font_manager.fontManager.ttflist, key=lambda e: (e.style != "normal", e.fname))
+    # Asked anew, since matplotlib's own list misses fonts installed after its first use.
+    others = sorted(font_manager.findSystemFonts(), key=lambda f: (bool(_STYLED.search(f)), f))
     # Last Resort has every character, each as an empty box.
-    others = (entry.fname for entry in entries if "lastresort" not in entry.fname.lower())
-    return list(dict.fromkeys([str(own), *others]))
+    return [str(own), *(file for file in others if "lastresort" not in file.lower())]
 
 
 @cache
 def _characters(path: str) -> frozenset[int]:
     try:
         return frozenset(font_manager.get_font(path).get_charmap())
-    except (OSError, RuntimeError):  # matplotlib's list outlives a font's removal
+    except (OSError, RuntimeError):  # a kind that FreeType cannot load
         return frozenset()
 
 
