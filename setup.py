@@ -11,5 +11,5 @@ setup(
     # A real mmcv/_ext.py serves every process, stock scripts and spawned workers included.
     py_modules=["mmcv._ext"],
     package_dir={"cmt_dense.configs": "configs", "mmcv": "cmt_dense/compat/mmcv_shim"},
-    package_data={"cmt_dense": ["py.typed"]},
+    package_data={"cmt_dense": ["py.typed", "viz/*.jinja"]},
 )

@@ -18,16 +18,21 @@ _LAZY = {
     "BFloat16OptimWrapper": "cmt_dense.compat.bfloat16",
     "Float32RoIExtractor": "cmt_dense.compat.roi_extractor",
     "BalancedLoss": "cmt_dense.models.balanced_loss",
+    "CMTHead": "cmt_dense.models.classifier",
     "DilatedConvHead": "cmt_dense.models.heads",
     "TransposedConvHead": "cmt_dense.models.heads",
     "LoadMask": "cmt_dense.data.mask_dataset",
     "MaskFolderDataset": "cmt_dense.data.mask_dataset",
     "IoUMetric": "cmt_dense.engine.iou_metric",
+    "ClassFolderDataset": "cmt_dense.data.class_dataset",
+    "CifarDataset": "cmt_dense.data.class_dataset",
+    "Accuracy": "cmt_dense.engine.accuracy",
     "CocoDataset": "cmt_dense.data.coco_dataset",
     "CocoMetric": "cmt_dense.engine.coco_metric",
     "GroupedOptimWrapperConstructor": "cmt_dense.engine.optimizer",
     "Muon": "cmt_dense.engine.muon",
     "ProgressHook": "cmt_dense.engine.hooks",
+    "Predictor": "cmt_dense.inference.predictor",
 }
 
 

@@ -2,7 +2,8 @@ import ast
 
 from tests.helpers import ROOT
 
-ORDER = ["errors", "shipped", "compat", "viz", "models", "data", "engine", "analysis", "cli"]
+ORDER = ["errors", "shipped", "compat", "viz", "models", "data", "engine", "inference"]
+ORDER += ["analysis", "cli"]
 
 
 def imported_parts(path):

@@ -7,10 +7,18 @@ import sys
 from collections.abc import Sequence
 
 from cmt_dense import __version__
-from cmt_dense.cli import benchmark, check, demo, test, train
+from cmt_dense.cli import analyze, benchmark, check, demo, predict, test, train
 from cmt_dense.errors import Interrupted, UserError
 
-_COMMANDS = {"demo": demo, "check": check, "train": train, "test": test, "benchmark": benchmark}
+_COMMANDS = {
+    "demo": demo,
+    "check": check,
+    "train": train,
+    "test": test,
+    "predict": predict,
+    "benchmark": benchmark,
+    "analyze": analyze,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

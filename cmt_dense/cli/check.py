@@ -13,7 +13,9 @@ _SHOWN = 20
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, metavar="DIR", help="what you would pass to --data")
     parser.add_argument(
-        "--task", choices=["objects", "masks"], help="for a folder that holds labels of both kinds"
+        "--task",
+        choices=["objects", "masks", "classes"],
+        help="for a folder that could be read in more than one way",
     )
     add_mask_arguments(parser)
     add_holdout_arguments(parser)

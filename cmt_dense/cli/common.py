@@ -65,10 +65,24 @@ def add_mask_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_cfg_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cfg-options",
+        nargs="+",
+        action=DictAction,
+        default={},
+        metavar="KEY=VALUE",
+        help="changes to the config, such as model.backbone.with_cp=True",
+    )
+
+
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", help="a config file, a shipped config's name or a work directory")
     parser.add_argument(
-        "--data", type=Path, metavar="DIR", help="COCO, YOLO or VOC labels, or images and masks"
+        "--data",
+        type=Path,
+        metavar="DIR",
+        help="COCO, YOLO or VOC labels; images and masks; or a folder for each class",
     )
     add_mask_arguments(parser)
     parser.add_argument(
@@ -84,14 +98,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--work-dir", type=Path, metavar="DIR", help="where to write")
     add_image_size(parser, help="the size that images are scaled to fit, keeping their shape")
-    parser.add_argument(
-        "--cfg-options",
-        nargs="+",
-        action=DictAction,
-        default={},
-        metavar="KEY=VALUE",
-        help="changes to the config, such as model.backbone.with_cp=True",
-    )
+    add_cfg_options(parser)
     parser.add_argument("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
     parser.add_argument(
         "--local-rank", "--local_rank", type=int, default=0, help="set by launchers"
@@ -107,4 +114,7 @@ def print_outcome(folder: Path, metrics: Mapping[str, Any]) -> None:
             print(f"COCO {label} mAP {metrics[key]:.3f}, AP50 {metrics[f'{key}_50']:.3f}")
     if "mIoU" in metrics:
         print(f"mIoU {metrics['mIoU']:.2f}, pixel accuracy {metrics['aAcc']:.2f}")
+    if "accuracy/top1" in metrics:
+        ranks = (k for k in (1, 5) if f"accuracy/top{k}" in metrics)
+        print("Accuracy:", ", ".join(f"top-{k} {metrics[f'accuracy/top{k}']:.2f}" for k in ranks))
     print(f"Results are in {folder}")

@@ -4,6 +4,8 @@ import argparse
 import os
 from typing import Any
 
+from mmengine.dist import is_main_process
+
 from cmt_dense.cli.common import add_run_arguments, print_outcome
 
 
@@ -27,6 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(config: str, checkpoint: str | None, local_rank: int, **options: Any) -> None:
     # Imported here, so that --help need not load mmdet.
     from cmt_dense.engine.evaluation import EvaluateOptions, evaluate
+    from cmt_dense.engine.report import REPORT_FILE
 
     os.environ.setdefault("LOCAL_RANK", str(local_rank))
-    print_outcome(*evaluate(config, checkpoint, EvaluateOptions(**options)))
+    folder, metrics = evaluate(config, checkpoint, EvaluateOptions(**options))
+    print_outcome(folder, metrics)
+    if is_main_process() and (folder / REPORT_FILE).is_file():
+        print(f"The report is {folder / REPORT_FILE}")

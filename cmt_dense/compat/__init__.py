@@ -8,11 +8,12 @@ environment.require_opencv()
 
 def install() -> None:
     """Applies the adaptations that are process-wide. `import cmt_dense` calls this."""
-    from cmt_dense.compat import checkpoint
+    from cmt_dense.compat import checkpoint, multimodal
 
     environment.warn_if_two_mmcv()
     environment.silence_idle_warnings()
     checkpoint.install()
+    multimodal.install()
 
 
 def install_for_mmseg() -> None:

@@ -6,6 +6,9 @@ pkg_resources.
 
 import warnings
 from importlib import import_module, metadata
+from importlib.util import find_spec
+
+from cmt_dense.errors import UserError
 
 
 def require_opencv() -> None:
@@ -18,6 +21,14 @@ def require_opencv() -> None:
             f"OpenCV needs a desktop library that this machine lacks ({error}). Fix it with:\n"
             "    pip uninstall -y opencv-python && pip install opencv-python-headless"
         ) from None
+
+
+def require_mmpretrain(source: object) -> None:
+    if find_spec("mmpretrain") is None:
+        raise UserError(
+            f"{source}: is a classifier, which needs the `classifier` extra. Install it with: "
+            "pip install mmpretrain==1.2.0"
+        )
 
 
 def warn_if_two_mmcv() -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from cmt_dense.data.class_folder import ClassSplit, in_label_order
 from cmt_dense.data.image_check import leaks, scan_images, size_problems
 from cmt_dense.data.images import Size
 from cmt_dense.data.mask_folder import MaskSplit
@@ -12,6 +13,7 @@ from cmt_dense.data.problems import Problem
 from cmt_dense.data.split import Split
 
 Sizes = dict[Path, Size]  # each image, with the size that it was labelled at
+_UNSEEN = ("Classes with no image in train, which cannot be learned", "Classes that train lacks")
 
 
 def check_objects(splits: Mapping[str, Split], images: bool = True) -> list[Problem]:
@@ -63,6 +65,34 @@ def check_masks(
         if not problems and surveys.keys() >= {"train", "val"}:
             problems += _absent_classes(splits["train"].folder, surveys, labels)
     return problems + _check_images(sizes)
+
+
+def check_classes(splits: Mapping[str, ClassSplit], images: bool = True) -> list[Problem]:
+    problems: list[Problem] = []
+    files, held = {}, {}
+    for name, split in splits.items():
+        examples, flaws = split.parse()
+        problems += flaws
+        files[name], held[name] = [each.image for each in examples], in_label_order(examples)
+    if "train" in splits:
+        root, known = splits["train"].folder, splits["train"].folders()
+        if len(known) < 2:
+            message = f"{root}: has one class, {known[0]}, and a classifier needs two"
+            problems.append(Problem("Too few classes", message, fatal=True))
+        for name in held:
+            for each in sorted({*held[name]} - {*held["train"]}):
+                message = f"{root}: {each} has images in {name}, but none in train"
+                is_fatal = name == "val" and each not in known
+                problems.append(Problem(_UNSEEN[is_fatal], message, is_fatal))
+        kind = "Classes with no image in val, which are left out of the score"
+        lacking = sorted({*held["train"]} - {*held.get("val", known)})
+        problems += [Problem(kind, f"{root}: {each}") for each in lacking]
+    if images:
+        scans, unreadable = scan_images(file for listed in files.values() for file in listed)
+        problems += unreadable
+        for name in files.keys() - {"train"}:
+            problems += leaks(files.get("train", []), files[name], scans)
+    return problems
 
 
 def _absent_classes(folder: Path, surveys: Mapping[str, Survey], labels: Labels) -> list[Problem]:

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
+from cmt_dense.data.class_folder import ClassSplit
 from cmt_dense.data.files import WHOLE
 from cmt_dense.data.holdout import VAL_SHARE, Holdout
 from cmt_dense.data.mask_folder import MaskSplit
 from cmt_dense.data.split import Split
 from cmt_dense.errors import UserError
 
-AnySplit = TypeVar("AnySplit", Split, MaskSplit)
+AnySplit = TypeVar("AnySplit", Split, MaskSplit, ClassSplit)
 
 
 @dataclass(frozen=True)
@@ -56,14 +57,14 @@ def choose_splits(
     return chosen
 
 
-def image_files(split: Split | MaskSplit) -> list[Path]:
+def image_files(split: Split | MaskSplit | ClassSplit) -> list[Path]:
     return _images(split)[0]
 
 
-def _images(split: Split | MaskSplit) -> tuple[list[Path], list[Path]]:
+def _images(split: Split | MaskSplit | ClassSplit) -> tuple[list[Path], list[Path]]:
     """All of them, and those with labels."""
-    if isinstance(split, MaskSplit):
-        images = [pair.image for pair in split.parse()[0]]
+    if not isinstance(split, Split):
+        images = [labelled.image for labelled in split.parse()[0]]
         return images, images
     coco = split.parse()
     used = {annotation["image_id"] for annotation in coco.annotations}

@@ -89,7 +89,8 @@ def read_image(path: Path, labelled: Size | None = None) -> np.ndarray:
             raise OSError("damaged or truncated")
         if pixels is None or pixels.dtype not in (np.uint8, np.uint16):
             raise OSError("its values are signed or fractional; save it with 8 or 16 unsigned bits")
-        pixels = cv2.cvtColor(to_eight_bits(pixels), cv2.COLOR_BGR2RGB)
+        pixels = to_eight_bits(pixels)
+        cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, dst=pixels)  # in place, since it may be huge
     if header.orientation is not None and not header.was_labelled_as_stored(labelled):
         is_transposed, flips = _UPRIGHT[header.orientation]
         pixels = np.flip(pixels.swapaxes(0, 1) if is_transposed else pixels, flips)

@@ -17,11 +17,17 @@ class LoadImage(BaseTransform):
         self.to_float32 = to_float32
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        pixels = read_image(Path(results["img_path"]), labelled_size(results))
-        pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+        pixels = cv2.cvtColor(image_of(results), cv2.COLOR_RGB2BGR)
         results["img"] = pixels.astype(np.float32) if self.to_float32 else pixels
         results["img_shape"] = results["ori_shape"] = pixels.shape[:2]
         return results
+
+
+def image_of(record: dict[str, Any]) -> np.ndarray:
+    """As RGB. A record that has no file, as in CIFAR or in prediction, holds its pixels."""
+    if "rgb" in record:
+        return record["rgb"]
+    return read_image(Path(record["img_path"]), labelled_size(record))
 
 
 def labelled_size(record: dict[str, Any]) -> Size | None:

@@ -1,7 +1,8 @@
 """Reads one mask, as indices or as colours. A colour is the number 0xRRGGBB."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -55,6 +56,17 @@ def read_contents(path: Path) -> Contents:
             colours[int(table[index])] += count
         palette = {index: int(table[index]) for index in indices} if file.palette else {}
         return Contents(file.size, indices, colours, palette)
+
+
+def write_mask(path: Path, numbers: np.ndarray, metainfo: Mapping[str, Any]) -> None:
+    """A PNG of class numbers, under the values that the data's own masks give those classes."""
+    plain = np.arange(len(metainfo["classes"])) + bool(metainfo.get("reduce_zero_label"))
+    values = np.asarray(metainfo.get("mask_values", plain))
+    if metainfo.get("mask_colours"):
+        values = unpacked(values)
+    else:
+        values = values.astype(np.uint8 if values.max() < 256 else np.uint16)
+    Image.fromarray(values[numbers]).save(path)
 
 
 def unpacked(colours: np.ndarray) -> np.ndarray:

@@ -1,14 +1,15 @@
 """`cmt-dense check`: what a data set holds, and what is wrong with it."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from PIL import Image
 
-from cmt_dense.data.checks import check_masks, check_objects
+from cmt_dense.data.checks import check_classes, check_masks, check_objects
 from cmt_dense.data.choice import HoldoutOptions, choose_splits
+from cmt_dense.data.class_folder import ClassSplit, find_class_splits, in_label_order
 from cmt_dense.data.class_table import read_classes
 from cmt_dense.data.coco_file import CocoFile
 from cmt_dense.data.files import WHOLE
@@ -18,7 +19,7 @@ from cmt_dense.data.mask_folder import MaskSplit, find_mask_splits
 from cmt_dense.data.mask_survey import Survey, survey
 from cmt_dense.data.once import reading_once
 from cmt_dense.data.problems import Problem, printable, require_none_fatal, summarise
-from cmt_dense.data.samples import mask_sheet, object_sheet
+from cmt_dense.data.samples import class_sheet, mask_sheet, object_sheet
 from cmt_dense.data.split import Split
 from cmt_dense.data.tables import mask_table, object_tables, table
 from cmt_dense.errors import UserError
@@ -48,20 +49,30 @@ def check_data(
     ignore_index: int | None = None,
     holdout: HoldoutOptions | None = None,
 ) -> Report:
-    """`task` is "objects" or "masks". By default it is whichever `data` holds, objects first."""
+    """`task` is "objects", "masks" or "classes". By default it is the first that `data` holds."""
     holdout = holdout or HoldoutOptions()
     with reading_once():
+        if task == "classes":
+            return _classes(data, holdout)
         if task != "masks" and classes is None and ignore_index is None:
             try:
                 return _objects(data, holdout)
             except NoObjectsFound as error:
-                try:
-                    if task == "objects":
-                        raise
-                    find_mask_splits(data)
-                except UserError:
-                    raise UserError(f"{error}. Nor does it hold images/ with masks/") from None
+                if task is None and _holds(data, find_mask_splits):
+                    return _masks(data, None, None, holdout)
+                if task is None and _holds(data, find_class_splits):
+                    return _classes(data, holdout)
+                raise UserError(
+                    f"{error}. Nor does it hold images/ with masks/, or a folder for each class"
+                ) from None
         return _masks(data, classes, ignore_index, holdout)
+
+
+def _holds(data: Path, find: Callable[[Path], object]) -> bool:
+    try:
+        return bool(find(data))
+    except UserError:
+        return False
 
 
 def _as_trained(data: Path, found: dict, holdout: HoldoutOptions) -> tuple[dict, list[Problem]]:
@@ -72,7 +83,7 @@ def _as_trained(data: Path, found: dict, holdout: HoldoutOptions) -> tuple[dict,
     return {name: splits[name] for name in ("train", "val", "test") if name in splits}, []
 
 
-def _heading(data: Path, kind: str, splits: Mapping[str, Split | MaskSplit]) -> str:
+def _heading(data: Path, kind: str, splits: Mapping[str, Split | MaskSplit | ClassSplit]) -> str:
     heading = f"{printable(str(data))}: {kind}."
     if holdout := getattr(splits.get("val"), "holdout", None):
         heading += f" It has no val split, so train sets one aside, with seed {holdout.seed}."
@@ -132,3 +143,15 @@ def _masks(
     if labels is not None:
         parts += [printable(labels.describe()), mask_table(surveys, labels)]
     return Report("\n\n".join(parts), problems, mask_sheet(pairs, labels) if labels else None)
+
+
+def _classes(data: Path, holdout: HoldoutOptions) -> Report:
+    splits, problems = _as_trained(data, find_class_splits(data), holdout)
+    examples = {name: split.parse()[0] for name, split in splits.items()}
+    counts = [Counter(each.folder for each in listed) for listed in examples.values()]
+    names = in_label_order(each for listed in examples.values() for each in listed)
+    rows: list[list] = [["class", *splits]]
+    rows += [[printable(name), *(count[name] for count in counts)] for name in names]
+    rows += [["(all)", *map(len, examples.values())]]
+    summary = f"{_heading(data, 'a folder for each class', splits)}\n\n{table(rows)}"
+    return Report(summary, problems + check_classes(splits), class_sheet(examples))

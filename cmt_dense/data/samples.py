@@ -4,14 +4,15 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice, zip_longest
 from typing import TypeVar
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 from pycocotools import mask as rle
 
 from cmt_dense.data.annotations import Record
+from cmt_dense.data.class_folder import Example
 from cmt_dense.data.images import read_image
 from cmt_dense.data.mask_folder import Pair
 from cmt_dense.data.mask_labels import IGNORED, Labels
@@ -49,6 +50,22 @@ def mask_sheet(splits: Mapping[str, Sequence[Pair]], labels: Labels) -> Image.Im
         return None
     names = {number: labels.classes[number] for number in sorted(shown - {IGNORED})}
     return with_legend(contact_sheet(tiles, min(_COLUMNS, len(tiles))), names)
+
+
+def class_sheet(splits: Mapping[str, Sequence[Example]]) -> Image.Image | None:
+    """The classes take turns, so that the rare ones show too."""
+    tiles = []
+    for name, examples in splits.items():
+        by_class = defaultdict(list)
+        for example in examples:
+            by_class[example.folder].append(example)
+        turns = chain.from_iterable(zip_longest(*map(_shuffled, by_class.values())))
+        for example in islice(filter(None, turns), 4 * _PER_SPLIT.get(name, _COLUMNS)):
+            with suppress(UserError):  # the report names it
+                image = Image.fromarray(read_image(example.image))
+                picture = ImageOps.pad(image, (_TILE // 2, _TILE // 2), color="white")
+                tiles.append(titled(picture, f"{name}: {example.folder}"))
+    return contact_sheet(tiles, min(2 * _COLUMNS, len(tiles))) if tiles else None
 
 
 def _shuffled(items: Sequence[Item]) -> list[Item]:

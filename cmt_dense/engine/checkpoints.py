@@ -14,9 +14,11 @@ from mmengine.hooks import Hook
 
 from cmt_dense.engine import work_dir
 from cmt_dense.engine.config_tree import type_name
+from cmt_dense.engine.matches import THRESHOLD_KEYS
 from cmt_dense.engine.record import KEY, Record
 
-HEADLINES = ("coco/segm_mAP", "coco/bbox_mAP", "mIoU")  # the first one present picks the best
+# The first one present picks the best.
+HEADLINES = ("coco/segm_mAP", "coco/bbox_mAP", "mIoU", "accuracy/top1")
 
 _OWN_FIELDS = (
     "interval",
@@ -63,7 +65,7 @@ class Checkpoints(Hook):
         self.kept = max_keep_ckpts
         self.template = filename_tmpl or ("epoch_{}.pth" if by_epoch else "iter_{}.pth")
         self.contents = contents
-        self.best: Mapping[str, Any] = {}
+        self.best: dict[str, Any] = {}
 
     def before_train(self, runner: Any) -> None:
         folder = Path(runner.work_dir)
@@ -99,6 +101,7 @@ class Checkpoints(Hook):
             return
         if metrics[key] > self.best.get("score", -1):
             self.best = {"metric": key, "score": float(metrics[key]), "step": runner.iter}
+            self.best["thresholds"] = {k: metrics[k] for k in THRESHOLD_KEYS if k in metrics}
             meta = {"epoch": runner.epoch, "iter": runner.iter, KEY: {"best": self.best}}
             lean = {"save_optimizer": False, "save_param_scheduler": False}
             runner.save_checkpoint(runner.work_dir, work_dir.BEST_FILE, meta=meta, **lean)

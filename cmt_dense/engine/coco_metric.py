@@ -5,8 +5,9 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from mmdet.structures.mask import encode_mask_results
 from mmengine.evaluator import BaseMetric
 from mmengine.logging import MMLogger
@@ -18,6 +19,7 @@ from torch import Tensor
 from cmt_dense.data.annotations import Record
 from cmt_dense.data.problems import printable
 from cmt_dense.data.split import Split
+from cmt_dense.engine.matches import Matches
 from cmt_dense.errors import UserError
 
 KINDS = ("bbox", "segm")
@@ -28,8 +30,20 @@ _FIGURES = (
 )
 
 
+class Findings(NamedTuple):
+    """What the report needs of an evaluation. The dicts of classes go by category id."""
+
+    names: dict[int, str]
+    precision: dict[int, np.ndarray]  # [IoU threshold, recall]
+    matches: Matches
+    rows: list[Record]
+    files: dict[Any, str]  # by image id
+
+
 class CocoMetric(BaseMetric):
     """Reports `coco/bbox_mAP` and its kin, and `coco/bbox_AP/<class>`; likewise for `segm`.
+
+    `coco/bbox_threshold` is the least score that gives the best F1 at an IoU of 0.5, `bbox_F1`.
 
     mmdet's own metric counts recall at 100, 300 and 1000 detections, lets mask AP per class
     overwrite box AP, and returns nothing where there are no detections.
@@ -44,6 +58,7 @@ class CocoMetric(BaseMetric):
     """
 
     default_prefix = "coco"
+    findings: dict[str, Findings] | None = None  # by kind; kept only once this is set to a dict
 
     def __init__(
         self,
@@ -76,7 +91,8 @@ class CocoMetric(BaseMetric):
                 masks = found["masks"]
                 is_encoded = not isinstance(masks, Tensor)
                 result["masks"] = masks if is_encoded else encode_mask_results(masks.cpu().numpy())
-            self.results.append({"image_id": sample["img_id"], **result})
+            result.update(image_id=sample["img_id"], file=sample.get("img_path"))
+            self.results.append(result)
 
     def compute_metrics(self, results: list[Record]) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -87,7 +103,7 @@ class CocoMetric(BaseMetric):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(json.dumps(detections))
             if not self.format_only:
-                metrics |= self._score(detections, kind)
+                metrics |= self._score(detections, kind, results)
         return metrics
 
     def _rows(self, result: Record, kind: str) -> list[Record]:
@@ -113,7 +129,9 @@ class CocoMetric(BaseMetric):
             rows.append(row)
         return rows
 
-    def _score(self, detections: list[Record], kind: str) -> dict[str, float]:
+    def _score(
+        self, detections: list[Record], kind: str, results: list[Record]
+    ) -> dict[str, float]:
         names = {self.truth.id_of(name): name for name in self.dataset_meta["classes"]}
         names.pop(None, None)
         with redirect_stdout(io.StringIO()):
@@ -143,6 +161,12 @@ class CocoMetric(BaseMetric):
             )
             if row[0] >= 0:
                 figures[f"AP/{names[number]}"] = float(row[0])
+        matches = Matches.of(evaluation)
+        figures["threshold"], figures["F1"] = matches.best_threshold()
+        if self.findings is not None:
+            curves = dict(zip(evaluation.params.catIds, precision.transpose(2, 0, 1), strict=True))
+            files = {result["image_id"]: result["file"] for result in results}
+            self.findings[kind] = Findings(names, curves, matches, detections, files)
         MMLogger.get_current_instance().info(
             f"COCO {kind} figures:\n{summary}{AsciiTable(table).table}"
         )

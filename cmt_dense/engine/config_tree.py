@@ -7,6 +7,7 @@ from typing import Any
 from mmengine.config import Config
 
 from cmt_dense import shipped
+from cmt_dense.compat.environment import require_mmpretrain
 from cmt_dense.engine.work_dir import RUN_FILE, read_run_config
 from cmt_dense.errors import UserError
 
@@ -24,6 +25,8 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) 
         cfg = _read_file(path if path.is_file() else _shipped(path))
     if "model" not in cfg:
         raise UserError(f"{source}: not a complete config; it has no `model`")
+    if is_classifier(cfg):
+        require_mmpretrain(source)
     try:
         cfg.merge_from_dict(dict(overrides or {}))
     except (KeyError, TypeError, AttributeError) as error:
@@ -48,13 +51,21 @@ def datasets_in(node: Any) -> list[Any]:
 
 def is_semantic(cfg: Config) -> bool:
     """Whether the model labels pixels, as opposed to finding objects."""
-    return "decode_head" in cfg.model
+    return "decode_head" in _unwrapped(cfg)
+
+
+def is_classifier(cfg: Config) -> bool:
+    return type_name(_unwrapped(cfg)) == "ImageClassifier"
 
 
 def type_name(node: Mapping[str, Any]) -> str:
     """A dict's `type` without its scope: "Resize" for "mmdet.Resize"."""
     kind = node.get("type", "")
     return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
+
+
+def _unwrapped(cfg: Config) -> Any:
+    return cfg.model.get("module", cfg.model)  # as --tta wraps it
 
 
 def _shipped(path: Path) -> Path:
@@ -68,4 +79,6 @@ def _read_file(path: Path) -> Config:
     try:
         return Config.fromfile(str(path))
     except Exception as error:  # A config is the user's own code, and can raise anything.
+        if isinstance(error, ImportError) and "mmpretrain" in str(error):
+            require_mmpretrain(path)
         raise UserError(f"{path}: {type(error).__name__}: {error}") from error

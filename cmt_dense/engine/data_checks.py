@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from mmengine.config import Config
 
-from cmt_dense.data.checks import check_masks, check_objects
+from cmt_dense.data.checks import check_classes, check_masks, check_objects
 from cmt_dense.data.choice import image_files
+from cmt_dense.data.class_folder import ClassSplit
 from cmt_dense.data.mask_folder import MaskSplit
 from cmt_dense.data.mask_labels import Labels
 from cmt_dense.data.problems import require_none_fatal, summarise
@@ -39,6 +40,8 @@ def check_config_data(cfg: Config, phases: Sequence[str], images: bool = True) -
         metainfo = _only_dataset(cfg, next(iter(masks))).get("metainfo") or {}
         labels = Labels.from_metainfo(metainfo) if "classes" in metainfo else None
         problems += check_masks(masks, labels, images)
+    if classes := {phase: s for phase, s in splits.items() if isinstance(s, ClassSplit)}:
+        problems += check_classes(classes, images)
     require_none_fatal(problems)
 
     notes = [Note(f"The data needs a look.\n{summarise(problems)}")] if problems else []
@@ -60,11 +63,13 @@ def check_config_data(cfg: Config, phases: Sequence[str], images: bool = True) -
     return notes
 
 
-def split_of(cfg: Config, phase: str) -> Split | MaskSplit | None:
+def split_of(cfg: Config, phase: str) -> Split | MaskSplit | ClassSplit | None:
     dataset = _only_dataset(cfg, phase)
     root = str(dataset.get("data_root") or "")
     if dataset.get("type") == "cmt_dense.MaskFolderDataset":
         return MaskSplit.from_config(root, dataset["split"], dataset.get("subset"))
+    if dataset.get("type") == "cmt_dense.ClassFolderDataset":
+        return ClassSplit.from_config(root, dataset["split"], dataset.get("subset"))
     if dataset.get("type") == "cmt_dense.CocoDataset" and not dataset.get("backend_args"):
         paths = (dataset["ann_file"], dataset.get("data_prefix", {}).get("img", ""))
         annotations, images = (str(Path(root, path)) for path in paths)

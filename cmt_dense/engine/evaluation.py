@@ -8,6 +8,7 @@ from typing import Any
 
 from mmdet.evaluation import DumpDetResults
 from mmengine.config import Config
+from mmengine.evaluator import DumpResults
 from mmengine.hooks import Hook
 from mmengine.model import BaseTTAModel, is_model_wrapper
 
@@ -16,18 +17,21 @@ from cmt_dense.data.holdout import Holdout
 from cmt_dense.data.once import reading_once
 from cmt_dense.engine import ranks, work_dir
 from cmt_dense.engine.anchors import use_anchors
-from cmt_dense.engine.config_tree import dicts_in, is_semantic, load_config
+from cmt_dense.engine.config_tree import dicts_in, is_classifier, is_semantic
 from cmt_dense.engine.data_checks import Note, check_config_data, split_of
 from cmt_dense.engine.data_options import require_data, set_data, stored_folder
 from cmt_dense.engine.hooks import MetricsFileHook
-from cmt_dense.engine.image_size import resize_step, set_image_size
+from cmt_dense.engine.image_size import image_size_of, set_image_size
+from cmt_dense.engine.matches import USUAL_THRESHOLD, validated_threshold
 from cmt_dense.engine.max_objects import set_max_objects
 from cmt_dense.engine.pictures import PicturesHook
 from cmt_dense.engine.record import Record
+from cmt_dense.engine.report import ReportHook
 from cmt_dense.engine.runner import build_runner
+from cmt_dense.engine.trained_run import config_and_checkpoint
 from cmt_dense.engine.tta import enable_tta
 from cmt_dense.errors import UserError
-from cmt_dense.models.weights import describe_mismatch, has_published_names, weights_in
+from cmt_dense.models.weights import fitting_weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,47 +62,38 @@ def evaluate(
 
     Either argument may be a work directory. A checkpoint that lies in one may stand for both.
     """
-    if checkpoint in (None, config) and Path(config).suffix == ".pth":
-        config, checkpoint = Path(config).parent, config
-        if not (config / work_dir.RUN_FILE).is_file():
-            raise UserError(
-                f"{checkpoint}: lies in no work directory, so name its config before it"
-            )
-    cfg = load_config(config, options.cfg_options)
-    if not cfg.get("test_dataloader"):
-        raise UserError(f"{config}: has no test_dataloader")
-    if checkpoint is None and not Path(config).is_dir():
-        raise UserError(f"{config}: not a work directory, so a checkpoint must follow it")
+    cfg, weights = config_and_checkpoint(config, checkpoint, options.cfg_options)
     pickles = None if is_semantic(cfg) else options.out
     if pickles is not None and not pickles.endswith((".pkl", ".pickle")):
         raise UserError(f"--out {options.out}: must end in .pkl or .pickle")
 
     ranks.join(options.launcher, cfg.get("env_cfg"))
     with reading_once():
-        cfg, notes = ranks.from_first(lambda: _plan(cfg, checkpoint or config, options))
+        cfg, notes, threshold = ranks.from_first(lambda: _plan(cfg, weights, options))
         runner = build_runner(cfg)
         runner.test_loop  # noqa: B018 (built now, while the annotations are still parsed)
     for note in notes:
         runner.logger.log(note.level, note.text)
     runner.register_hook(_StrictLoadHook(cfg.load_from), priority="LOWEST")
     runner.register_hook(MetricsFileHook(), priority="LOWEST")
+    runner.register_hook(ReportHook(notes, threshold), priority="LOWEST")
     if options.show_dir and _draws_pictures_itself(cfg, options):
         # Where the stock scripts put them.
         folder = Path(runner.log_dir, options.show_dir)
         folder = Path(options.show_dir, "vis_data", "vis_image") if is_semantic(cfg) else folder
         stock = cfg.get("default_hooks", {}).get("visualization") or {}
-        runner.register_hook(PicturesHook(folder, stock.get("score_thr", 0.3)))
+        least = stock.get("score_thr", threshold or USUAL_THRESHOLD)
+        runner.register_hook(PicturesHook(folder, least))
     if pickles is not None:
-        runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=pickles))
+        dump = DumpResults if is_classifier(cfg) else DumpDetResults
+        runner.test_evaluator.metrics.append(dump(out_file_path=pickles))
     with closing(runner.visualizer):
         return Path(cfg.work_dir), runner.test()
 
 
 def _plan(
     cfg: Config, checkpoint: str | Path, options: EvaluateOptions
-) -> tuple[Config, list[Note]]:
-    if Path(checkpoint).is_dir():
-        checkpoint = work_dir.last_checkpoint(Path(checkpoint))
+) -> tuple[Config, list[Note], float | None]:
     folder = _output_folder(cfg, Path(checkpoint), options.work_dir)
     cfg.update(work_dir=str(folder), launcher=options.launcher)
     cfg.update(load_from=str(checkpoint), resume=False)
@@ -122,15 +117,15 @@ def _plan(
     if options.image_size is not None:
         set_image_size(cfg, options.image_size)
     elif record.config is not None:
-        trained, tested = (resize_step(each) for each in (record.config, cfg))
-        if trained and tested and list(trained["scale"]) != list(tested["scale"]):
+        trained, tested = (image_size_of(each) for each in (record.config, cfg))
+        if trained and tested and trained != tested:
             text = "The model was trained at --image-size {} {}, and is tested at {} {}"
-            notes.append(Note(text.format(*trained["scale"], *tested["scale"])))
+            notes.append(Note(text.format(*trained, *tested)))
     if (options.show or options.show_dir) and not _draws_pictures_itself(cfg, options):
         _enable_pictures(cfg, options)
     if options.tta:
         enable_tta(cfg)
-    return cfg, notes
+    return cfg, notes, validated_threshold(checkpoint, record)
 
 
 def _draws_pictures_itself(cfg: Config, options: EvaluateOptions) -> bool:
@@ -147,15 +142,7 @@ class _StrictLoadHook(Hook):
         model = runner.model
         while is_model_wrapper(model) or isinstance(model, BaseTTAModel):
             model = model.module
-        found = weights_in(checkpoint, self.source)
-        if has_published_names(found):
-            raise UserError(
-                f"{self.source}: holds an ImageNet classifier, not a whole trained model. "
-                "Give it to train as --pretrained"
-            )
-        if mismatch := describe_mismatch(model.state_dict(), found):
-            raise UserError(f"{self.source}: does not fit the config's model: {mismatch}")
-        checkpoint.setdefault("state_dict", found)
+        checkpoint["state_dict"] = fitting_weights(model, checkpoint, self.source)
 
 
 def _output_folder(cfg: Config, checkpoint: Path, chosen: Path | None) -> Path:
@@ -170,6 +157,10 @@ def _enable_pictures(cfg: Config, options: EvaluateOptions) -> None:
     hook = cfg.get("default_hooks", {}).get("visualization")
     if hook is None:
         raise UserError("--show and --show-dir need default_hooks.visualization in the config")
+    if is_classifier(cfg):
+        hook.update(enable=True, interval=1, out_dir=options.show_dir)
+        hook.update(show=options.show, wait_time=options.wait_time)
+        return
     hook.update(draw=True, show=options.show, wait_time=options.wait_time)
     if not is_semantic(cfg):
         hook.update(test_out_dir=options.show_dir)

@@ -15,7 +15,7 @@ from cmt_dense.engine import work_dir
 from cmt_dense.engine.config_tree import dicts_in
 from cmt_dense.engine.head_size import size_heads
 from cmt_dense.errors import UserError
-from cmt_dense.models.weights import describe_mismatch, has_published_names, weights_in
+from cmt_dense.models.weights import describe_mismatch, whole_model_weights
 
 
 def set_finetune(cfg: Config, source: str) -> None:
@@ -37,12 +37,7 @@ class FineTuneHook(Hook):
 
     def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
         model = runner.model.module if is_model_wrapper(runner.model) else runner.model
-        wanted, found = model.state_dict(), weights_in(checkpoint, self.source)
-        if has_published_names(found):
-            raise UserError(
-                f"{self.source}: holds an ImageNet classifier, not a whole trained model. "
-                "Give it to train as --pretrained"
-            )
+        wanted, found = model.state_dict(), whole_model_weights(model, checkpoint, self.source)
         if mismatch := describe_mismatch(_backbone(wanted), _backbone(found)):
             raise UserError(f"{self.source}: does not fit the config's backbone: {mismatch}")
 

@@ -6,7 +6,7 @@ from cmt_dense.engine.config_tree import dicts_in
 
 
 def size_heads(cfg: Config, count: int) -> None:
-    for part in dicts_in(cfg.model):
+    for part in dicts_in([cfg.model, cfg.get("data_preprocessor")]):
         if "num_things_classes" in part:  # mmdet's Mask2Former; COCO files hold things alone
             old = part["num_things_classes"] + part.get("num_stuff_classes", 0)
             part.update(num_things_classes=count, num_stuff_classes=0)

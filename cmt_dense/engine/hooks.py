@@ -20,7 +20,7 @@ METRICS_FILE = "metrics.json"
 PLOT_FILE = "training.png"
 EVALUATIONS = "evaluations"  # in the message hub: {schedule's step: (steps taken, scores)}
 
-_PLOTTED = re.compile(r"coco/(bbox|segm)_mAP(_50)?|mIoU|aAcc")
+_PLOTTED = re.compile(r"coco/(bbox|segm)_mAP(_50)?|mIoU|aAcc|accuracy/(top\d+|mean_per_class)")
 _PLOT_EVERY_SECONDS = 120
 
 

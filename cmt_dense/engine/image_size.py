@@ -5,7 +5,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from cmt_dense.engine.config_tree import LOADERS, dicts_in, is_semantic, type_name
+from cmt_dense.engine.config_tree import LOADERS, dicts_in, is_classifier, is_semantic, type_name
 from cmt_dense.errors import UserError
 
 # The (width, height) fields of mmcv's, mmdet's and mmseg's transforms.
@@ -20,8 +20,18 @@ def resize_step(cfg: Config) -> Any:
     return step if step and isinstance(step["scale"], list | tuple) else None
 
 
+def image_size_of(cfg: Config) -> tuple[int, ...] | None:
+    """What --image-size would have to be to leave the config as it is."""
+    if is_classifier(cfg) and (crop := _centre_crop(cfg)) is not None:
+        return (crop["crop_size"],) * 2
+    return tuple(resize["scale"]) if (resize := resize_step(cfg)) else None
+
+
 def set_image_size(cfg: Config, size: Sequence[int]) -> None:
     """Makes `size` the test size, and changes every other size of the pipelines in proportion."""
+    if is_classifier(cfg) and (crop := _centre_crop(cfg)) is not None:
+        _set_crop_size(cfg, crop["crop_size"], size)
+        return
     if (resize := resize_step(cfg)) is None:
         raise UserError("--image-size needs a test pipeline with Resize(scale=(width, height))")
 
@@ -42,6 +52,22 @@ def set_image_size(cfg: Config, size: Sequence[int]) -> None:
     for step in {id(step): step for step in dicts_in(roots)}.values():
         for field in ratios.keys() & step.keys():
             step[field] = _scaled(step[field], ratios[field])
+
+
+def _centre_crop(cfg: Config) -> Any:
+    steps = dicts_in(cfg.get("test_dataloader") or cfg.get("val_dataloader"))
+    crops = (step for step in steps if type_name(step) == "CenterCrop")
+    return next((step for step in crops if isinstance(step["crop_size"], int)), None)
+
+
+def _set_crop_size(cfg: Config, old: int, size: Sequence[int]) -> None:
+    if size[0] != size[1]:
+        raise UserError(f"--image-size {size[0]} {size[1]}: this classifier takes a square crop")
+    steps = dicts_in([cfg.get(name) for name in (*LOADERS, "tta_pipeline")])
+    for step in {id(step): step for step in steps}.values():
+        for field in step.keys() & {"scale", "crop_size"}:
+            if isinstance(step[field], int):
+                step[field] = max(1, step[field] * size[0] // old)
 
 
 def _scaled(value: Any, ratios: Sequence[float]) -> Any:

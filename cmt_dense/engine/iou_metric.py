@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from mmseg import evaluation
-from PIL import Image
 
-from cmt_dense.data.mask_file import unpacked
+from cmt_dense.data.mask_file import write_mask
 
 
 class IoUMetric(evaluation.IoUMetric):
@@ -27,17 +25,10 @@ class IoUMetric(evaluation.IoUMetric):
         if self.png_dir is None:
             return
         Path(self.png_dir).mkdir(parents=True, exist_ok=True)
-        meta = self.dataset_meta
-        plain = np.arange(len(meta["classes"])) + bool(meta.get("reduce_zero_label"))
-        values = np.asarray(meta.get("mask_values", plain))
-        if meta.get("mask_colours"):
-            values = unpacked(values)
-        else:
-            values = values.astype(np.uint8 if values.max() < 256 else np.uint16)
         for sample in data_samples:
             numbers = sample["pred_sem_seg"]["data"].long().cpu().numpy()
-            mask = values[numbers.reshape(numbers.shape[-2:])]
-            Image.fromarray(mask).save(Path(self.png_dir, f"{Path(sample['img_path']).stem}.png"))
+            path = Path(self.png_dir, f"{Path(sample['img_path']).stem}.png")
+            write_mask(path, numbers.reshape(numbers.shape[-2:]), self.dataset_meta)
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
         metrics = super().compute_metrics(results)

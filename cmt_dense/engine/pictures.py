@@ -1,10 +1,11 @@
-"""`test --show-dir`: each image's labels beside its predictions.
+"""Each image's labels beside its predictions, for `test --show-dir` and the report.
 
 The stock hooks read the image by themselves, wrongly for 16 bits and some EXIF rotations, and
 their font lacks most scripts.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,26 @@ from mmengine.hooks import Hook
 from PIL import Image
 
 from cmt_dense.data.images import read_image
-from cmt_dense.data.mask_labels import IGNORED
-from cmt_dense.viz.boxes import Box, contact_sheet, draw_boxes, fitted, titled
-from cmt_dense.viz.masks import draw_labels, draw_masks, with_legend
+from cmt_dense.data.predictions import Classification, Detections, Segmentation
+from cmt_dense.viz.boxes import contact_sheet, titled
+from cmt_dense.viz.masks import with_legend
 
 _SIDES = (400, 1600)  # the least and most of an image's longer side
+
+
+def compare_objects(
+    image: np.ndarray, truth: Detections, found: Detections, side: int
+) -> Image.Image:
+    sides = {"labels": truth, "predictions": found}
+    return contact_sheet([titled(sides[title].draw(image, side), title) for title in sides], 2)
+
+
+def compare_labels(
+    image: np.ndarray, truth: Segmentation | None, found: Segmentation, side: int
+) -> Image.Image:
+    sides = {"labels": truth, "predictions": found} if truth else {"predictions": found}
+    pictures = [titled(sides[title].paint(image, side), title) for title in sides]
+    return with_legend(contact_sheet(pictures, len(pictures)), found.legend(*sides.values()))
 
 
 class PicturesHook(Hook):
@@ -32,48 +48,29 @@ class PicturesHook(Hook):
     ) -> None:
         classes = runner.test_dataloader.dataset.metainfo["classes"]
         self.folder.mkdir(parents=True, exist_ok=True)
-        for sample in outputs:
-            path, size = Path(sample.img_path), tuple(sample.ori_shape[::-1])
-            image = Image.fromarray(read_image(path, size))
-            image = fitted(image, int(np.clip(max(size), *_SIDES)))
-            draw = self._labels if "pred_sem_seg" in sample else self._objects
+        for row, sample in enumerate(outputs):
+            path = Path(sample.img_path)
             name = path.name
             if name in self._names:  # of an image in another folder
-                name = f"{path.stem}_{batch_idx * get_world_size() + get_rank()}{path.suffix}"
+                number = (
+                    batch_idx * get_world_size() + get_rank()
+                ) * runner.test_dataloader.batch_size
+                name = f"{path.stem}_{number + row}{path.suffix}"
             self._names.add(name)
-            draw(image, sample, classes).save(self.folder / name)
+            self._draw(path, sample, classes).save(self.folder / name)
 
-    def _objects(self, image: Image.Image, sample: Any, classes: Sequence[str]) -> Image.Image:
-        found = sample.pred_instances.cpu()
-        found = found[found.scores >= self.score_threshold]
-        sides = {"labels": sample.get("gt_instances"), "predictions": found[found.scores.argsort()]}
-        scale = np.tile(np.divide(image.size, sample.ori_shape[::-1]), 2)
-        pictures = []
-        for title, objects in sides.items():
-            labels = objects.labels.tolist() if objects is not None and "labels" in objects else []
-            boxes, masks = [], []
-            for row, label in enumerate(labels):
-                corners = getattr(objects.bboxes, "tensor", objects.bboxes)[row].cpu().numpy()
-                left, top, right, bottom = corners * scale
-                score = f" {objects.scores[row]:.2f}" if "scores" in objects else ""
-                boxes.append(
-                    Box((left, top, right - left, bottom - top), label, classes[label] + score)
-                )
-            if labels and "masks" in objects:
-                bitmaps = objects.masks
-                bitmaps = (
-                    bitmaps.to_ndarray() if hasattr(bitmaps, "to_ndarray") else bitmaps.numpy()
-                )
-                masks = list(zip(bitmaps, labels, strict=True))
-            pictures.append(titled(draw_boxes(draw_masks(image, masks, 0.4), boxes), title))
-        return contact_sheet(pictures, columns=2)
-
-    def _labels(self, image: Image.Image, sample: Any, classes: Sequence[str]) -> Image.Image:
-        sides = {"labels": sample.get("gt_sem_seg"), "predictions": sample.pred_sem_seg}
-        maps = {
-            title: side.data[0].cpu().numpy() for title, side in sides.items() if side is not None
-        }
-        pictures = [titled(draw_labels(image, labels), title) for title, labels in maps.items()]
-        shown = {int(label) for labels in maps.values() for label in np.unique(labels)} - {IGNORED}
-        names = {label: classes[label] for label in sorted(shown)}
-        return with_legend(contact_sheet(pictures, len(pictures)), names)
+    def _draw(self, path: Path, sample: Any, classes: Sequence[str]) -> Image.Image:
+        size = (sample.ori_shape[1], sample.ori_shape[0])
+        image, side = read_image(path, size), int(np.clip(max(size), *_SIDES))
+        if "pred_score" in sample:
+            picture = Classification(classes, sample.pred_score.cpu().numpy()).draw(image, side)
+            return titled(picture, f"label: {classes[int(sample.gt_label)]}")
+        if "pred_sem_seg" in sample:
+            labelled = sample.get("gt_sem_seg")
+            truth = labelled and Segmentation(classes, labelled.data[0].cpu().numpy())
+            found = Segmentation(classes, sample.pred_sem_seg.data[0].cpu().numpy())
+            return compare_labels(image, truth, found, side)
+        objects = Detections.of(sample.pred_instances, size, classes)
+        objects = replace(objects, threshold=self.score_threshold)
+        labels = Detections.of(sample.get("gt_instances"), size, classes)
+        return compare_objects(image, labels, objects, side)

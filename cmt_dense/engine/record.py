@@ -26,7 +26,10 @@ class Record:
 
     @classmethod
     def of(cls, source: str | Path) -> Self:
-        contents = read_checkpoint(source)
+        return cls.within(read_checkpoint(source), source)
+
+    @classmethod
+    def within(cls, contents: Any, source: str | Path) -> Self:
         meta = contents.get("meta") if isinstance(contents, Mapping) else None
         meta = meta if isinstance(meta, Mapping) else {}
         if KEY not in meta:

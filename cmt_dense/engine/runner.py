@@ -32,7 +32,7 @@ _FILE_ONLY = re.compile(
     r'|Distributed training is not used|"FileClient" will|"HardDiskBackend" is'
     r"|The prefix is not set in metric"
     # The metric has just printed these as tables.
-    r"|(Epoch|Iter)\((val|test)\).* (coco/bbox_AR@1:|IoU/)"
+    r"|(Epoch|Iter)\((val|test)\).* (coco/bbox_AR@1:|IoU/|accuracy/class/)"
 )
 _LOOPS = {"EpochBasedTrainLoop": EpochLoop, "IterBasedTrainLoop": StepLoop}
 

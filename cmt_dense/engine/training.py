@@ -20,6 +20,7 @@ from cmt_dense.data.split import Split
 from cmt_dense.engine import anchors, ranks, work_dir
 from cmt_dense.engine.checkpoints import take_over_checkpoints
 from cmt_dense.engine.data_checks import Note, check_config_data, split_of, write_split
+from cmt_dense.engine.data_facts import record_facts
 from cmt_dense.engine.data_options import require_data
 from cmt_dense.engine.epochs import set_epochs
 from cmt_dense.engine.finetuning import FineTuneHook
@@ -37,9 +38,7 @@ from cmt_dense.engine.training_config import (
     configure,
     load_for_training,
 )
-from cmt_dense.engine.training_options import (
-    forget_pretrained,
-)
+from cmt_dense.engine.training_options import forget_pretrained
 from cmt_dense.errors import UserError
 
 __all__ = ["TrainOptions", "configure", "train"]
@@ -127,6 +126,7 @@ def _build(plan: _Plan, options: TrainOptions, started: float) -> Runner:
     if "max_epochs" in cfg.train_cfg and (options.epochs is not None or options.data is not None):
         cfg.param_scheduler = fit_runner_schedule(runner, plan.stock_length)
     cfg.run_size = {"images": len(loop.dataloader.dataset), "processes": runner.world_size}
+    record_facts(cfg, loop.dataloader.dataset)
     if checkpoint is not None:
         require_same_run(cfg, checkpoint, plan.record)
     elif start.load_from:

@@ -18,11 +18,7 @@ from cmt_dense.engine.image_size import set_image_size
 from cmt_dense.engine.max_objects import set_max_objects
 from cmt_dense.engine.record import Record
 from cmt_dense.engine.runner import has_stock_loop
-from cmt_dense.engine.training_options import (
-    enable_lr_scaling,
-    set_amp,
-    set_pretrained,
-)
+from cmt_dense.engine.training_options import enable_lr_scaling, set_amp, set_pretrained
 from cmt_dense.errors import UserError
 
 

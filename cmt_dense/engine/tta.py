@@ -2,7 +2,7 @@
 
 from mmengine.config import Config
 
-from cmt_dense.engine.config_tree import dicts_in, is_semantic, type_name
+from cmt_dense.engine.config_tree import dicts_in, is_classifier, is_semantic, type_name
 from cmt_dense.engine.max_objects import most_kept
 from cmt_dense.errors import UserError
 
@@ -13,8 +13,11 @@ def enable_tta(cfg: Config) -> None:
         raise UserError("--tta: mmdet cannot merge masks across augmentations")
     dataset = next(node for node in dicts_in(cfg.test_dataloader) if "pipeline" in node)
     *steps, pack = dataset["pipeline"]
-    if is_semantic(cfg):
-        tta_model: dict[str, object] = {"type": "SegTTAModel"}
+    if is_classifier(cfg):
+        tta_model: dict[str, object] = {"type": "AverageClsScoreTTA"}
+        last = [pack]
+    elif is_semantic(cfg):
+        tta_model = {"type": "SegTTAModel"}
         # Predictions are mirrored back, so the labels must be read after the mirroring.
         last = [step for step in steps if type_name(step) in ("LoadAnnotations", "LoadMask")]
         steps = [step for step in steps if step not in last]

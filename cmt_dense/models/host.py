@@ -13,7 +13,8 @@ from cmt_dense.models.backbone import CMT
 from cmt_dense.models.normalization import Normalization
 from cmt_dense.models.widths import check_widths
 
-_HEADS = ("decode_head", "auxiliary_head", "panoptic_head")
+_LIBRARIES = ("mmdet.", "mmseg.", "mmpretrain.")
+_HEADS = ("decode_head", "auxiliary_head", "panoptic_head", "head")
 # mmseg attaches a list of heads empty, and then fills it.
 _head_lists: WeakKeyDictionary[nn.Module, tuple[str, CMT]] = WeakKeyDictionary()
 
@@ -33,7 +34,7 @@ def _on_attach(host: nn.Module, name: str, part: nn.Module | None) -> None:
     elif name == "neck" or (name in _HEADS and getattr(host, "neck", None) is None):
         backbone = getattr(host, "backbone", None)
         # A model of the user's own may do anything between its backbone and the next part.
-        if isinstance(backbone, CMT) and type(host).__module__.startswith(("mmdet.", "mmseg.")):
+        if isinstance(backbone, CMT) and type(host).__module__.startswith(_LIBRARIES):
             if isinstance(part, nn.ModuleList):
                 _head_lists[part] = name, backbone
             else:

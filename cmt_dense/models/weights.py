@@ -16,7 +16,7 @@ from cmt_dense.models.variants import VARIANTS, Arch
 State = dict[str, Tensor]
 
 _PUBLISHED_URL = "https://github.com/ggjy/CMT.pytorch/releases/"
-_PUBLISHED_CLASSIFIER = ("_fc.", "_bn.", "head.")
+_PUBLISHED_HEAD = {"_fc": "head.expand", "_bn": "head.norm", "head": "head.fc"}
 # Applied in order; each rewrites one part of a name.
 _PUBLISHED_TO_OURS = [
     (r"^stem_", "stem."),
@@ -46,7 +46,7 @@ def convert_published(state: Mapping[str, Tensor]) -> State:
     """The authors' parameter names to ours, without the classifier. Our own names pass through."""
     converted = {}
     for name, tensor in state.items():
-        if not name.startswith(_PUBLISHED_CLASSIFIER):
+        if name.partition(".")[0] not in _PUBLISHED_HEAD:
             for pattern, replacement in _PUBLISHED_TO_OURS:
                 name = re.sub(pattern, replacement, name)
             converted[name] = tensor
@@ -55,6 +55,34 @@ def convert_published(state: Mapping[str, Tensor]) -> State:
 
 def has_published_names(state: Mapping[str, Tensor]) -> bool:
     return any(name.startswith("relative_pos") for name in state)
+
+
+def whole_model_weights(model: nn.Module, checkpoint: Any, source: str | Path) -> State:
+    """The tensors of `checkpoint` under the names of `model`, which holds a backbone and more."""
+    found = weights_in(checkpoint, source)
+    if not has_published_names(found):
+        return found
+    if "head.expand.weight" not in model.state_dict():
+        raise UserError(
+            f"{source}: holds an ImageNet classifier, not a whole trained model. "
+            "Give it to train as --pretrained"
+        )
+    if getattr(model.backbone, "check_normalization", False):
+        require_published(getattr(model.backbone, "host_normalization", None), source)
+    state = {f"backbone.{name}": tensor for name, tensor in convert_published(found).items()}
+    for name, tensor in found.items():
+        layer, _, rest = name.partition(".")
+        if layer in _PUBLISHED_HEAD:
+            state[f"{_PUBLISHED_HEAD[layer]}.{rest}"] = tensor
+    return state
+
+
+def fitting_weights(model: nn.Module, checkpoint: Any, source: str | Path) -> State:
+    """As `whole_model_weights`, but an error unless they fill `model` exactly."""
+    found = whole_model_weights(model, checkpoint, source)
+    if mismatch := describe_mismatch(model.state_dict(), found):
+        raise UserError(f"{source}: does not fit the config's model: {mismatch}")
+    return found
 
 
 def load_backbone_weights(

@@ -19,6 +19,7 @@ def check_widths(name: str, part: nn.Module, backbone: CMT) -> None:
     if not type(part).__module__.startswith(_KNOWN_PACKAGES):
         return
     find = _head_problems if hasattr(part, "in_index") else _pyramid_problems
+    find = _classifier_problems if name == "head" else find
     if problems := list(find(f"model.{name}", part, backbone)):
         raise UserError(f"CMT gives widths {list(backbone.out_channels)}. {'. '.join(problems)}")
 
@@ -42,6 +43,12 @@ def _head_problems(name: str, head: Any, backbone: CMT) -> Iterator[str]:
     shortcut = getattr(head, "c1_bottleneck", None)  # DeepLabV3+
     if shortcut is not None and shortcut.in_channels != given[0]:
         yield f"Set {name}.c1_in_channels={given[0]}, not {shortcut.in_channels}"
+
+
+def _classifier_problems(name: str, head: Any, backbone: CMT) -> Iterator[str]:
+    last = backbone.out_channels[-1]
+    if getattr(head, "in_channels", last) != last:
+        yield f"Set {name}.in_channels={last}, not {head.in_channels}"
 
 
 def _pyramid_problems(name: str, part: nn.Module, backbone: CMT) -> Iterator[str]:

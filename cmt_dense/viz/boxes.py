@@ -9,6 +9,7 @@ from cmt_dense.viz.colours import colour_of
 from cmt_dense.viz.text import lettering
 
 _GAP = 4
+_LARGEST_FONT = 36
 _TITLE_HEIGHT = 18
 
 
@@ -22,13 +23,16 @@ def draw_boxes(image: Image.Image, boxes: Iterable[Box], zoom: int = 1) -> Image
     """A copy of `image`, enlarged by `zoom` before drawing so that small images stay legible."""
     picture = image.convert("RGB").resize((image.width * zoom, image.height * zoom))
     canvas = ImageDraw.Draw(picture)
-    font_size = max(11, min(picture.size) // 28)
+    font_size = min(max(11, min(picture.size) // 32), _LARGEST_FONT)
     captions = []
     for box in boxes:
         x, y, width, height = (zoom * value for value in box.xywh)
+        # Thick enough for a large picture, without filling a small box.
+        line_width = round(max(2, min(font_size / 8, width / 30, height / 30)))
         colour = colour_of(box.label)
-        canvas.rectangle((x, y, x + width, y + height), outline=colour, width=2)
-        captions.append((x, y, y + height, colour, box.caption))
+        canvas.rectangle((x, y, x + width, y + height), outline=colour, width=line_width)
+        if box.caption:
+            captions.append((x, y, y + height, colour, box.caption))
     # After all the outlines, so that none strikes through a caption. Later boxes choose first.
     taken: list[tuple[float, float, float, float]] = []
     for x, y, bottom, colour, caption in reversed(captions):

@@ -1,0 +1,153 @@
+"""New variants from the paper's compound scaling rule."""
+
+import math
+import os
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config
+
+from cmt_dense import shipped
+from cmt_dense.analysis.building import set_backbone_widths
+from cmt_dense.analysis.config_text import assignments, differences, literal
+from cmt_dense.analysis.cost import backbone_cost
+from cmt_dense.analysis.sizes import usual_size
+from cmt_dense.data.tables import table
+from cmt_dense.engine.atomic import write_atomically
+from cmt_dense.engine.config_tree import load_config, type_name
+from cmt_dense.engine.image_size import set_image_size
+from cmt_dense.engine.tasks import is_classifier
+from cmt_dense.engine.training_options import set_pretrained
+from cmt_dense.engine.work_dir import RUN_FILE
+from cmt_dense.errors import UserError
+from cmt_dense.models import CMT, VARIANTS, Arch
+from cmt_dense.models.variants import STRIDES, resolve_arch
+
+DEFAULT_BASE = "classifier_cmt_s_imagenet"
+_DEPTH, _WIDTH, _RESOLUTION = 1.2, 1.3, 1.15
+_OF_THE_BASE_ALONE = ("load_from", "published_weights", "work_dir")
+_LARGEST_PHI = 16  # where CMT-S passes 10^12 parameters
+
+
+@dataclass(frozen=True)
+class Scaled:
+    phi: float
+    base: Arch
+    arch: Arch
+
+
+def scale_arch(base: str | Mapping[str, Any] | Arch, phi: float, groups: int = 1) -> Arch:
+    """Depth × 1.2^φ, width × 1.3^φ and resolution × 1.15^φ, each rounded to what CMT can take.
+
+    `groups` is that of a GroupNorm, which must divide every width.
+    """
+    if not abs(phi) <= _LARGEST_PHI:
+        raise UserError(f"--phi {phi:g}: must be from -{_LARGEST_PHI} to {_LARGEST_PHI}")
+    arch = resolve_arch(base)
+
+    def widened(width: int, heads: int) -> int:
+        # Rounding one head's width keeps the stages' proportions. An even one stays even.
+        head_width = width // heads
+        multiple = math.gcd(head_width, math.lcm(2, groups))
+        multiple = math.lcm(multiple, groups // math.gcd(groups, heads))
+        return heads * _rounded(head_width * _WIDTH**phi, multiple)
+
+    return replace(
+        arch,
+        stem_width=widened(arch.stem_width, 1),
+        widths=tuple(map(widened, arch.widths, arch.heads)),
+        depths=tuple(_rounded(depth * _DEPTH**phi) for depth in arch.depths),
+        native_size=_rounded(arch.native_size * _RESOLUTION**phi, STRIDES[-1]),
+    )
+
+
+def write_scaled_config(
+    out: str | Path, phi: float, base: str | Path = DEFAULT_BASE, *, overwrite: bool = False
+) -> Scaled:
+    """A config that inherits `base` and trains its scaled CMT from scratch."""
+    out = Path(out)
+    cfg = load_config(base)
+    _check_files(out, base, cfg, overwrite)
+    changed = deepcopy(cfg)
+    scaled = _scale_config(changed, phi, base)
+    text = (
+        f"# Its base's CMT, scaled by the compound rule with phi = {phi:g}. Trains from scratch.\n"
+        f"_base_ = {_reference(Path(cfg.filename), out)}\n\n"
+        f"{assignments(differences(cfg.to_dict(), changed.to_dict()))}"
+    )
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(out, text)
+    except OSError as error:
+        raise UserError(f"--out {out}: cannot write there ({error.strerror})") from error
+    try:
+        load_config(out)
+    except UserError as error:
+        out.unlink()
+        raise UserError(f"--config {base}: no config can inherit from it ({error})") from error
+    return scaled
+
+
+def scaling_table(scaled: Scaled) -> str:
+    """The new backbone beside its base and the published ones, each at its native size."""
+    names = {arch: name for name, arch in VARIANTS.items()}
+    names[scaled.base] = f"{names[scaled.base]} (base)" if scaled.base in names else "base"
+    rows: list[list] = [["backbone", "stem", "widths", "depths", "size", "parameters, M", "GMAC"]]
+    for arch, name in [(scaled.arch, f"φ = {scaled.phi:g}"), *names.items()]:
+        with torch.device("meta"):
+            backbone = CMT(arch)
+        cost = backbone_cost(backbone, [arch.native_size] * 2)
+        lists = (", ".join(map(str, values)) for values in (arch.widths, arch.depths))
+        rows.append([name, arch.stem_width, *lists, arch.native_size])
+        rows[-1] += [f"{cost.parameters / 1e6:,.2f}", f"{cost.macs / 1e9:,.2f}"]
+    return f"{table(rows)}\nEach is the backbone alone, at its native size."
+
+
+def _rounded(value: float, multiple: int = 1) -> int:
+    return multiple * max(1, math.floor(value / multiple + 0.5))
+
+
+def _check_files(out: Path, base: str | Path, cfg: Config, overwrite: bool) -> None:
+    if Path(base).name == RUN_FILE or Path(base, RUN_FILE).is_file():
+        raise UserError(
+            f"--config {base}: a config cannot inherit from a work directory. "
+            "Pass the config that it was trained from"
+        )
+    if out.suffix != ".py" or out.is_dir():
+        raise UserError(f"--out {out}: must be a file whose name ends in .py")
+    if out.resolve() == Path(cfg.filename).resolve():
+        raise UserError(f"--out {out}: is the base, which the new config inherits from")
+    if out.exists() and not overwrite:
+        raise UserError(f"--out {out}: exists. Choose another name, or pass --overwrite")
+
+
+def _scale_config(cfg: Config, phi: float, source: str | Path) -> Scaled:
+    backbone = cfg.model.get("backbone") or {}
+    if type_name(backbone) != "CMT":
+        found = type_name(backbone) or "missing"
+        raise UserError(f"--config {source}: the rule scales CMT, but its backbone is {found}")
+    base = resolve_arch(backbone.get("arch", "s"))
+    arch = scale_arch(base, phi, (backbone.get("norm_cfg") or {}).get("num_groups", 1))
+    backbone["arch"] = asdict(arch)
+    stages = backbone.get("out_indices", range(4))
+    set_backbone_widths(cfg.model, *([a.widths[i] for i in stages] for a in (base, arch)))
+    set_pretrained(cfg, "none")
+    cfg.update({name: None for name in _OF_THE_BASE_ALONE if cfg.get(name)})
+    if cfg.model.get("init_cfg") and type_name(cfg.model.init_cfg) == "Pretrained":
+        cfg.model.init_cfg = None
+    # A detector's or a segmenter's image size is set by its data, and not by its backbone.
+    if is_classifier(cfg) and (size := usual_size(cfg)):
+        ratio = arch.native_size / base.native_size
+        set_image_size(cfg, [round(side * ratio) for side in size])
+    return Scaled(phi, base, arch)
+
+
+def _reference(base: Path, out: Path) -> str:
+    """The expression by which `out` names `base`, and which survives moving the two together."""
+    if base.resolve().parent == shipped.CONFIG_DIR:
+        return f'__import__("cmt_dense").config({literal(base.stem)})'
+    return literal(os.path.relpath(base.resolve(), out.parent.resolve()))

@@ -1,0 +1,172 @@
+"""What a model makes of one image, for each task, and its picture. Labels take the same forms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from cmt_dense.data.images import Size
+from cmt_dense.data.mask_labels import IGNORED
+from cmt_dense.data.patch import Patch
+from cmt_dense.viz.boxes import Box, draw_boxes
+from cmt_dense.viz.colours import colour_of
+from cmt_dense.viz.masks import draw_labels, with_legend
+
+_SIDES = (640, 4096)  # the least and most of a picture's longer side
+_MOST_CAPTIONS = 200
+_WHOLE_LEGEND = 20  # with more classes, it names only those in the picture
+_MASK_OPACITY = 0.4
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """Every object that the model kept, however unsure. Pictures show those above `threshold`."""
+
+    size: Size
+    classes: Sequence[str]
+    boxes: np.ndarray  # [objects, (left, top, right, bottom)], in the image's pixels
+    labels: np.ndarray  # indices into `classes`
+    scores: np.ndarray | None  # None for labelled objects
+    patches: Sequence[Patch] | None = None
+    mask_scores: np.ndarray | None = None  # of the few models that score masks apart from boxes
+    threshold: float = 0
+
+    @classmethod
+    def of(cls, instances: Any, size: Size, classes: Sequence[str]) -> Self:
+        """From mmdet's `pred_instances` or `gt_instances`."""
+        if instances is None or "labels" not in instances:
+            return cls(size, classes, np.empty((0, 4)), np.empty(0, int), None)
+        found = instances.cpu()
+        boxes = getattr(found.bboxes, "tensor", found.bboxes).double().numpy()
+        scores, mask_scores = (
+            found.get(name).double().numpy() if name in found else None
+            for name in ("scores", "mask_scores")
+        )
+        patches = None
+        if "masks" in found:
+            masks = found.masks
+            masks = masks.to_ndarray() if hasattr(masks, "to_ndarray") else masks.numpy()
+            patches = [Patch.of(mask) for mask in masks]
+        return cls(size, classes, boxes, found.labels.numpy(), scores, patches, mask_scores)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def names(self) -> list[str]:
+        return [self.classes[label] for label in self.labels]
+
+    def mask(self, index: int) -> np.ndarray:
+        """One object's, as booleans over the whole image."""
+        if self.patches is None:
+            raise ValueError("this model finds boxes, and no masks")
+        return self.patches[index].within((0, 0, *self.size))
+
+    def confident(self, threshold: float | None = None) -> Self:
+        """Those that score `threshold` or more, the surest first. By default, as in pictures."""
+        if self.scores is None:
+            return self
+        order = np.argsort(-self.scores, kind="stable")
+        return self.only(
+            order[self.scores[order] >= (self.threshold if threshold is None else threshold)]
+        )
+
+    def only(self, rows: np.ndarray) -> Self:
+        fields = ("boxes", "labels", "scores", "mask_scores")
+        arrays = {f: getattr(self, f)[rows] for f in fields if getattr(self, f) is not None}
+        patches = None if self.patches is None else [self.patches[row] for row in rows]
+        return replace(self, patches=patches, **arrays)
+
+    def resized(self, size: Size) -> Self:
+        x, y = size[0] / self.size[0], size[1] / self.size[1]
+        patches = None if self.patches is None else [p.scaled(x, y) for p in self.patches]
+        return replace(self, size=size, boxes=self.boxes * [x, y, x, y], patches=patches)
+
+    def draw(self, image: np.ndarray, side: int | None = None) -> Image.Image:
+        """On the RGB `image`, scaled so that its longer side is `side`."""
+        picture = backdrop(image, side)
+        shown = self.confident().resized(picture.size)
+        for patch, label in zip(shown.patches or (), shown.labels, strict=False):
+            cover = Image.fromarray((patch.bitmap * 255 * _MASK_OPACITY).astype(np.uint8))
+            picture.paste(colour_of(label), patch.box, cover)
+        is_crowded, boxes = len(shown) > _MOST_CAPTIONS, []
+        for row in reversed(range(len(shown))):  # so that the surest is drawn on top
+            (left, top, right, bottom), label = shown.boxes[row], int(shown.labels[row])
+            score = "" if shown.scores is None else f" {shown.scores[row]:.2f}"
+            caption = "" if is_crowded else self.classes[label] + score
+            boxes.append(Box((left, top, right - left, bottom - top), label, caption))
+        picture = draw_boxes(picture, boxes)
+        if not is_crowded:
+            return picture
+        counts = enumerate(np.bincount(shown.labels))
+        return with_legend(
+            picture, {n: f"{self.classes[n]}: {count}" for n, count in counts if count}
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Segmentation:
+    classes: Sequence[str]
+    labels: np.ndarray  # [height, width], of indices into `classes`
+
+    def draw(self, image: np.ndarray, side: int | None = None) -> Image.Image:
+        picture = self.paint(image, side)
+        return with_legend(picture, self.legend())
+
+    def paint(self, image: np.ndarray, side: int | None = None) -> Image.Image:
+        """Without the legend."""
+        picture = backdrop(image, side)
+        labels = shrunk_labels(self.labels, picture.size)
+        return draw_labels(picture, labels, ignored=-1 if len(self.classes) > IGNORED else IGNORED)
+
+    def legend(self, *others: "Segmentation") -> dict[int, str]:
+        names = dict(enumerate(self.classes))
+        if len(names) <= _WHOLE_LEGEND:
+            return names
+        shown = {int(label) for each in (self, *others) for label in np.unique(each.labels)}
+        return {label: name for label, name in names.items() if label in shown}
+
+
+@dataclass(frozen=True, eq=False)
+class Classification:
+    classes: Sequence[str]
+    scores: np.ndarray  # each class's probability
+
+    @property
+    def label(self) -> int:
+        return int(self.scores.argmax())
+
+    @property
+    def name(self) -> str:
+        return self.classes[self.label]
+
+    def top(self, count: int = 5) -> list[int]:
+        """The likeliest labels, in order."""
+        return np.argsort(-self.scores, kind="stable")[:count].tolist()
+
+    def draw(self, image: np.ndarray, side: int | None = None) -> Image.Image:
+        likeliest = {n: f"{self.classes[n]} {self.scores[n]:.0%}" for n in self.top(3)}
+        return with_legend(backdrop(image, side or _SIDES[0]), likeliest)
+
+
+Prediction = Detections | Segmentation | Classification
+
+
+def backdrop(image: np.ndarray, side: int | None = None) -> Image.Image:
+    """Scaled before Pillow sees it, which would copy a huge image whole."""
+    longer = max(image.shape[:2])
+    ratio = (side or min(max(longer, _SIDES[0]), _SIDES[1])) / longer
+    size = [max(1, round(length * ratio)) for length in image.shape[1::-1]]
+    method = cv2.INTER_AREA if ratio < 1 else cv2.INTER_CUBIC
+    return Image.fromarray(cv2.resize(image, size, interpolation=method))
+
+
+def shrunk_labels(labels: np.ndarray, size: Size) -> np.ndarray:
+    rows, columns = (
+        ((np.arange(new) + 0.5) * old / new).astype(int)
+        for old, new in zip(labels.shape, size[::-1], strict=True)
+    )
+    return labels[np.ix_(rows, columns)]
