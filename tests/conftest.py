@@ -6,6 +6,7 @@ import torch
 from mmengine.logging import MMLogger
 
 from cmt_dense.data.shapes import write_shape_masks, write_shapes
+from tests.helpers import quick_train, tiny_config, write_cells
 
 
 def pytest_addoption(parser):
@@ -49,6 +50,41 @@ def masks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("masks")
     write_shape_masks(folder, train=8, val=3, side=64)
     return folder
+
+
+@pytest.fixture(scope="session")
+def cells(shapes, tmp_path_factory):
+    """The same shapes, each cropped into its class's folder."""
+    return write_cells(shapes, tmp_path_factory.mktemp("cells"))
+
+
+def _run_of(factory, base, data, extra=""):
+    folder = factory.mktemp(base)
+    assert quick_train(tiny_config(folder, base, extra), data, folder / "run") == 0
+    return folder / "run"
+
+
+# Barely trained runs, which tests share and must not change. They keep unsure detections too.
+@pytest.fixture(scope="session")
+def detector(shapes, tmp_path_factory):
+    extra = "model.update(test_cfg=dict(score_thr=0.0, max_per_img=20))"
+    return _run_of(tmp_path_factory, "retinanet_cmt_ti_small", shapes, extra)
+
+
+@pytest.fixture(scope="session")
+def instance_segmenter(shapes, tmp_path_factory):
+    extra = "model.update(test_cfg=dict(rcnn=dict(score_thr=0.0, max_per_img=10)))"
+    return _run_of(tmp_path_factory, "mask_rcnn_cmt_ti_small", shapes, extra)
+
+
+@pytest.fixture(scope="session")
+def segmenter(masks, tmp_path_factory):
+    return _run_of(tmp_path_factory, "transposed_cmt_ti_small", masks)
+
+
+@pytest.fixture(scope="session")
+def classifier(cells, tmp_path_factory):
+    return _run_of(tmp_path_factory, "classifier_cmt_ti_small", cells)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from pathlib import Path
 from threading import Thread
 
 import pytest
+from PIL import Image
 
 from cmt_dense.cli import main
 from cmt_dense.compat.checkpoint import read_checkpoint
@@ -29,9 +30,11 @@ def tiny_config(folder, base="retinanet_cmt_ti_small", extra=""):
     path = Path(folder, "tiny.py")
     arch = dict(TINY, _delete_=True)
     reader = "decode_head" if base.startswith(("transposed", "dilated")) else "neck"
+    is_classifier = base.startswith("classifier")
+    reader, widths = ("head", WIDTHS[-1]) if is_classifier else (reader, WIDTHS)
     path.write_text(
         f"_base_ = __import__('cmt_dense').config({base!r})\n"
-        f"model = dict(backbone=dict(arch={arch}), {reader}=dict(in_channels={WIDTHS}))\n"
+        f"model = dict(backbone=dict(arch={arch}), {reader}=dict(in_channels={widths}))\n"
         f"{extra}\n"
     )
     return path
@@ -39,6 +42,23 @@ def tiny_config(folder, base="retinanet_cmt_ti_small", extra=""):
 
 def cli(*arguments):
     return main([str(argument) for argument in arguments])
+
+
+def write_cells(coco_folder, target):
+    """Each labelled box of a COCO folder as an image, in <split>/<class>/."""
+    for split in ("train", "val"):
+        document = json.loads(Path(coco_folder, "annotations", f"{split}.json").read_text())
+        names = {row["id"]: row["name"] for row in document["categories"]}
+        files = {row["id"]: row["file_name"] for row in document["images"]}
+        for row in document["annotations"]:
+            left, top, width, height = row["bbox"]
+            if min(width, height) > 1:
+                folder = Path(target, split, names[row["category_id"]])
+                folder.mkdir(parents=True, exist_ok=True)
+                with Image.open(Path(coco_folder, split, files[row["image_id"]])) as image:
+                    cell = image.crop((left, top, left + width, top + height))
+                cell.save(folder / f"{row['id']}.png")
+    return Path(target)
 
 
 def quick_train(config, data, work_dir, *flags, epochs=1):

@@ -28,6 +28,7 @@ def test_the_wheel_adds_one_file_to_mmcv_and_holds_the_configs(unpacked_wheel):
     assert [path.name for path in (unpacked_wheel / "mmcv").iterdir()] == ["_ext.py"]
     shipped = sorted(path.stem for path in (unpacked_wheel / "cmt_dense/configs").glob("*.py"))
     assert shipped == config_names()
+    assert (unpacked_wheel / "cmt_dense/viz/report.html.jinja").is_file()
 
 
 def test_the_wheel_trains_outside_the_checkout(unpacked_wheel, shapes, tmp_path):

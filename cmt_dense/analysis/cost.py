@@ -26,6 +26,7 @@ from cmt_dense.models import CMT, VARIANTS
 
 BLOCK_PARTS = ("LPU", "LMHSA", "IRFFN")
 REST = "the rest"
+_FEW_PIXELS = 320**2
 
 Part = tuple[str, ...]  # such as ("backbone", "stage 3", "LMHSA") or ("neck",)
 
@@ -141,7 +142,9 @@ def detector_cost(config: str | Path, image_size: Sequence[int] = (1280, 800)) -
 
 def _count(model: nn.Module, size: Size) -> tuple[Tally, list[str]]:
     # A model that looks at its values, as DINO and Mask2Former do, needs tensors with storage.
-    for device in ("meta", "cpu"):
+    # Those are also the quicker way through a small model and image.
+    is_small = size[0] * size[1] <= _FEW_PIXELS and sum(map(torch.numel, model.parameters())) < 1e8
+    for device in ("cpu",) if is_small else ("meta", "cpu"):
         copy = _copy_to(model, device).eval()
         try:
             with quietly(), counting(copy) as tally:
@@ -157,8 +160,12 @@ def _count(model: nn.Module, size: Size) -> tuple[Tally, list[str]]:
 
 def _copy_to(model: nn.Module, device: str) -> nn.Module:
     """Leaves the caller's model as it is, and copies no values that it need not."""
-    moved: dict[int, Any] = {id(buffer): buffer.to(device) for buffer in model.buffers()}
-    moved |= {id(weight): nn.Parameter(weight.to(device)) for weight in model.parameters()}
+
+    def placed(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+
+    moved: dict[int, Any] = {id(buffer): placed(buffer) for buffer in model.buffers()}
+    moved |= {id(weight): nn.Parameter(placed(weight)) for weight in model.parameters()}
     return deepcopy(model, moved)
 
 

@@ -13,7 +13,7 @@ from cmt_dense.engine.config_tree import is_classifier, load_config
 from cmt_dense.engine.image_size import set_image_size
 from cmt_dense.engine.work_dir import RUN_FILE
 from cmt_dense.errors import UserError
-from cmt_dense.inference.trained import TrainedModel, _device
+from cmt_dense.inference.trained import TrainedModel, usable_device
 from cmt_dense.models import CMT, VARIANTS
 from cmt_dense.models.normalization import PUBLISHED, Normalization
 from cmt_dense.models.weights import (
@@ -70,7 +70,7 @@ class UntrainedModel(TrainedModel):
     """A config's model with random weights, and its test pipeline."""
 
     def __init__(self, cfg: Config, device: str | None) -> None:
-        self.cfg, self.device, self._pipelines = cfg, _device(device), {}
+        self.cfg, self.device, self._pipelines = cfg, usable_device(device), {}
         self.model = build(cfg).to(self.device)
 
 
@@ -90,7 +90,9 @@ def load_subject(
             if checkpoint is not None:
                 raise UserError(f"{source}: is a checkpoint already, so leave out --checkpoint")
             source, checkpoint = _variant_in(source), source
-        return _with_backbone_weights(Subject(CMT(str(source)).to(_device(device))), checkpoint)
+        return _with_backbone_weights(
+            Subject(CMT(str(source)).to(usable_device(device))), checkpoint
+        )
 
     if Path(source).suffix != ".pth" and not Path(source, RUN_FILE).is_file():
         cfg = load_config(source, cfg_options)

@@ -132,8 +132,8 @@ class CocoMetric(BaseMetric):
     def _score(
         self, detections: list[Record], kind: str, results: list[Record]
     ) -> dict[str, float]:
-        names = {self.truth.id_of(name): name for name in self.dataset_meta["classes"]}
-        names.pop(None, None)
+        ids = {name: self.truth.id_of(name) for name in self.dataset_meta["classes"]}
+        names = {number: name for name, number in ids.items() if number is not None}
         with redirect_stdout(io.StringIO()):
             truth = self._index(self.truth.annotations)
             found = truth.loadRes(detections) if detections else self._index([])

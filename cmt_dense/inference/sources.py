@@ -76,7 +76,7 @@ def as_rgb(pixels: Any, name: str = "the image") -> np.ndarray:
             upright if upright.mode.startswith(("I", "F")) else upright.convert("RGB")
         )
     if not isinstance(pixels, np.ndarray):
-        raise UserError(f"{name}: is a {type(pixels).__name__}, not a path, array or Pillow image")
+        raise UserError(f"{name}: is of type {type(pixels).__name__}, not a path, array or image")
     shape, pixels = pixels.shape, pixels[..., None] if pixels.ndim == 2 else pixels
     if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
         raise UserError(

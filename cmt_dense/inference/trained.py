@@ -43,7 +43,7 @@ class TrainedModel:
         max_objects: int | None = None,
         cfg_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.device = _device(device)
+        self.device = usable_device(device)
         self.cfg, self.checkpoint = config_and_checkpoint(source, checkpoint, cfg_options)
         cfg, contents = self.cfg, read_checkpoint(self.checkpoint)
         self.task = task_of(cfg)
@@ -92,7 +92,7 @@ class TrainedModel:
             return Compose([load, *steps])
 
 
-def _device(name: str | None) -> torch.device:
+def usable_device(name: str | None) -> torch.device:
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.empty(0, device=device)

@@ -13,15 +13,19 @@ from mmengine.registry import DefaultScope
 from cmt_dense import UserError
 from cmt_dense.engine import work_dir
 from cmt_dense.engine.config_tree import dicts_in, load_config
+from cmt_dense.engine.image_size import image_size_of
 from cmt_dense.engine.runner import build_runner
 from cmt_dense.engine.training import TrainOptions, configure
+from cmt_dense.models import VARIANTS
 from cmt_dense.shipped import config_names
 
 FILES = {"ti": "cmt_tiny.pth", "xs": "cmt_xs.pth", "s": "cmt_small.pth", "b": "cmt_base.pth"}
-SEGMENTERS = [name for name in config_names() if not name.startswith(("retinanet", "mask_rcnn"))]
+DETECTORS = [name for name in config_names() if name.startswith(("retinanet", "mask_rcnn"))]
+CLASSIFIERS = [name for name in config_names() if name.startswith("classifier")]
+SEGMENTERS = [name for name in config_names() if name not in DETECTORS + CLASSIFIERS]
 
 
-@pytest.mark.parametrize("name", sorted({*config_names()} - {*SEGMENTERS}))
+@pytest.mark.parametrize("name", DETECTORS)
 def test_a_shipped_detector_takes_a_step(name, shapes):
     backbone = load_config(name).model.backbone
     assert f"_cmt_{backbone.arch}_" in name
@@ -71,6 +75,26 @@ def test_a_shipped_segmenter_takes_a_step_on_one_image(name, masks):
     sample = runner.test_dataloader.dataset[0]
     (result,) = model.eval().test_step({key: [value] for key, value in sample.items()})
     assert result.seg_logits.data.shape == (4, 64, 64)
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_a_shipped_classifier_takes_a_step(name, cells):
+    stock = load_config(name)
+    arch = stock.model.backbone.arch
+    assert f"_cmt_{arch}_" in name
+    if name.endswith("_imagenet"):
+        assert stock.published_weights.endswith(f"/{FILES[arch]}")
+        assert image_size_of(stock) == (VARIANTS[arch].native_size,) * 2
+
+    options = TrainOptions(data=cells, pretrained="none", image_size=(64, 64), batch_size=2)
+    cfg = configure(name, options)
+    cfg.train_dataloader.update(num_workers=0, persistent_workers=False)
+    runner = build_runner(cfg)
+    model, wrapper = runner.model, runner.build_optim_wrapper(cfg.optim_wrapper)
+    before = model.head.fc.weight.detach().clone()
+    assert model.train_step(next(iter(runner.train_dataloader)), wrapper)["loss"].isfinite()
+    assert len(before) == 3
+    assert not torch.equal(before, model.head.fc.weight)
 
 
 def test_both_families_ship_in_every_variant():

@@ -1,0 +1,105 @@
+import os
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from cmt_dense.engine.matches import Matches
+from cmt_dense.engine.report_labels import _add_confusions
+from cmt_dense.viz.report import Page
+from tests.helpers import cli, edited_copy, metrics_of, quick_train, tiny_config
+
+MARKUP = '"><i id=name>R&D {{ 7 * 7 }} $x_'
+
+
+def parsed(html):
+    page, parser = SimpleNamespace(tags=[], texts=[], links=[]), HTMLParser()
+
+    def start(tag, attributes):
+        page.tags.append(tag)
+        page.links += [value for name, value in attributes if name in ("src", "href")]
+
+    parser.handle_starttag, parser.handle_data = start, lambda text: page.texts.append(text.strip())
+    parser.feed(html)
+    return page
+
+
+@pytest.mark.parametrize(
+    ("run", "figure", "heading"),
+    [
+        ("detector", "coco/bbox_mAP", "Boxes: precision and recall"),
+        ("instance_segmenter", "coco/segm_mAP", "Masks: precision and recall"),
+        ("segmenter", "mIoU", "Confusion matrix"),
+        ("classifier", "accuracy/top1", "Confusion matrix"),
+    ],
+)
+def test_each_task_gets_a_page_that_needs_no_other_file(run, figure, heading, request, capsys):
+    run = request.getfixturevalue(run)
+    assert cli("test", run, "--work-dir", "out") == 0
+    assert "report.html" in capsys.readouterr().out
+    page, value = parsed(Path("out/report.html").read_text()), metrics_of("out")[figure]
+    assert value == pytest.approx(metrics_of(run)[figure])
+    assert {heading, "The worst images", f"{value:.{3 if 'coco' in figure else 2}f}"} <= {
+        *page.texts
+    }
+    assert page.links
+    assert all(link.startswith("data:image/jpeg;base64,") for link in page.links)
+    assert not {"script", "link"} & {*page.tags}
+
+
+@pytest.mark.parametrize("reader", ["parser", "chromium"])
+def test_a_class_name_stays_text(reader, shapes, tmp_path):
+    if reader == "chromium" and not shutil.which("chromium"):
+        pytest.skip("needs chromium on the PATH")
+    data = edited_copy(shapes, "data", lambda coco: coco["categories"][0].update(name=MARKUP))
+    assert quick_train(tiny_config(tmp_path), data, "run") == cli("test", "run") == 0
+    report = tmp_path / "run/test/report.html"
+    html = report.read_text()
+    if reader == "chromium":
+        flags = [
+            "--headless",
+            "--disable-gpu",
+            "--disable-quic",
+            "--no-first-run",
+            "--disable-sync",
+        ]
+        flags += ["--disable-background-networking", "--disable-component-update", "--dump-dom"]
+        flags += ["--no-sandbox"] * (os.geteuid() == 0)
+        command = ["chromium", *flags, f"--user-data-dir={tmp_path / 'browser'}", report.as_uri()]
+        html = subprocess.check_output(command, text=True, timeout=120)
+    assert MARKUP in parsed(html).texts
+    assert "i" not in parsed(html).tags
+
+
+def test_rows_of_the_matrix_are_labels_and_columns_predictions():
+    page = Page("", {})
+    _add_confusions(page, ["a", MARKUP], np.array([[6, 2], [0, 2]]), "pixels")
+    assert page.tables[0].rows == [
+        ["a", "75.00", "75.00", "100.00", "8"],
+        [MARKUP, "50.00", "100.00", "50.00", "2"],
+    ]
+    html = page.render().decode()
+    assert re.findall(r'<td title="(\d)"[^>]*>(\d*)', html) == [
+        ("6", "75"),
+        ("2", "25"),
+        ("0", ""),
+        ("2", "100"),
+    ]
+    assert "i" not in parsed(html).tags
+
+
+def test_no_other_threshold_has_a_better_f1():
+    random = np.random.default_rng(0)
+    scores = random.random(200).round(2)
+    hits = random.random(200) < scores
+
+    def f1(threshold):
+        return 2 * hits[scores >= threshold].sum() / ((scores >= threshold).sum() + 120)
+
+    threshold, best = Matches([(1, 1, 120, scores, hits)]).best_threshold()
+    assert best == f1(threshold) == max(map(f1, scores))
