@@ -21,7 +21,9 @@ class NaiveCMT(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         height, width = images.shape[2:]
-        x = self.backbone.stem(F.pad(images, (0, -width % 32, 0, -height % 32)))
+        x = F.pad(images, (0, -width % 32, 0, -height % 32))
+        for layer in self.backbone.stem:
+            x = layer(x)
         maps = []
         for stage, stride in zip(self.backbone.stages, STRIDES, strict=False):
             x = _stage(stage, x)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cmt_dense.models.layers import is_eager_cpu_inference
 from cmt_dense.models.position_bias import BiasFactors
 
 _WIDTH_MULTIPLE = 8  # what the fused CUDA kernels need
@@ -12,10 +13,7 @@ _QUERIES_PER_THREAD = 256  # so that a thread's share of the bias stays in its c
 
 def biased_attention(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tensor:
     """q is [B, heads, queries, d], as is the result; k and v are [B, heads, keys, d]."""
-    needs_grad = torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v, bias.query))
-    # A trace would record the loop for one input size only.
-    tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    if q.is_cpu and not (needs_grad or tracing):
+    if is_eager_cpu_inference(q, k, v, bias.query):
         return attend_in_chunks(q, k, v, bias)
     return attend_folded(q, k, v, bias)
 
@@ -42,7 +40,12 @@ def attend_in_chunks(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tens
     This spares a CPU the arithmetic on padding that folding costs, but has no fused backward pass.
     """
     batch, heads, queries, width = q.shape
-    query_factor, key_factor = bias.query.to(q.dtype), bias.key.to(q.dtype).T.contiguous()
+    spread, key_factor = None, bias.key.T
+    if bias.key_axes is not None:  # one axis at a time takes a third of the products
+        down, across = bias.key_axes
+        spread = torch.kron(down, torch.eye(across.shape[1], dtype=down.dtype)).T.to(q.dtype)
+        key_factor = across.T
+    key_factor = key_factor.to(q.dtype).contiguous()
     step = min(queries, _QUERIES_PER_THREAD * torch.get_num_threads())
     # Reused, because fresh pages cost as much as the product.
     scratch = q.new_empty(step, k.shape[2])
@@ -51,8 +54,11 @@ def attend_in_chunks(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tens
         keys, values = k[:, head, None].contiguous(), v[:, head, None].contiguous()
         for start in range(0, queries, step):
             run = slice(start, start + step)
-            rows = query_factor[head, run]
-            mask = torch.mm(rows, key_factor, out=scratch[: len(rows)])
+            rows = bias.query[head, run].to(q.dtype)
+            mask = scratch[: len(rows)]
+            if spread is not None:
+                rows = (rows @ spread).view(-1, len(key_factor))
+            torch.mm(rows, key_factor, out=mask.view(len(rows), -1))
             output[:, head, None, run] = F.scaled_dot_product_attention(
                 q[:, head, None, run], keys, values, mask
             )

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from mmengine.logging import print_log
 from mmengine.model import BaseModule, PretrainedInit, initialize
 from mmengine.registry import MODELS
@@ -14,7 +13,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from cmt_dense.errors import UserError
 from cmt_dense.models.irffn import IRFFN
-from cmt_dense.models.layers import NormConfig
+from cmt_dense.models.layers import Depthwise, NormConfig, padded
+from cmt_dense.models.lmhsa import LMHSA
 from cmt_dense.models.normalization import Normalization
 from cmt_dense.models.position_bias import BIAS_RESIZES, PositionBias
 from cmt_dense.models.stage import Stage
@@ -46,6 +46,7 @@ class CMT(BaseModule):
     """
 
     is_init: bool
+    is_fused = False
     host_normalization: Normalization | None = None  # set when a model takes this backbone
 
     def __init__(
@@ -120,7 +121,7 @@ class CMT(BaseModule):
                 f"CMT takes [batch, {self.in_channels}, height, width], not {list(images.shape)}"
             )
         height, width = images.shape[2:]
-        x = F.pad(images, (0, -width % STRIDES[-1], 0, -height % STRIDES[-1]))
+        x = padded(images, STRIDES[-1])
         x = self.stem(x.contiguous(memory_format=torch.channels_last))
         maps = []
         for stage, stride in zip(self.stages, STRIDES, strict=False):
@@ -129,7 +130,21 @@ class CMT(BaseModule):
         # Necks and heads may call view() on these.
         return tuple(maps[index].contiguous() for index in self.out_indices)
 
+    def fuse(self) -> Self:
+        """Merges norms and shortcuts into the convolutions, in place, for inference alone."""
+        if self.training:
+            raise UserError("fuse() is for inference: call eval() first")
+        if not self.is_fused:
+            self.is_fused = True
+            self.requires_grad_(False)
+            for module in list(self.modules()):
+                if isinstance(module, Depthwise | LMHSA | IRFFN):
+                    module.fuse()
+        return self
+
     def train(self, mode: bool = True) -> Self:
+        if mode:
+            self._refuse_if_fused("train")
         super().train(mode)
         for part in self._frozen_parts():
             part.eval()
@@ -139,8 +154,32 @@ class CMT(BaseModule):
                     module.eval()
         return self
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if not keep_vars:  # which tracers pass, to learn the parameters' names
+            self._refuse_if_fused("be saved")
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._refuse_if_fused("load weights")
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def _refuse_if_fused(self, action: str) -> None:
+        if self.is_fused:
+            raise UserError(
+                f"a fused CMT cannot {action}, since its layers are merged. "
+                "Keep the original, and fuse a copy: copy.deepcopy(backbone).fuse()"
+            )
+
     def _frozen_parts(self) -> list[nn.Module]:
         return [self.stem, *self.stages][: self.frozen_stages + 1]
+
+
+def fuse_backbones(model: nn.Module) -> None:
+    """Puts a whole model in eval mode, and fuses any CMT in it."""
+    model.eval()
+    for module in list(model.modules()):
+        if isinstance(module, CMT):
+            module.fuse()
 
 
 def _init_cfg_for(pretrained: str | None) -> dict[str, Any] | None:

@@ -4,16 +4,19 @@ Maps are [batch, channels, height, width] in channels-last memory throughout, so
 as a sequence of tokens costs no copy.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from mmcv.cnn import build_norm_layer
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 NormConfig = Mapping[str, Any]
+
+_STRIP_ELEMENTS = 2**21
+_LEAST_STRIP_ROWS = 8
 
 
 class ChannelNorm(nn.LayerNorm):
@@ -46,15 +49,65 @@ def build_norm(norm_cfg: NormConfig, channels: int) -> nn.Module:
     return build_norm_layer(tolerant_norm(norm_cfg), channels)[1]
 
 
-@contextmanager
-def statistics_held(module: nn.Module) -> Iterator[None]:
-    """BatchNorms still use the batch's statistics, but leave their running ones as they are."""
-    norms = [m for m in module.modules() if isinstance(m, _BatchNorm) and m.training]
-    settings = [(norm.momentum, norm.num_batches_tracked) for norm in norms]
-    for norm in norms:
-        norm.momentum, norm.num_batches_tracked = 0.0, None
-    try:
-        yield
-    finally:
-        for norm, setting in zip(norms, settings, strict=True):
-            norm.momentum, norm.num_batches_tracked = setting
+class Pointwise(nn.Conv2d):
+    """A 1×1 convolution."""
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__(in_channels, out_channels, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A dilation changes no arithmetic here, but keeps one thread off PyTorch's slow kernel.
+        dilation = 2 if x.is_cpu and not is_traced() else 1
+        return F.conv2d(x, self.weight, self.bias, dilation=dilation)
+
+
+class Depthwise(nn.Conv2d):
+    """x + a depthwise 3×3 convolution of x."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, width, 3, padding=1, groups=width)
+        self.has_shortcut = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x) if self.has_shortcut else super().forward(x)
+
+    def fuse(self) -> None:
+        self.weight[:, 0, 1, 1] += 1
+        self.has_shortcut = False
+
+
+def padded(images: Tensor, multiple: int) -> Tensor:
+    """With zeros at the bottom and right."""
+    # In this form, the compiler can tell that the new sides are multiples.
+    rows, columns = (
+        (side + multiple - 1) // multiple * multiple - side for side in images.shape[2:]
+    )
+    return F.pad(images, (0, columns, 0, rows))
+
+
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def is_eager_cpu_inference(*inputs: Tensor) -> bool:
+    """Where a loop over parts of a map pays. A trace would record it for one size only."""
+    needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+    return inputs[0].is_cpu and not (needs_grad or is_traced())
+
+
+def in_strips(layers: Callable[[Tensor], Tensor], x: Tensor, widest: int, halo: int) -> Tensor:
+    """layers(x), a few rows at a time. They keep x's shape, and reach `halo` rows each way.
+
+    Their maps of `widest` channels then stay in the cache, and need no fresh pages.
+    """
+    batch, _, height, width = x.shape
+    count = math.ceil(batch * height * width * widest / _STRIP_ELEMENTS)
+    step = max(math.ceil(height / count), _LEAST_STRIP_ROWS)
+    if step >= height:
+        return layers(x)
+    output = torch.empty_like(x)
+    for top in range(0, height, step):
+        start = max(top - halo, 0)
+        strip = layers(x[:, :, start : top + step + halo])
+        output[:, :, top : top + step] = strip[:, :, top - start : top - start + step]
+    return output

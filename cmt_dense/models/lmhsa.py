@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from cmt_dense.models import merging
 from cmt_dense.models.attention import biased_attention
 from cmt_dense.models.layers import NormConfig, build_norm
 from cmt_dense.models.position_bias import BiasFactors
@@ -30,6 +31,10 @@ class LMHSA(nn.Module):
         v = self._split_heads(self.v(reduced))
         attended = biased_attention(q, k, v, bias).transpose(1, 2).reshape(tokens.shape)
         return self.proj(attended).permute(0, 3, 1, 2)
+
+    def fuse(self) -> None:
+        if len(self.reduce) == 2 and merging.is_fixed(self.reduce[1]):
+            merging.merge_norm_after(self.reduce[0], self.reduce.pop(1))
 
     def _split_heads(self, tokens: Tensor) -> Tensor:
         """[B, H, W, C] to [B, heads, H·W, C / heads]."""

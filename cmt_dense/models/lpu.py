@@ -1,13 +1,7 @@
 """The local perception unit."""
 
-from torch import Tensor, nn
+from cmt_dense.models.layers import Depthwise
 
 
-class LPU(nn.Conv2d):
+class LPU(Depthwise):
     """x + a depthwise 3×3 convolution of x."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__(width, width, 3, padding=1, groups=width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + super().forward(x)

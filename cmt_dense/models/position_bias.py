@@ -17,6 +17,7 @@ BIAS_RESIZES = ("grid", "flat")
 class BiasFactors(NamedTuple):
     query: Tensor  # [heads, queries, rank]
     key: Tensor  # [keys, rank]
+    key_axes: tuple[Tensor, Tensor] | None = None  # on a grid: `key` is their Kronecker product
 
 
 class PositionBias(nn.Module):
@@ -44,7 +45,7 @@ class PositionBias(nn.Module):
         query = _resizer(side, height, table) @ query.flatten(2)
         rows = _resizer(key_side, height // self.reduction, table)
         columns = _resizer(key_side, width // self.reduction, table)
-        return BiasFactors(query.view(heads, -1, rank), torch.kron(rows, columns))
+        return BiasFactors(query.view(heads, -1, rank), torch.kron(rows, columns), (rows, columns))
 
     def _resize_flat(self, table: Tensor, height: int, width: int) -> BiasFactors:
         queries = height * width

@@ -1,15 +1,14 @@
 """One stage: halve the map, then run blocks that share a position bias."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from cmt_dense.models.block import Block
-from cmt_dense.models.layers import ChannelNorm, NormConfig, statistics_held
+from cmt_dense.models.layers import ChannelNorm, NormConfig
 from cmt_dense.models.position_bias import BiasFactors, PositionBias
+from cmt_dense.models.recompute import recomputed
 from cmt_dense.models.variants import STRIDES, Arch
 
 
@@ -42,16 +41,14 @@ class Stage(nn.Module):
         bias = self.position_bias(*x.shape[2:])
         recompute = self.with_cp and torch.is_grad_enabled()
         for block in self.blocks:
-            x = _run_checkpointed(block, x, bias) if recompute else block(x, bias)
-        return x
+            x = recomputed(block, block, x, bias) if recompute else block(x, bias)
+        return _with_channels_last_gradient(x) if x.requires_grad else x
 
 
-def _run_checkpointed(block: nn.Module, x: Tensor, bias: BiasFactors) -> Tensor:
-    # The second run must not count the batch in BatchNorm's statistics again.
-    return checkpoint(
-        block,
-        x,
-        bias,
-        use_reentrant=False,
-        context_fn=lambda: (nullcontext(), statistics_held(block)),
-    )
+def _with_channels_last_gradient(x: Tensor) -> Tensor:
+    """A neck's gradient has the other layout, which would put every block on slow kernels.
+
+    These views cost nothing, and their backward pass copies the gradient into the map's order.
+    """
+    tokens = x.permute(0, 2, 3, 1)
+    return tokens.flatten(1).view_as(tokens).permute(0, 3, 1, 2)

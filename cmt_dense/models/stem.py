@@ -2,9 +2,10 @@
 
 from collections import OrderedDict
 
-from torch import nn
+from torch import Tensor, nn
 
 from cmt_dense.models.layers import NormConfig, build_norm
+from cmt_dense.models.recompute import activate_then
 
 
 class Stem(nn.Sequential):
@@ -15,3 +16,7 @@ class Stem(nn.Sequential):
             layers[f"act{number}"] = nn.GELU()
             layers[f"norm{number}"] = build_norm(norm_cfg, width)
         super().__init__(layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        conv1, _, norm1, conv2, _, norm2, conv3, act3, norm3 = self
+        return norm3(act3(activate_then(norm2, conv3, activate_then(norm1, conv2, conv1(x)))))

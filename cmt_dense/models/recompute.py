@@ -1,0 +1,51 @@
+"""Trades time for memory in training, by running layers again in the backward pass."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.checkpoint import checkpoint
+
+
+def recomputed(function: Callable[..., Tensor], owner: nn.Module, *inputs: Any) -> Tensor:
+    """Keeps only `inputs`. The batch counts once in the statistics of the norms in `owner`."""
+    if torch.compiler.is_compiling():  # which updates those once by itself
+        return checkpoint(function, *inputs, use_reentrant=False)
+    return checkpoint(
+        function,
+        *inputs,
+        use_reentrant=False,
+        context_fn=lambda: (nullcontext(), _statistics_held(owner)),
+    )
+
+
+def activate_then(norm: nn.Module, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """layer(norm(gelu(x))), which keeps one map for the backward pass where it would keep three.
+
+    Only the GELU and the norm run again: PyTorch stops once it has the layer's input back.
+    """
+
+    def run(x: Tensor) -> Tensor:
+        return layer(norm(nn.functional.gelu(x)))
+
+    # SyncBN would talk to the other processes again, and the compiler makes its own choice.
+    is_shared = isinstance(norm, nn.SyncBatchNorm) and norm.training
+    if not x.requires_grad or is_shared or torch.compiler.is_compiling():
+        return run(x)
+    return recomputed(run, norm, x)
+
+
+@contextmanager
+def _statistics_held(module: nn.Module) -> Iterator[None]:
+    norms = [m for m in module.modules() if isinstance(m, _BatchNorm) and m.training]
+    settings = [(norm.momentum, norm.num_batches_tracked) for norm in norms]
+    for norm in norms:
+        norm.momentum, norm.num_batches_tracked = 0.0, None
+    try:
+        yield
+    finally:
+        for norm, setting in zip(norms, settings, strict=True):
+            norm.momentum, norm.num_batches_tracked = setting
