@@ -1,29 +1,14 @@
 """Builds a config's model with random weights, and puts another backbone under its heads."""
 
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from mmengine.config import Config
 
-from cmt_dense.engine.tasks import build_model
+from cmt_dense.engine.tasks import build_model, quietly
 from cmt_dense.errors import UserError
 
 _HEADS = ("decode_head", "auxiliary_head", "panoptic_head", "rpn_head", "bbox_head", "head")
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """OpenMMLab's remarks on training, and on its own deprecations, would bury a table."""
-    previous = logging.root.manager.disable
-    logging.disable(logging.INFO)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(previous)
 
 
 def build(cfg: Config) -> Any:

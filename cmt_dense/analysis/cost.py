@@ -15,12 +15,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from cmt_dense.analysis.building import build, quietly
+from cmt_dense.analysis.building import build
 from cmt_dense.analysis.counter import Tally, counting
 from cmt_dense.analysis.inference_pass import run_inference
 from cmt_dense.analysis.sizes import usual_size, windows
 from cmt_dense.data.images import MAX_PIXELS, Size
 from cmt_dense.engine.config_tree import load_config
+from cmt_dense.engine.tasks import quietly
 from cmt_dense.errors import UserError
 from cmt_dense.models import CMT, VARIANTS
 

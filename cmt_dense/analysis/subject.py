@@ -7,10 +7,11 @@ from typing import Any
 
 from mmengine.config import Config
 
-from cmt_dense.analysis.building import build, quietly
+from cmt_dense.analysis.building import build
 from cmt_dense.compat.checkpoint import is_url, read_checkpoint
 from cmt_dense.engine.config_tree import is_classifier, load_config
 from cmt_dense.engine.image_size import set_image_size
+from cmt_dense.engine.tasks import quietly
 from cmt_dense.engine.work_dir import RUN_FILE
 from cmt_dense.errors import UserError
 from cmt_dense.inference.trained import TrainedModel, usable_device

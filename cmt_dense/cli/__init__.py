@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from cmt_dense import __version__
-from cmt_dense.cli import analyze, benchmark, check, demo, predict, test, train
+from cmt_dense.cli import analyze, benchmark, check, demo, export, predict, test, train
 from cmt_dense.errors import Interrupted, UserError
 
 _COMMANDS = {
@@ -16,6 +16,7 @@ _COMMANDS = {
     "train": train,
     "test": test,
     "predict": predict,
+    "export": export,
     "benchmark": benchmark,
     "analyze": analyze,
 }

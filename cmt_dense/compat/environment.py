@@ -31,6 +31,13 @@ def require_mmpretrain(source: object) -> None:
         )
 
 
+def require_onnx(purpose: str) -> None:
+    if not (find_spec("onnx") and find_spec("onnxruntime")):
+        raise UserError(
+            f"{purpose} needs the `export` extra. Install it with: pip install onnx onnxruntime"
+        )
+
+
 def warn_if_two_mmcv() -> None:
     if all(any(metadata.distributions(name=name)) for name in ("mmcv", "mmcv-lite")):
         warnings.warn(

@@ -9,7 +9,7 @@ from typing import Any
 from mmdet.evaluation import DumpDetResults
 from mmengine.config import Config
 from mmengine.evaluator import DumpResults
-from mmengine.hooks import Hook
+from mmengine.hooks import EMAHook, Hook
 from mmengine.model import BaseTTAModel, is_model_wrapper
 
 from cmt_dense.data.choice import HoldoutOptions
@@ -31,6 +31,7 @@ from cmt_dense.engine.runner import build_runner
 from cmt_dense.engine.trained_run import config_and_checkpoint
 from cmt_dense.engine.tta import enable_tta
 from cmt_dense.errors import UserError
+from cmt_dense.models.backbone import fuse_backbones
 from cmt_dense.models.weights import fitting_weights
 
 
@@ -75,6 +76,7 @@ def evaluate(
     for note in notes:
         runner.logger.log(note.level, note.text)
     runner.register_hook(_StrictLoadHook(cfg.load_from), priority="LOWEST")
+    runner.register_hook(_FuseHook(), priority="LOWEST")
     runner.register_hook(MetricsFileHook(), priority="LOWEST")
     runner.register_hook(ReportHook(notes, threshold), priority="LOWEST")
     if options.show_dir and _draws_pictures_itself(cfg, options):
@@ -143,6 +145,13 @@ class _StrictLoadHook(Hook):
         while is_model_wrapper(model) or isinstance(model, BaseTTAModel):
             model = model.module
         checkpoint["state_dict"] = fitting_weights(model, checkpoint, self.source)
+
+
+class _FuseHook(Hook):
+    def before_test(self, runner: Any) -> None:
+        # A moving average is swapped in later, parameter by parameter.
+        if not any(isinstance(hook, EMAHook) for hook in runner.hooks):
+            fuse_backbones(runner.model)
 
 
 def _output_folder(cfg: Config, checkpoint: Path, chosen: Path | None) -> Path:

@@ -1,5 +1,7 @@
 """Tells what a config's model does, and builds that model without a Runner."""
 
+import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -13,7 +15,7 @@ from cmt_dense.compat import install_for_mmseg
 from cmt_dense.engine.config_tree import dicts_in, is_classifier, is_semantic
 from cmt_dense.engine.training_options import forget_pretrained
 
-__all__ = ["build_model", "in_scope", "is_classifier", "task_of"]
+__all__ = ["build_model", "in_scope", "is_classifier", "quietly", "task_of"]
 
 _SCOPES = {"classification": "mmpretrain", "semantic": "mmseg"}
 
@@ -37,6 +39,18 @@ def in_scope(cfg: Config) -> Iterator[None]:
     scope = cfg.get("default_scope") or _SCOPES.get(task_of(cfg), "mmdet")
     with DefaultScope.overwrite_default_scope(scope):
         yield
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """OpenMMLab's remarks on training, and on its deprecations, would bury a command's output."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.INFO)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(previous)
 
 
 def build_model(cfg: Config) -> Any:

@@ -19,6 +19,7 @@ from cmt_dense.inference.outputs import Outputs, Result, Summary
 from cmt_dense.inference.sources import Input, Source, list_sources
 from cmt_dense.inference.tiles import Tiling
 from cmt_dense.inference.trained import TrainedModel
+from cmt_dense.models.backbone import fuse_backbones
 
 _MUCH_LARGER = 3  # on a side, than the typical training image
 
@@ -62,6 +63,7 @@ class Predictor:
             max_objects=max_objects,
             cfg_options=cfg_options,
         )
+        fuse_backbones(trained.model)
         self.task, self.classes = trained.task, trained.classes
         self.validated_threshold = validated_threshold(trained.checkpoint, trained.record)
         choices = (threshold, self.validated_threshold, USUAL_THRESHOLD)

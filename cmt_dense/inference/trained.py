@@ -77,11 +77,16 @@ class TrainedModel:
         packed = self._pipelines[scale]({"rgb": image, "img_path": None, "img_id": 0})
         return {key: [value] for key, value in packed.items()}
 
-    def _pipeline(self, scale: tuple[float, float] | None) -> Compose:
+    def test_steps(self) -> list[Any]:
+        """Of the test pipeline, without those that read labels."""
         dataset = next(part for part in dicts_in(self.cfg.test_dataloader) if "pipeline" in part)
         steps = [s for s in deepcopy(dataset["pipeline"]) if type_name(s) not in _LABEL_READERS]
         if type_name(steps[0]) != "LoadImageFromFile":
             raise UserError(f"{self.cfg.filename}: its test pipeline does not load image files")
+        return steps
+
+    def _pipeline(self, scale: tuple[float, float] | None) -> Compose:
+        steps = self.test_steps()
         load = LoadImage(steps.pop(0).get("to_float32", False))
         if scale is not None:
             stock: Any = next((step for step in steps if type_name(step) in _RESIZERS), {})

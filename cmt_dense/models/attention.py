@@ -24,14 +24,16 @@ def attend_folded(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tensor:
     The kernel's backward pass then gives the table's gradient too, in linear memory.
     """
     batch, heads, _, width = q.shape
-    scale = width**-0.5
-    spare = -(width + bias.key.shape[1]) % _WIDTH_MULTIPLE
-    query_factor = F.pad(bias.query.to(q.dtype), (0, spare))
-    key_factor = F.pad((bias.key / scale).to(k.dtype), (0, spare))
+    scale = int(width) ** -0.5
+    query_factor, key_factor = bias.query.to(q.dtype), (bias.key / scale).to(k.dtype)
+    if not torch.jit.is_tracing():  # PyTorch's kernels want one width for all three; ONNX's do not
+        spare = -(width + bias.key.shape[1]) % _WIDTH_MULTIPLE
+        query_factor, key_factor = F.pad(query_factor, (0, spare)), F.pad(key_factor, (0, spare))
+        v = F.pad(v, (0, key_factor.shape[1]))
     q = torch.cat([q, query_factor.expand(batch, -1, -1, -1)], dim=-1)
     k = torch.cat([k, key_factor.expand(batch, heads, -1, -1)], dim=-1)
-    v = F.pad(v, (0, q.shape[-1] - width))  # the fused kernels want one width for all three
-    return F.scaled_dot_product_attention(q, k, v, scale=scale)[..., :width]
+    attended = F.scaled_dot_product_attention(q, k, v, scale=scale)
+    return attended if torch.jit.is_tracing() else attended[..., :width]
 
 
 def attend_in_chunks(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tensor:

@@ -45,7 +45,8 @@ class PositionBias(nn.Module):
         query = _resizer(side, height, table) @ query.flatten(2)
         rows = _resizer(key_side, height // self.reduction, table)
         columns = _resizer(key_side, width // self.reduction, table)
-        return BiasFactors(query.view(heads, -1, rank), torch.kron(rows, columns), (rows, columns))
+        key = (rows[:, None, :, None] * columns[:, None]).view(-1, rank)  # ONNX lacks torch.kron
+        return BiasFactors(query.view(heads, -1, rank), key, (rows, columns))
 
     def _resize_flat(self, table: Tensor, height: int, width: int) -> BiasFactors:
         queries = height * width

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from cmt_dense.models.block import Block
 from cmt_dense.models.layers import ChannelNorm, NormConfig
-from cmt_dense.models.position_bias import BiasFactors, PositionBias
+from cmt_dense.models.position_bias import PositionBias
 from cmt_dense.models.recompute import recomputed
 from cmt_dense.models.variants import STRIDES, Arch
 

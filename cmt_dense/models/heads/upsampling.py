@@ -42,7 +42,7 @@ UPSAMPLERS = {"bilinear": BilinearUpsample, "transposed": TransposedUpsample}
 def fit(x: Tensor, level: Tensor) -> Tensor:
     """A doubled map at the size of the `level` it joins."""
     rows, columns = level.shape[2] - x.shape[2], level.shape[3] - x.shape[3]
-    if rows == columns == 0:
+    if rows == columns == 0 and not torch.jit.is_tracing():  # a trace must serve odd sizes too
         return x
     if abs(rows) <= 1 and abs(columns) <= 1:
         # The backbone rounded an odd size. Resizing would shift the whole map against the level.

@@ -1,0 +1,128 @@
+"""What mmdet does after a detector's layers, without its branches on sizes and contents."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cmt_dense.inference.export.operators import AlignRegions, Suppress
+
+_KNOWN_PARTS = {
+    "RetinaNet": {"bbox_head": "RetinaHead"},
+    "FasterRCNN": {"rpn_head": "RPNHead", "roi_head": "StandardRoIHead"},
+    "MaskRCNN": {"rpn_head": "RPNHead", "roi_head": "StandardRoIHead"},
+}
+
+Objects = tuple[Tensor, Tensor, Tensor]  # boxes, scores and labels
+
+
+class Frame(NamedTuple):
+    seen: Tensor  # (height, width) of the resized image, without its padding
+    original: Tensor
+
+    def clipped(self, boxes: Tensor) -> Tensor:
+        return torch.minimum(boxes.clamp(min=0), self.seen.flip(0).repeat(2).float())
+
+    @property
+    def to_original(self) -> Tensor:
+        return (self.original.float() / self.seen.float()).flip(0).repeat(2)
+
+
+def obstacle(model: Any) -> str | None:
+    parts = _KNOWN_PARTS.get(type(model).__name__, {})
+    if not parts or any(type(getattr(model, p)).__name__ != kind for p, kind in parts.items()):
+        return (
+            f"export takes RetinaNet, Faster R-CNN and Mask R-CNN, not this {type(model).__name__}"
+        )
+    if (kind := model.test_cfg.get("rcnn", model.test_cfg).nms.get("type", "nms")) != "nms":
+        return f"export has plain NMS only, not {kind}"
+    return None
+
+
+def detect(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Tensor, ...]:
+    if not hasattr(model, "roi_head"):
+        boxes, scores, labels, _ = _candidates(model.bbox_head, features, frame)
+        return _best(boxes * frame.to_original, scores, labels, model.test_cfg)
+    boxes, scores, _, levels = _candidates(model.rpn_head, features, frame)
+    proposals = _best(boxes, scores, levels, model.test_cfg.rpn)[0]
+    boxes, scores, labels = _refined(model.roi_head, features, proposals, frame)
+    found = _best(boxes * frame.to_original, scores, labels, model.test_cfg.rcnn)
+    if not model.roi_head.with_mask:
+        return found
+    return *found, _masks(model.roi_head, features, found[0], found[2], frame)
+
+
+def _candidates(head: Any, features: Sequence[Tensor], frame: Frame) -> list[Tensor]:
+    """The best-scoring anchors of each level, decoded: boxes, scores, labels and levels."""
+    found, classes = [], head.cls_out_channels
+    for level, (logits, deltas) in enumerate(zip(*head(features), strict=True)):
+        anchors = head.prior_generator.single_level_grid_priors(
+            logits.shape[2:], level, device="cpu"
+        )
+        logits, deltas = (each.permute(0, 2, 3, 1).flatten() for each in (logits, deltas))
+        count: Any = torch._shape_as_tensor(logits)[0].clamp(max=head.test_cfg.nms_pre)
+        logits, places = logits.topk(count)
+        rows, labels = places // classes, places % classes
+        boxes = _decoded(head.bbox_coder, anchors[rows], deltas.view(-1, 4)[rows], frame)
+        found.append((boxes, logits.sigmoid(), labels, torch.full_like(labels, level)))
+    return [torch.cat(column) for column in zip(*found, strict=True)]
+
+
+def _decoded(coder: Any, priors: Tensor, deltas: Tensor, frame: Frame) -> Tensor:
+    boxes = coder.decode(priors[None], deltas[None])[0]
+    return frame.clipped(boxes) if coder.clip_border else boxes
+
+
+def _best(boxes: Tensor, scores: Tensor, groups: Tensor, cfg: Any) -> Objects:
+    """NMS within each group."""
+    if (least := cfg.get("min_bbox_size", -1)) >= 0:
+        scores = torch.where((boxes[:, 2:] - boxes[:, :2]).amin(dim=1) > least, scores, -1.0)
+    apart = boxes + (groups * (boxes.max() + 1))[:, None]
+    limits = cfg.max_per_img, cfg.nms.iou_threshold, cfg.get("score_thr", 0)
+    kept = Suppress.apply(apart, scores, *limits)
+    return boxes[kept], scores[kept], groups[kept]
+
+
+def _refined(roi_head: Any, features: Sequence[Tensor], proposals: Tensor, frame: Frame) -> Objects:
+    """Each proposal once for each class."""
+    head, classes = roi_head.bbox_head, roi_head.bbox_head.num_classes
+    logits, deltas = head(_regions(roi_head.bbox_roi_extractor, features, proposals))
+    deltas = deltas.repeat(1, classes) if head.reg_class_agnostic else deltas
+    priors = proposals.repeat(1, classes).view(-1, 4)
+    boxes = _decoded(head.bbox_coder, priors, deltas.reshape(-1, 4), frame)
+    scores = logits.softmax(dim=1)[:, :-1]
+    return boxes, scores.flatten(), torch.arange(classes).expand_as(scores).flatten()
+
+
+def _regions(extractor: Any, features: Sequence[Tensor], boxes: Tensor) -> Tensor:
+    levels = extractor.map_roi_levels(F.pad(boxes, (1, 0)), extractor.num_inputs)
+    regions, order = [], []
+    for level, layer in enumerate(extractor.roi_layers):
+        rows = (levels == level).nonzero()[:, 0]
+        options = *layer.output_size, layer.spatial_scale, layer.sampling_ratio, layer.aligned
+        regions.append(AlignRegions.apply(features[level], boxes[rows], rows * 0, *options))
+        order.append(rows)
+    return torch.cat(regions)[torch.cat(order).argsort()]
+
+
+def _masks(
+    roi_head: Any, features: Sequence[Tensor], boxes: Tensor, labels: Tensor, frame: Frame
+) -> Tensor:
+    # A spare object spares the operators an empty batch.
+    boxes = torch.cat([boxes, torch.tensor([[0.0, 0, 1, 1]])])
+    labels = torch.cat([labels, torch.tensor([0])]) * int(not roi_head.mask_head.class_agnostic)
+    regions = _regions(roi_head.mask_roi_extractor, features, boxes / frame.to_original)
+    logits = roi_head.mask_head(regions)
+    chances = logits[torch.arange(logits.shape[0]), labels].sigmoid()
+    down = _spreading(boxes[:, 1], boxes[:, 3], frame.original[0], chances.shape[1])
+    across = _spreading(boxes[:, 0], boxes[:, 2], frame.original[1], chances.shape[2])
+    return (down @ chances @ across.transpose(1, 2) >= roi_head.test_cfg.mask_thr_binary)[:-1]
+
+
+def _spreading(starts: Tensor, ends: Tensor, pixels: Any, cells: int) -> Tensor:
+    """[objects, pixels, cells]: the bilinear weights that paste a mask's axis into its box."""
+    lengths = (ends - starts).clamp(min=1e-6)
+    places = (torch.arange(pixels) + 0.5 - starts[:, None]) / lengths[:, None] * cells - 0.5
+    return (1 - (places[:, :, None] - torch.arange(cells)).abs()).clamp(min=0)

@@ -1,0 +1,73 @@
+"""A config's test pipeline and preprocessor, as tensor operations that a trace can record."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cmt_dense.engine.config_tree import type_name
+from cmt_dense.errors import UserError
+from cmt_dense.inference.export.operators import Resample
+from cmt_dense.inference.trained import TrainedModel
+from cmt_dense.models.layers import padded
+from cmt_dense.models.normalization import Normalization
+
+
+def sides(tensor: Tensor) -> Tensor:
+    """(height, width) of a map, as a tensor, so that a trace does not take them for constants."""
+    return torch._shape_as_tensor(tensor)[2:]
+
+
+class Intake:
+    def __init__(self, trained: TrainedModel, resize: bool) -> None:
+        preprocessor, source = trained.model.data_preprocessor, trained.cfg.filename
+        steps = [s for s in trained.test_steps()[1:] if not type_name(s).startswith("Pack")]
+        self.steps = steps if resize else []
+        if odd := next((step for step in steps if not _is_known(step)), None):
+            raise UserError(f"{source}: export cannot reproduce the test step {dict(odd)}")
+        if (normalization := Normalization.of(preprocessor)) is None:
+            raise UserError(f"{source}: export cannot reproduce {type(preprocessor).__name__}")
+        self.normalization = normalization
+        is_detector = trained.task in ("detection", "instance")
+        self.multiple = preprocessor.pad_size_divisor if is_detector else 1
+
+    def resized(self, image: Tensor) -> Tensor:
+        """From [H, W, RGB] to [1, RGB, h, w], in whole grey levels."""
+        pixels = image.permute(2, 0, 1)[None].float()
+        for step in self.steps:
+            if type_name(step) == "CenterCrop":
+                side = step["crop_size"]
+                top, left = ((sides(pixels) - side) / 2).round().long()
+                pixels = pixels[:, :, top : top + side, left : left + side]
+                continue
+            shape = torch.cat([torch.tensor([1, 3]), _new_sides(step, sides(pixels).double())])
+            method = step.get("interpolation", "bilinear"), step.get("backend") == "pillow"
+            pixels = (Resample.apply(pixels, shape, *method) + 0.5).floor().clamp(0, 255)
+        return pixels
+
+    def normalized(self, pixels: Tensor) -> Tensor:
+        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in self.normalization[:2])
+        inputs = ((pixels if self.normalization.bgr_to_rgb else pixels.flip(1)) - mean) / std
+        return padded(inputs, self.multiple)
+
+
+def _is_known(step: Any) -> bool:
+    match type_name(step):
+        case "Resize":
+            has_size = isinstance(step.get("scale"), list | tuple)
+        case "ResizeEdge":
+            has_size = step.get("edge", "short") == "short"
+        case name:
+            return name == "CenterCrop" and isinstance(step["crop_size"], int)
+    return has_size and step.get("interpolation", "bilinear") in ("bilinear", "bicubic")
+
+
+def _new_sides(step: Any, old: Tensor) -> Tensor:
+    """Rounded as mmcv and mmpretrain round them."""
+    scale = step["scale"]
+    if type_name(step) == "ResizeEdge":
+        return (scale * old / old.min()).long()
+    if not step.get("keep_ratio"):
+        return torch.tensor(scale[::-1])
+    ratio = (torch.tensor([max(scale), min(scale)]) / torch.stack([old.max(), old.min()])).min()
+    return (old * ratio + 0.5).clamp(min=1).long()

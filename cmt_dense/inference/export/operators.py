@@ -1,0 +1,127 @@
+"""Traces a module to ONNX, with the operators that PyTorch would not choose by itself.
+
+This is PyTorch's tracing exporter. The newer one takes over ten times as long on CMT, and needs
+a proof for every size that depends on the image's contents.
+"""
+
+import warnings
+from collections.abc import Mapping
+from io import BytesIO
+from typing import Any
+
+import onnx
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor, nn
+
+_OPSET = 20
+_ATTENTION = "aten::scaled_dot_product_attention"
+
+Axes = Mapping[str, Mapping[int, str]]  # each tensor's name, and the names of its free axes
+
+
+def trace(module: nn.Module, example: Tensor, inputs: Axes, outputs: Axes) -> onnx.ModelProto:
+    torch.onnx.register_custom_op_symbolic(_ATTENTION, _fused_attention, _OPSET)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            file: Any = BytesIO()
+            torch.onnx.export(
+                module.eval(),
+                (example,),
+                file,
+                dynamo=False,
+                opset_version=_OPSET,
+                input_names=list(inputs),
+                output_names=list(outputs),
+                dynamic_axes={**inputs, **outputs},
+            )
+    finally:
+        torch.onnx.unregister_custom_op_symbolic(_ATTENTION, _OPSET)
+    return onnx.load_from_string(file.getvalue())
+
+
+def _fused_attention(g: Any, q: Any, k: Any, v: Any, mask: Any, *options: Any) -> Any:
+    """ONNX Runtime's own operator, which never holds all the scores. Heads go in as a batch."""
+    if not mask.node().mustBeNone():
+        raise NotImplementedError("attention with a mask")
+
+    def constant(*values: int) -> Any:
+        return g.op("Constant", value_t=torch.tensor(values))
+
+    def lengths(x: Any, start: int, end: int) -> Any:
+        # The exporter's shape inference crashes on Shape's own start and end.
+        return g.op("Slice", g.op("Shape", x), constant(start), constant(end))
+
+    def reshaped(x: Any, *parts: Any) -> Any:
+        return g.op("Reshape", x, g.op("Concat", *parts, axis_i=0))
+
+    scale = options[2].node()
+    settings = {} if scale.mustBeNone() else {"scale_f": float(scale.t("value"))}
+    inputs = (reshaped(x, constant(-1), lengths(x, 2, 4)) for x in (q, k, v))
+    attended = g.op("com.microsoft::MultiHeadAttention", *inputs, num_heads_i=1, **settings)
+    attended.setType(q.type().with_sizes([None] * 3))
+    return reshaped(attended, lengths(q, 0, 3), lengths(v, 3, 4))
+
+
+class Suppress(torch.autograd.Function):
+    """The indices of the `most` best boxes above a score that overlap no better one."""
+
+    @staticmethod
+    def forward(
+        _: Any, boxes: Tensor, scores: Tensor, most: int, iou: float, least: float
+    ) -> Tensor:
+        kept = torchvision.ops.nms(boxes, scores, iou)[:most]
+        return kept[scores[kept] > least]
+
+    @staticmethod
+    def symbolic(g: Any, boxes: Any, scores: Any, most: int, iou: float, least: float) -> Any:
+        def constant(value: Any) -> Any:
+            return g.op("Constant", value_t=torch.tensor(value))
+
+        boxes, scores = (
+            g.op("Unsqueeze", boxes, constant([0])),
+            g.op("Unsqueeze", scores, constant([0, 1])),
+        )
+        limits = (constant([value]) for value in (most, float(iou), float(least)))
+        rows = g.op("NonMaxSuppression", boxes, scores, *limits)
+        return g.op("Gather", rows, constant(2), axis_i=1)
+
+
+class AlignRegions(torch.autograd.Function):
+    """mmcv's RoIAlign `layer`, on one image's map."""
+
+    @staticmethod
+    def forward(_: Any, level: Tensor, boxes: Tensor, images: Tensor, *layer: Any) -> Tensor:
+        rows, columns, *options = layer
+        return torchvision.ops.roi_align(level, F.pad(boxes, (1, 0)), (rows, columns), *options)
+
+    @staticmethod
+    def symbolic(g: Any, level: Any, boxes: Any, images: Any, *layer: Any) -> Any:
+        rows, columns, scale, samples, is_aligned = layer
+        return g.op(
+            "RoiAlign",
+            level,
+            boxes,
+            images,
+            output_height_i=rows,
+            output_width_i=columns,
+            spatial_scale_f=scale,
+            sampling_ratio_i=samples,
+            coordinate_transformation_mode_s="half_pixel" if is_aligned else "output_half_pixel",
+        )
+
+
+class Resample(torch.autograd.Function):
+    """Resizes [1, C, H, W] to `shape`, as OpenCV does or, with antialiasing, as Pillow does."""
+
+    @staticmethod
+    def forward(_: Any, pixels: Tensor, shape: Tensor, mode: str, as_pillow: bool) -> Tensor:
+        return F.interpolate(pixels, shape[2:].tolist(), mode=mode, antialias=as_pillow)
+
+    @staticmethod
+    def symbolic(g: Any, pixels: Any, shape: Any, mode: str, as_pillow: bool) -> Any:
+        nothing = g.op("Constant", value_t=torch.zeros(0))
+        pillow = {"antialias_i": 1, "exclude_outside_i": 1, "cubic_coeff_a_f": -0.5}
+        options = {"mode_s": mode.removeprefix("bi"), **(pillow if as_pillow else {})}
+        return g.op("Resize", pixels, nothing, nothing, shape, **options)

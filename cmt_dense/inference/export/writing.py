@@ -1,0 +1,106 @@
+"""Traces a trained model, and puts the file in place once it has passed its check."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import onnx
+import torch
+from mmengine.registry import DATASETS
+
+from cmt_dense.data.load_image import image_of
+from cmt_dense.engine.atomic import replacing
+from cmt_dense.engine.data_options import require_data
+from cmt_dense.engine.matches import USUAL_THRESHOLD, validated_threshold
+from cmt_dense.engine.tasks import in_scope, quietly
+from cmt_dense.errors import UserError
+from cmt_dense.inference.export.checking import Agreement, compare
+from cmt_dense.inference.export.graphs import INPUTS, OUTPUTS, PROBES, WholeModel
+from cmt_dense.inference.export.operators import trace
+from cmt_dense.inference.trained import TrainedModel
+from cmt_dense.models.backbone import fuse_backbones
+
+_CHECKED_SIZES = ((640, 480), (333, 517), (224, 96))  # none of them is the traced one
+_TRACED_SIZE = (250, 190)
+
+
+def export(
+    work_dir: str | Path,
+    out: str | Path,
+    checkpoint: str | Path | None = None,
+    *,
+    resize: bool = True,
+    image_size: Sequence[int] | None = None,
+    max_objects: int | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+) -> Agreement:
+    """`cmt-dense export`. Without `resize`, the file runs each image at the size that it has."""
+    out = Path(out)
+    if out.suffix != ".onnx" or out.is_dir():
+        raise UserError(f"--out {out}: must be a file whose name ends in .onnx")
+    if image_size is not None and not resize:
+        raise UserError("--image-size and --no-resize contradict each other")
+    options: Any = {
+        "image_size": image_size,
+        "max_objects": max_objects,
+        "cfg_options": cfg_options,
+    }
+    trained, fused = (TrainedModel(work_dir, checkpoint, device="cpu", **options) for _ in range(2))
+    if trained.task == "classification" and not resize:
+        raise UserError("--no-resize: a classifier needs its resize and crop")
+    fuse_backbones(fused.model)
+    whole = WholeModel(fused, resize)
+    example, *images = _images(trained, [_TRACED_SIZE, *_CHECKED_SIZES])
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(out) as partial:
+            partial.touch()
+            partial.write_bytes(_traced(whole, trained, example).SerializeToString())
+            return _checked(partial, trained, images, resize)
+    except OSError as error:
+        raise UserError(f"--out {out}: cannot write there ({error.strerror})") from error
+
+
+def _traced(whole: WholeModel, trained: TrainedModel, example: np.ndarray) -> onnx.ModelProto:
+    outputs = OUTPUTS[trained.task]
+    try:
+        model = trace(whole, torch.from_numpy(example), INPUTS, {**outputs, **PROBES})
+    except (RuntimeError, TypeError) as error:
+        reason = str(error).partition("\n")[0][:300]
+        raise UserError(f"{trained.cfg.filename}: cannot be exported ({reason})") from error
+    del model.graph.output[len(outputs) :]
+    facts = {"task": trained.task, "classes": json.dumps(trained.classes)}
+    if "boxes" in outputs:
+        threshold = validated_threshold(trained.checkpoint, trained.record)
+        facts["threshold"] = f"{USUAL_THRESHOLD if threshold is None else threshold}"
+    onnx.helper.set_model_props(model, facts)
+    return model
+
+
+def _checked(
+    path: Path, trained: TrainedModel, images: list[np.ndarray], resize: bool
+) -> Agreement:
+    failure = f"{trained.cfg.filename}: nothing was written, since the exported model"
+    try:
+        agreement = compare(path, trained, images, resize)
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise UserError(f"{failure} does not run at every size ({str(error)[:300]})") from error
+    if not agreement.holds:
+        raise UserError(f"{failure} differs from PyTorch {agreement}")
+    return agreement
+
+
+def _images(trained: TrainedModel, sizes: Sequence[tuple[int, int]]) -> list[np.ndarray]:
+    """Of the validation data, in which a detector finds something, or else of random blotches."""
+    images = list(np.random.default_rng(0).integers(0, 256, (len(sizes), 12, 12, 3), np.uint8))
+    with suppress(UserError, OSError, LookupError), quietly(), in_scope(trained.cfg):
+        require_data(trained.cfg, ["test"])
+        data = DATASETS.build(trained.cfg.test_dataloader.dataset)
+        images = [
+            image_of(data.get_data_info(n * len(data) // len(sizes))) for n in range(len(sizes))
+        ]
+    return [cv2.resize(image, size) for image, size in zip(images, sizes, strict=True)]
