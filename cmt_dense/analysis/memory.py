@@ -22,6 +22,10 @@ class PeakMemory:
         peak = self._peak_bytes()
         return None if peak is None or self._start is None else (peak - self._start) / 1e6
 
+    def peak_megabytes(self) -> float | None:
+        peak = self._peak_bytes()
+        return None if peak is None else peak / 1e6
+
     def _peak_bytes(self) -> int | None:
         if self.device == "cuda":
             return torch.cuda.max_memory_allocated()

@@ -3,21 +3,32 @@
 import argparse
 import json
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from cmt_dense.analysis import benchmark
+from cmt_dense.analysis.contenders import PEERS
 from cmt_dense.cli.common import add_image_size, positive_int
 from cmt_dense.errors import UserError
 from cmt_dense.models import VARIANTS
+
+_SIZES = [[512, 512], [1344, 800]]
+_MODES = ["inference", "train"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     defaults = benchmark.Settings()
     parser.add_argument("--arch", choices=list(VARIANTS), default=defaults.arch)
-    add_image_size(parser, default=defaults.image_size, help="by default, 1344 800")
+    add_image_size(
+        parser, action="append", help="may be repeated; by default, 512 512 and 1344 800"
+    )
     parser.add_argument("--batch-size", type=positive_int, default=defaults.batch_size, metavar="N")
-    parser.add_argument("--mode", choices=["inference", "train"], default=defaults.mode)
+    parser.add_argument(
+        "--mode", nargs="+", choices=_MODES, default=_MODES, help="by default, both"
+    )
+    parser.add_argument("--detector", action="store_true", help="time whole RetinaNets")
+    parser.add_argument("--compile", action="store_true", help="torch.compile every backbone")
     parser.add_argument("--device", choices=["cpu", "cuda"], default=defaults.device)
     parser.add_argument("--amp", choices=["fp16", "bf16"], help="by default, float32")
     parser.add_argument("--threads", type=positive_int, default=defaults.threads, metavar="N")
@@ -25,20 +36,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--against",
         nargs="*",
-        choices=benchmark.RIVALS,
-        default=["naive", "pvtv2-b2"],
-        help="by default, naive and pvtv2-b2",
+        choices=list(benchmark.RIVALS),
+        default=["naive", "with-cp", *PEERS],
+        metavar="MODEL",
+        help=f"of {', '.join(benchmark.RIVALS)}; by default, naive, with-cp and the three peers",
     )
-    parser.add_argument("--out", type=Path, metavar="FILE.json", help="also write the figures here")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("work_dirs", "benchmark.json"),
+        metavar="FILE.json",
+        help="every timing, with a plot beside it; by default, work_dirs/benchmark.json",
+    )
 
 
-def run(against: list[str], out: Path | None, **options: Any) -> None:
-    if out is not None and (out.is_dir() or not out.parent.is_dir()):
-        raise UserError(f"--out {out}: not a file in an existing folder")
-    settings = benchmark.Settings(**options)
-    print(benchmark.describe(settings), flush=True)
-    results = benchmark.compare(settings, against)
-    print(benchmark.table(results))
-    if out is not None:
-        document = {"settings": asdict(settings), "results": [asdict(row) for row in results]}
-        out.write_text(json.dumps(document, indent=2) + "\n")
+def run(
+    against: list[str],
+    out: Path,
+    mode: list[str],
+    image_size: list[list[int]] | None,
+    **options: Any,
+) -> None:
+    from cmt_dense.viz.benchmark import plot_benchmark
+
+    plot = out.with_name(f"{out.stem}.png")
+    if out.is_dir() or out == plot:
+        raise UserError(f"--out {out}: must name a JSON file")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"--out {out}: cannot write there ({error.strerror})") from error
+    rows, cases = [], {}
+    for kind, (width, height) in product(mode, image_size or _SIZES):
+        settings = benchmark.Settings(mode=kind, image_size=(width, height), **options)
+        print(description := benchmark.describe(settings), flush=True)
+        results = benchmark.compare(settings, against)
+        print(benchmark.table(results), flush=True)
+        case = {"mode": kind, "image_size": [width, height], "description": description}
+        rows += [{**case, **asdict(result)} for result in results]
+        cases[f"{kind}, {height}×{width}"] = [
+            (r.model, r.seconds, r.extra_megabytes) for r in results
+        ]
+        # After each case, since a later one may not fit in memory.
+        out.write_text(json.dumps({"settings": options, "results": rows}, indent=2) + "\n")
+        plot_benchmark(cases).save(plot)
+    print(f"Wrote {out} and {plot}")

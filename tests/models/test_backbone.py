@@ -223,3 +223,31 @@ def test_plain_use_imports_neither_mmdet_nor_mmseg():
         "m(torch.zeros(2, 3, 8, 8)); print({'mmdet', 'mmseg'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_training_keeps_two_wide_maps_of_a_block_and_counts_the_batch_once():
+    irffn, x = tiny().stages[3].blocks[0].irffn, torch.randn(2, 24, 5, 5, requires_grad=True)
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: shapes.append(t.shape) or t, lambda t: t
+    ):
+        irffn(x).sum().backward()
+    assert shapes.count((2, 48, 5, 5)) == 2
+    assert irffn.expand_norm.num_batches_tracked == irffn.depthwise_norm.num_batches_tracked == 1
+
+
+@pytest.mark.parametrize("mode", ["fused", "train", "with_cp"])
+def test_it_compiles_as_one_graph_for_all_sizes(mode):
+    backbone, graphs = tiny(with_cp=mode == "with_cp", out_indices=(0, 1)), []
+    if mode == "fused":
+        backbone.eval().fuse()
+    compiled = torch.compile(
+        backbone,
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        fullgraph=True,
+        dynamic=True,
+    )
+    for size in [(130, 200), (97, 161), (256, 160)]:
+        images = torch.randn(2, 3, *size)
+        assert_close(compiled(images), backbone(images), atol=1e-4, rtol=1e-4)
+    assert len(graphs) == 1

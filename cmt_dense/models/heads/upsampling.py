@@ -17,6 +17,7 @@ class TransposedUpsample(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
+        self.channels = channels
         self.offset = nn.Parameter(torch.zeros(channels, channels, 3, 3))
         taps = torch.tensor([0.25, 0.5, 0.25])
         tent = torch.eye(channels)[:, :, None, None] * torch.outer(taps, taps)
@@ -25,7 +26,8 @@ class TransposedUpsample(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         kernel = F.pad(self.tent + self.offset, (1, 1, 1, 1))
         kernel = kernel[..., 1:, :] + kernel[..., :-1, :]
-        kernel = kernel[..., 1:] + kernel[..., :-1]  # [in, out, 4, 4]
+        kernel = kernel[..., 1:] + kernel[..., :-1]
+        kernel = kernel.view(self.channels, self.channels, 4, 4)  # the ONNX exporter must know this
         # Repeating the edge, as bilinear resizing does, keeps the borders from fading.
         x = F.pad(x, (1, 1, 1, 1), mode="replicate")
         return F.conv_transpose2d(x, kernel, stride=2, padding=3)

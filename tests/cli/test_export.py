@@ -1,0 +1,99 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from PIL import Image
+
+from cmt_dense import Predictor
+from cmt_dense.inference.export import export, graphs
+from tests.helpers import ROOT, cli, quick_train, tiny_config
+
+
+def run_file(path, image):
+    session = onnxruntime.InferenceSession(path)
+    values = session.run(None, {"image": np.asarray(image)})
+    return {output.name: value for output, value in zip(session.get_outputs(), values, strict=True)}
+
+
+@pytest.mark.parametrize("run", ["detector", "instance_segmenter"])
+def test_a_detector_finds_what_the_predictor_does(run, shapes, request):
+    run, image = request.getfixturevalue(run), Image.open(shapes / "val/0001.png")
+    assert export(run, "model.onnx").compared >= 30
+    found, expected = run_file("model.onnx", image), Predictor(run)(image)
+    np.testing.assert_allclose(found["scores"], expected.scores, atol=1e-5)
+    np.testing.assert_allclose(found["boxes"][0], expected.boxes[0], atol=0.01)
+    if expected.patches is not None:
+        assert (found.pop("masks")[0] != expected.mask(0)).sum() <= 2
+    assert list(found) == ["boxes", "scores", "labels"]
+
+
+def test_an_image_without_objects_gives_empty_arrays(instance_segmenter, capsys):
+    flags = ["--cfg-options", "model.test_cfg.rcnn.score_thr=0.999", "--no-resize"]
+    assert cli("export", instance_segmenter, "--out", "model.onnx", *flags) == 0
+    assert "neither finds objects" in capsys.readouterr().out
+    found = run_file("model.onnx", np.zeros((21, 45, 3), np.uint8))
+    assert (found["boxes"].shape, found["masks"].shape) == ((0, 4), (0, 21, 45))
+
+
+@pytest.mark.parametrize("head", ["transposed", "dilated"])
+def test_a_segmenter_labels_an_odd_size_as_the_predictor_does(head, segmenter, masks, tmp_path):
+    if head == "dilated":
+        segmenter = tmp_path / "run"
+        assert quick_train(tiny_config(tmp_path, "dilated_cmt_ti_small"), masks, segmenter) == 0
+    assert cli("export", segmenter, "--out", "model.onnx") == 0
+    image = Image.open(masks / "images/val/0001.png").resize((131, 77))
+    found, expected = run_file("model.onnx", image)["labels"], Predictor(segmenter)(image).labels
+    assert found.shape == (77, 131)
+    assert (found == expected).mean() > 0.99
+
+
+def test_a_classifier_carries_its_names_and_needs_no_data(classifier, cells):
+    image = Image.open(next(cells.glob("val/*/*")))
+    export(classifier, "model.onnx", cfg_options={"test_dataloader.dataset.data_root": "gone"})
+    facts = onnxruntime.InferenceSession("model.onnx").get_modelmeta().custom_metadata_map
+    assert json.loads(facts["classes"]) == ["circle", "star", "triangle"]
+    expected = Predictor(classifier)(image).scores
+    np.testing.assert_allclose(run_file("model.onnx", image)["scores"], expected, atol=1e-3)
+
+
+def test_the_example_in_the_manual_runs_without_pytorch(detector, shapes):
+    run = shutil.copytree(detector, "run")
+    Path(run, "metrics.json").write_text('{"coco/bbox_threshold": 0}')
+    assert cli("export", run, "--out", "model.onnx") == 0
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[1]
+    sizes = {"a.png": (64, 64), "b.png": (333, 201), "c.png": (40, 900)}
+    for name, size in sizes.items():
+        Image.open(shapes / "val/0001.png").resize(size).save(name)
+    script = f"import sys; sys.modules.update(torch=None, cmt_dense=None, cv2=None)\n{example}"
+    printed = subprocess.check_output([sys.executable, "-c", script, *sizes], text=True)
+    assert {line.split()[0] for line in printed.splitlines()} == {*sizes}
+    assert {line.split()[1] for line in printed.splitlines()} <= {"circle", "star", "triangle"}
+
+
+def test_a_file_that_fails_its_check_does_not_replace_the_old_one(segmenter, monkeypatch, capsys):
+    right = graphs._labels
+    monkeypatch.setattr(graphs, "_labels", lambda *arguments: right(*arguments) + 1)
+    Path("out").mkdir()
+    Path("out/model.onnx").write_text("old")
+    assert cli("export", segmenter, "--out", "out/model.onnx") == 2
+    assert "differs from PyTorch" in capsys.readouterr().err
+    assert [path.read_text() for path in Path("out").iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(
+    ("run", "flags", "message"),
+    [
+        ("detector", ["--out", "model.pth"], "ends in .onnx"),
+        ("detector", ["--cfg-options", "model.test_cfg.nms.type=soft_nms"], "plain NMS only"),
+        ("segmenter", ["--cfg-options", "model.test_cfg.mode=slide"], "test_cfg.mode=whole"),
+    ],
+)
+def test_what_cannot_be_exported_is_named(run, flags, message, request, capsys):
+    assert cli("export", request.getfixturevalue(run), "--out", "model.onnx", *flags) == 2
+    assert message in capsys.readouterr().err
