@@ -19,6 +19,7 @@ RIVALS = {
     "unfused": ("inference",),
     "with-cp": ("train",),
     "onnx": ("inference",),
+    "int8-onnx": ("inference",),
     **dict.fromkeys(PEERS, _BOTH),
     **{f"{peer}-stock": _BOTH for peer in PEERS},
     "pvtv2-b2-onnx": ("inference",),
@@ -49,13 +50,14 @@ def peer_of(name: str) -> str | None:
 
 
 def build(name: str, settings: Settings) -> Any:
+    # For every model, so that the code which mmdet loads counts as no one's extra memory.
+    from cmt_dense.analysis import peers
+
     is_training, peer = settings.mode == "train", peer_of(name)
     if peer is None:
         backbone: Any = CMT(settings.arch, with_cp=name == "with-cp")
         widths: Sequence[int] = VARIANTS[settings.arch].widths
     else:
-        from cmt_dense.analysis import peers  # CMT alone needs no mmdet
-
         backbone, widths = peers.stock_peer(peer), peers.WIDTHS[peer]
     backbone.norm_eval = settings.detector  # as in the COCO configs
     backbone.train(is_training)
@@ -125,9 +127,13 @@ def _detector_step(detector: Any, settings: Settings) -> Step:
 def onnx_file(name: str, settings: Settings) -> bytes:
     """For any image size, as `export` writes it."""
     from cmt_dense.inference.export.operators import trace
+    from cmt_dense.inference.export.quantizing import quantized
 
     example, axes = torch.zeros(settings.batch_size, 3, 96, 128), {2: "height", 3: "width"}
-    return trace(build(name, settings), example, {"images": axes}, {}).SerializeToString()
+    model = trace(build(name, settings), example, {"images": axes}, {})
+    if name.startswith("int8"):
+        model = quantized(model, [{"images": example.normal_().numpy()}])
+    return model.SerializeToString()
 
 
 def onnx_step(file: bytes, settings: Settings) -> Step:

@@ -146,7 +146,8 @@ def _count(model: nn.Module, size: Size) -> tuple[Tally, list[str]]:
     # Those are also the quicker way through a small model and image.
     is_small = size[0] * size[1] <= _FEW_PIXELS and sum(map(torch.numel, model.parameters())) < 1e8
     for device in ("cpu",) if is_small else ("meta", "cpu"):
-        copy = _copy_to(model, device).eval()
+        copy = _copy_to(model, device)
+        copy.eval()  # which returns None, in mmdet's ResNet
         try:
             with quietly(), counting(copy) as tally:
                 notes = run_inference(copy, size, device)

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from cmt_dense.cli.common import add_cfg_options, add_image_size, positive_int
@@ -19,6 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="run each image at the size that it has; you then scale it yourself",
     )
+    parser.add_argument("--int8", action="store_true", help="smaller and faster, and less exact")
+    parser.add_argument(
+        "--images",
+        type=Path,
+        metavar="DIR",
+        help="to check and calibrate on; by default, the run's",
+    )
     parser.add_argument("--max-objects", type=positive_int, metavar="N", help="to keep in an image")
     add_cfg_options(parser)
 
@@ -29,3 +37,4 @@ def run(out: Path, **options: Any) -> None:
 
     print(f"Checked against PyTorch {export(out=out, **options)}")
     print(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB)")
+    print(f"To score it: cmt-dense test {quote(options['work_dir'])} --onnx {quote(str(out))}")

@@ -57,7 +57,10 @@ class EvaluateOptions:
 
 
 def evaluate(
-    config: str | Path, checkpoint: str | Path | None, options: EvaluateOptions
+    config: str | Path,
+    checkpoint: str | Path | None,
+    options: EvaluateOptions,
+    hooks: Sequence[Hook] = (),
 ) -> tuple[Path, dict[str, Any]]:
     """Returns the folder it wrote to and the figures.
 
@@ -77,6 +80,8 @@ def evaluate(
         runner.logger.log(note.level, note.text)
     runner.register_hook(_StrictLoadHook(cfg.load_from), priority="LOWEST")
     runner.register_hook(_FuseHook(), priority="LOWEST")
+    for hook in hooks:
+        runner.register_hook(hook, priority="LOWEST")
     runner.register_hook(MetricsFileHook(), priority="LOWEST")
     runner.register_hook(ReportHook(notes, threshold), priority="LOWEST")
     if options.show_dir and _draws_pictures_itself(cfg, options):

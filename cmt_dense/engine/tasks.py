@@ -42,10 +42,10 @@ def in_scope(cfg: Config) -> Iterator[None]:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def quietly(level: int = logging.INFO) -> Iterator[None]:
     """OpenMMLab's remarks on training, and on its deprecations, would bury a command's output."""
     previous = logging.root.manager.disable
-    logging.disable(logging.INFO)
+    logging.disable(level)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

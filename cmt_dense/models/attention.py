@@ -8,7 +8,7 @@ from cmt_dense.models.layers import is_eager_cpu_inference
 from cmt_dense.models.position_bias import BiasFactors
 
 _WIDTH_MULTIPLE = 8  # what the fused CUDA kernels need
-_QUERIES_PER_THREAD = 256  # so that a thread's share of the bias stays in its cache
+_QUERIES_PER_THREAD = 512  # so that a thread's share of the bias stays in its cache
 
 
 def biased_attention(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tensor:

@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from cmt_dense.errors import UserError
 from cmt_dense.models.irffn import IRFFN
-from cmt_dense.models.layers import Depthwise, NormConfig, padded
+from cmt_dense.models.layers import NormConfig, padded
 from cmt_dense.models.lmhsa import LMHSA
 from cmt_dense.models.normalization import Normalization
 from cmt_dense.models.position_bias import BIAS_RESIZES, PositionBias
@@ -131,14 +131,14 @@ class CMT(BaseModule):
         return tuple(maps[index].contiguous() for index in self.out_indices)
 
     def fuse(self) -> Self:
-        """Merges norms and shortcuts into the convolutions, in place, for inference alone."""
+        """Merges BatchNorms into the convolutions, in place, for inference alone."""
         if self.training:
             raise UserError("fuse() is for inference: call eval() first")
         if not self.is_fused:
             self.is_fused = True
             self.requires_grad_(False)
             for module in list(self.modules()):
-                if isinstance(module, Depthwise | LMHSA | IRFFN):
+                if isinstance(module, LMHSA | IRFFN):
                     module.fuse()
         return self
 

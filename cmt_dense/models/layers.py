@@ -66,14 +66,12 @@ class Depthwise(nn.Conv2d):
 
     def __init__(self, width: int) -> None:
         super().__init__(width, width, 3, padding=1, groups=width)
-        self.has_shortcut = True
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + super().forward(x) if self.has_shortcut else super().forward(x)
-
-    def fuse(self) -> None:
-        self.weight[:, 0, 1, 1] += 1
-        self.has_shortcut = False
+        # With the identity in the kernel's centre, the map is passed over once.
+        centre = F.pad(self.weight.new_ones(1, 1), (1, 1, 1, 1))
+        kernel = (self.weight + centre).view(self.groups, 1, 3, 3)  # ONNX must know the shape
+        return self._conv_forward(x, kernel, self.bias)
 
 
 def padded(images: Tensor, multiple: int) -> Tensor:

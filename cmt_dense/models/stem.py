@@ -4,7 +4,8 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
-from cmt_dense.models.layers import NormConfig, build_norm
+from cmt_dense.models.layers import NormConfig, build_norm, in_strips, is_eager_cpu_inference
+from cmt_dense.models.merging import is_fixed
 from cmt_dense.models.recompute import activate_then
 
 
@@ -19,4 +20,11 @@ class Stem(nn.Sequential):
 
     def forward(self, x: Tensor) -> Tensor:
         conv1, _, norm1, conv2, _, norm2, conv3, act3, norm3 = self
-        return norm3(act3(activate_then(norm2, conv3, activate_then(norm1, conv2, conv1(x)))))
+
+        def rest(x: Tensor) -> Tensor:
+            return norm3(act3(activate_then(norm2, conv3, activate_then(norm1, conv2, x))))
+
+        x = conv1(x)
+        if is_fixed(norm1) and not norm1.training and is_eager_cpu_inference(x, conv3.weight):
+            return in_strips(rest, x, x.shape[1], halo=2)
+        return rest(x)

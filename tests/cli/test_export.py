@@ -12,13 +12,18 @@ from PIL import Image
 
 from cmt_dense import Predictor
 from cmt_dense.inference.export import export, graphs
-from tests.helpers import ROOT, cli, quick_train, tiny_config
+from tests.helpers import ROOT, cli, metrics_of, quick_train, tiny_config
 
 
 def run_file(path, image):
     session = onnxruntime.InferenceSession(path)
     values = session.run(None, {"image": np.asarray(image)})
     return {output.name: value for output, value in zip(session.get_outputs(), values, strict=True)}
+
+
+def assert_scores_as_its_run(run, figure):
+    assert cli("test", run, "--onnx", "model.onnx", "--work-dir", "scored") == 0
+    assert metrics_of("scored")[figure] == pytest.approx(metrics_of(run)[figure], rel=1e-3)
 
 
 @pytest.mark.parametrize("run", ["detector", "instance_segmenter"])
@@ -31,6 +36,7 @@ def test_a_detector_finds_what_the_predictor_does(run, shapes, request):
     if expected.patches is not None:
         assert (found.pop("masks")[0] != expected.mask(0)).sum() <= 2
     assert list(found) == ["boxes", "scores", "labels"]
+    assert_scores_as_its_run(run, "coco/bbox_threshold")
 
 
 def test_an_image_without_objects_gives_empty_arrays(instance_segmenter, capsys):
@@ -51,15 +57,33 @@ def test_a_segmenter_labels_an_odd_size_as_the_predictor_does(head, segmenter, m
     found, expected = run_file("model.onnx", image)["labels"], Predictor(segmenter)(image).labels
     assert found.shape == (77, 131)
     assert (found == expected).mean() > 0.99
+    assert_scores_as_its_run(segmenter, "mIoU")
+
+
+def test_int8_is_near_float32_and_is_the_model_that_test_scores(
+    segmenter, classifier, masks, capsys
+):
+    assert 1e-3 < export(segmenter, "model.onnx", int8=True).int8_error < 0.1
+    assert cli("test", segmenter, "--onnx", "model.onnx", "--work-dir", "scored") == 0
+    right = [
+        run_file("model.onnx", Image.open(path))["labels"]
+        == Image.open(masks / "masks/val" / path.name)
+        for path in (masks / "images/val").iterdir()
+    ]
+    assert metrics_of("scored")["aAcc"] == pytest.approx(100 * np.mean(right), abs=0.006)
+    assert metrics_of("scored") != metrics_of(segmenter)
+    assert cli("test", classifier, "--onnx", "model.onnx", "--work-dir", "other") == 2
+    assert "was not exported for this run" in capsys.readouterr().err
 
 
 def test_a_classifier_carries_its_names_and_needs_no_data(classifier, cells):
     image = Image.open(next(cells.glob("val/*/*")))
-    export(classifier, "model.onnx", cfg_options={"test_dataloader.dataset.data_root": "gone"})
+    export(classifier, "model.onnx", cfg_options={"train_dataloader.dataset.data_root": "gone"})
     facts = onnxruntime.InferenceSession("model.onnx").get_modelmeta().custom_metadata_map
     assert json.loads(facts["classes"]) == ["circle", "star", "triangle"]
     expected = Predictor(classifier)(image).scores
     np.testing.assert_allclose(run_file("model.onnx", image)["scores"], expected, atol=1e-3)
+    assert_scores_as_its_run(classifier, "accuracy/top1")
 
 
 def test_the_example_in_the_manual_runs_without_pytorch(detector, shapes):

@@ -47,7 +47,8 @@ class WholeModel(nn.Module):
 
 
 def flattened(features: Any) -> Tensor:
-    return torch.cat([level.flatten() for level in features])
+    """A few channels of each level, which cost the file next to nothing to gather."""
+    return torch.cat([level[:, :8].flatten() for level in features])
 
 
 def _labels(head: Any, features: Any, *sizes: Any) -> Tensor:

@@ -1,8 +1,11 @@
 """Traces a trained model, and puts the file in place once it has passed its check."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +24,14 @@ from cmt_dense.errors import UserError
 from cmt_dense.inference.export.checking import Agreement, compare
 from cmt_dense.inference.export.graphs import INPUTS, OUTPUTS, PROBES, WholeModel
 from cmt_dense.inference.export.operators import trace
+from cmt_dense.inference.export.quantizing import quantized
+from cmt_dense.inference.sources import list_sources
 from cmt_dense.inference.trained import TrainedModel
 from cmt_dense.models.backbone import fuse_backbones
 
 _CHECKED_SIZES = ((640, 480), (333, 517), (224, 96))  # none of them is the traced one
 _TRACED_SIZE = (250, 190)
+_PHOTOS = 16
 
 
 def export(
@@ -34,11 +40,17 @@ def export(
     checkpoint: str | Path | None = None,
     *,
     resize: bool = True,
+    int8: bool = False,
+    images: str | Path | None = None,
     image_size: Sequence[int] | None = None,
     max_objects: int | None = None,
     cfg_options: Mapping[str, Any] | None = None,
 ) -> Agreement:
-    """`cmt-dense export`. Without `resize`, the file runs each image at the size that it has."""
+    """`cmt-dense export`. Returns how the float32 model agrees with PyTorch.
+
+    Without `resize`, the file runs each image at the size that it has. `images` is a folder of
+    images to check it on and to calibrate `int8` with; by default, those of the run.
+    """
     out = Path(out)
     if out.suffix != ".onnx" or out.is_dir():
         raise UserError(f"--out {out}: must be a file whose name ends in .onnx")
@@ -54,13 +66,27 @@ def export(
         raise UserError("--no-resize: a classifier needs its resize and crop")
     fuse_backbones(fused.model)
     whole = WholeModel(fused, resize)
-    example, *images = _images(trained, [_TRACED_SIZE, *_CHECKED_SIZES])
+    photos = _photos(trained, images)
+    if int8 and not photos:
+        raise UserError("--int8 needs typical images, and the run's are gone. Pass --images DIR")
+    blotches = np.random.default_rng(0).integers(0, 256, (4, 12, 12, 3), np.uint8)
+    sized = zip(cycle(photos or blotches), (_TRACED_SIZE, *_CHECKED_SIZES))
+    example, *checked = (cv2.resize(image, size) for image, size in sized)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with replacing(out) as partial:
             partial.touch()
-            partial.write_bytes(_traced(whole, trained, example).SerializeToString())
-            return _checked(partial, trained, images, resize)
+            model = _traced(whole, trained, example)
+            partial.write_bytes(model.SerializeToString())
+            agreement = _checked(partial, trained, checked, resize)
+            if int8:
+                model = quantized(model, ({"image": photo} for photo in photos))
+                partial.write_bytes(model.SerializeToString())
+                agreement = replace(
+                    agreement, int8_error=compare(partial, trained, checked, resize).feature_error
+                )
+                _require_holds(agreement, trained)
+            return agreement
     except OSError as error:
         raise UserError(f"--out {out}: cannot write there ({error.strerror})") from error
 
@@ -84,23 +110,36 @@ def _traced(whole: WholeModel, trained: TrainedModel, example: np.ndarray) -> on
 def _checked(
     path: Path, trained: TrainedModel, images: list[np.ndarray], resize: bool
 ) -> Agreement:
-    failure = f"{trained.cfg.filename}: nothing was written, since the exported model"
     try:
         agreement = compare(path, trained, images, resize)
     except Exception as error:  # ONNX Runtime's errors share no narrower base
-        raise UserError(f"{failure} does not run at every size ({str(error)[:300]})") from error
-    if not agreement.holds:
-        raise UserError(f"{failure} differs from PyTorch {agreement}")
+        raise _failure(trained, f"does not run at every size ({str(error)[:300]})") from error
+    _require_holds(agreement, trained)
     return agreement
 
 
-def _images(trained: TrainedModel, sizes: Sequence[tuple[int, int]]) -> list[np.ndarray]:
-    """Of the validation data, in which a detector finds something, or else of random blotches."""
-    images = list(np.random.default_rng(0).integers(0, 256, (len(sizes), 12, 12, 3), np.uint8))
-    with suppress(UserError, OSError, LookupError), quietly(), in_scope(trained.cfg):
-        require_data(trained.cfg, ["test"])
-        data = DATASETS.build(trained.cfg.test_dataloader.dataset)
-        images = [
-            image_of(data.get_data_info(n * len(data) // len(sizes))) for n in range(len(sizes))
-        ]
-    return [cv2.resize(image, size) for image, size in zip(images, sizes, strict=True)]
+def _require_holds(agreement: Agreement, trained: TrainedModel) -> None:
+    if not agreement.holds:
+        raise _failure(trained, f"differs from PyTorch {agreement}")
+
+
+def _failure(trained: TrainedModel, reason: str) -> UserError:
+    return UserError(
+        f"{trained.cfg.filename}: nothing was written, since the exported model {reason}"
+    )
+
+
+def _photos(trained: TrainedModel, folder: str | Path | None) -> list[np.ndarray]:
+    """A spread of the training images, so that a score on val owes nothing to the calibration."""
+    if folder is not None:
+        sources = list_sources([folder])
+        return [next(sources[n].frames()) for n in _spread(len(sources))]
+    with suppress(UserError, OSError, LookupError), quietly(logging.WARNING), in_scope(trained.cfg):
+        require_data(trained.cfg, ["train"])
+        dataset = DATASETS.build(trained.cfg.train_dataloader.dataset)
+        return [image_of(dataset.get_data_info(n)) for n in _spread(len(dataset))]
+    return []
+
+
+def _spread(count: int) -> list[int]:
+    return sorted({n * count // _PHOTOS for n in range(_PHOTOS)})
