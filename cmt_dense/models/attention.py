@@ -25,9 +25,11 @@ def attend_folded(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tensor:
     """
     batch, heads, _, width = q.shape
     scale = int(width) ** -0.5
-    query_factor, key_factor = bias.query.to(q.dtype), (bias.key / scale).to(k.dtype)
+    # Each key's factors sum to 1, and softmax ignores a constant, so one column can go.
+    query_factor = (bias.query[..., 1:] - bias.query[..., :1]).to(q.dtype)
+    key_factor = (bias.key[:, 1:] / scale).to(k.dtype)
     if not torch.jit.is_tracing():  # PyTorch's kernels want one width for all three; ONNX's do not
-        spare = -(width + bias.key.shape[1]) % _WIDTH_MULTIPLE
+        spare = -(width + key_factor.shape[1]) % _WIDTH_MULTIPLE
         query_factor, key_factor = F.pad(query_factor, (0, spare)), F.pad(key_factor, (0, spare))
         v = F.pad(v, (0, key_factor.shape[1]))
     q = torch.cat([q, query_factor.expand(batch, -1, -1, -1)], dim=-1)

@@ -25,6 +25,6 @@ class Stem(nn.Sequential):
             return norm3(act3(activate_then(norm2, conv3, activate_then(norm1, conv2, x))))
 
         x = conv1(x)
-        if is_fixed(norm1) and not norm1.training and is_eager_cpu_inference(x, conv3.weight):
+        if is_fixed(norm1) and not norm1.training and is_eager_cpu_inference(x):
             return in_strips(rest, x, x.shape[1], halo=2)
         return rest(x)
