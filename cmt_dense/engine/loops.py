@@ -178,6 +178,8 @@ class ResumableLoop:
 
     def _raise_interrupted(self) -> None:
         command = shlex.join(["cmt-dense", "train", self.runner.work_dir, "--resume"])
+        if self.runner.distributed:
+            command = "repeat the command with --resume"
         name = signal.Signals(self._stop.signal).name
         message = f"stopped by {name} {self._where()}. To go on:\n  {command}"
         raise Interrupted(message, self._stop.signal)

@@ -1,7 +1,7 @@
 """Trades time for memory in training, by running layers again in the backward pass."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ def recomputed(function: Callable[..., Tensor], owner: nn.Module, *inputs: Any) 
         function,
         *inputs,
         use_reentrant=False,
-        context_fn=lambda: (nullcontext(), _statistics_held(owner)),
+        context_fn=lambda: (nullcontext(), _StatisticsHeld(owner)),
     )
 
 
@@ -38,14 +38,17 @@ def activate_then(norm: nn.Module, layer: Callable[[Tensor], Tensor], x: Tensor)
     return recomputed(run, norm, x)
 
 
-@contextmanager
-def _statistics_held(module: nn.Module) -> Iterator[None]:
-    norms = [m for m in module.modules() if isinstance(m, _BatchNorm) and m.training]
-    settings = [(norm.momentum, norm.num_batches_tracked) for norm in norms]
-    for norm in norms:
-        norm.momentum, norm.num_batches_tracked = 0.0, None
-    try:
-        yield
-    finally:
-        for norm, setting in zip(norms, settings, strict=True):
+class _StatisticsHeld:
+    """Not a generator, since a retained graph enters it once for each backward pass."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.norms = [m for m in module.modules() if isinstance(m, _BatchNorm) and m.training]
+
+    def __enter__(self) -> None:
+        self.settings = [(norm.momentum, norm.num_batches_tracked) for norm in self.norms]
+        for norm in self.norms:
+            norm.momentum, norm.num_batches_tracked = 0.0, None
+
+    def __exit__(self, *error: object) -> None:
+        for norm, setting in zip(self.norms, self.settings, strict=True):
             norm.momentum, norm.num_batches_tracked = setting

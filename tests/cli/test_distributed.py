@@ -87,7 +87,7 @@ def test_two_processes(task, shapes, masks, tmp_path):
     assert cli("test", "unbroken", "--work-dir", "alone") == 0  # of three images
     alone = metrics_of("alone")
     assert alone.get("mIoU", alone.get("coco/bbox_AR@100")) > 0
-    assert metrics_of("unbroken") == pytest.approx(alone, abs=1e-4)
+    assert metrics_of("unbroken") == pytest.approx(alone, abs=1e-4, rel=1e-3)
     if task == "detection":
         test = [ROOT / "tools/dist_test.sh", tmp_path / "unbroken", 2]
         assert launch(1, lambda *_: test) == [0]

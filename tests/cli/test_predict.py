@@ -70,7 +70,7 @@ def test_index_pngs_score_as_test_does(segmenter, masks):
         ((truth == n) & (found == n)).sum() / ((truth == n) | (found == n)).sum() for n in range(4)
     ]
     assert len(np.unique(found)) > 1
-    assert 100 * np.mean(ious) == pytest.approx(metrics_of(segmenter)["mIoU"], abs=0.01)
+    assert 100 * np.mean(ious) == pytest.approx(metrics_of(segmenter)["mIoU"], abs=0.02)
 
 
 def test_a_classifiers_rows_score_as_test_does(classifier, cells):

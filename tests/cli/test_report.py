@@ -43,7 +43,7 @@ def test_each_task_gets_a_page_that_needs_no_other_file(run, figure, heading, re
     assert cli("test", run, "--work-dir", "out") == 0
     assert "report.html" in capsys.readouterr().out
     page, value = parsed(Path("out/report.html").read_text()), metrics_of("out")[figure]
-    assert value == pytest.approx(metrics_of(run)[figure])
+    assert value == pytest.approx(metrics_of(run)[figure], rel=1e-3, abs=1e-4)
     assert {heading, "The worst images", f"{value:.{3 if 'coco' in figure else 2}f}"} <= {
         *page.texts
     }

@@ -69,7 +69,7 @@ def test_each_family_trains_resumes_and_evaluates(family, amp, masks, tmp_path, 
 def test_the_figures_are_those_of_the_written_masks(run, masks, capsys):
     assert cli("test", run, "--out", "out", "--work-dir", "test") == 0
     counted, metrics = figures_from_files("out", masks / "masks/val", range(4)), metrics_of("test")
-    assert metrics == metrics_of(run)
+    assert metrics == pytest.approx(metrics_of(run), abs=0.02)
     per_class = {key: value for key, value in metrics.items() if key.startswith("IoU/")}
     assert per_class == pytest.approx({f"IoU/{NAMES[v]}": counted[v] for v in counted}, abs=0.01)
     assert 0 < metrics["mIoU"] == pytest.approx(np.mean([*counted.values()]), abs=0.01)

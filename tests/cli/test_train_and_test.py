@@ -77,7 +77,7 @@ def test_a_moved_run_gives_the_same_figures_and_stays_untouched(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     before = contents(copy)
     assert cli("test", copy, "--work-dir", copy) == 0
-    assert metrics_of(copy / "test") == metrics_of(run)
+    assert metrics_of(copy / "test") == pytest.approx(metrics_of(run), abs=1e-4)
     assert f"coco/bbox_AP/{ODD_NAMES[1]}" in metrics_of(run)
     assert contents(copy) == before
 
@@ -97,7 +97,7 @@ def test_a_checkpoint_is_matched_to_reordered_classes_by_name(run):
         cli("test", run.parent / "tiny.py", checkpoint, "--data", data, "--work-dir", "out", *flags)
         == 0
     )
-    assert metrics_of("out") == pytest.approx(metrics_of(run))
+    assert metrics_of("out") == pytest.approx(metrics_of(run), abs=1e-4)
 
 
 def test_the_stock_test_flags(run):

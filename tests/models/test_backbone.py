@@ -231,7 +231,9 @@ def test_training_keeps_two_wide_maps_of_a_block_and_counts_the_batch_once():
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: shapes.append(t.shape) or t, lambda t: t
     ):
-        irffn(x).sum().backward()
+        loss = irffn(x).sum()
+    for _ in range(2):
+        loss.backward(retain_graph=True)
     assert shapes.count((2, 48, 5, 5)) == 2
     assert irffn.expand_norm.num_batches_tracked == irffn.depthwise_norm.num_batches_tracked == 1
 

@@ -43,6 +43,9 @@ def test_autocast_takes_a_fused_kernel(arch, dtype):
     backbone, images = CMT(arch).cuda().eval(), torch.randn(2, 3, 160, 224, device="cuda")
     with sdpa_kernel(FUSED):  # raises if the shapes would need the unfused fallback
         found = run(copy.deepcopy(backbone), images, dtype)
+        with torch.autocast("cuda", dtype):
+            fused = copy.deepcopy(backbone).fuse()(images)[-1].float().cpu()
+    assert (fused - found[3]).norm() < 0.05 * found[3].norm()
     assert all(value.isfinite().all() for value in found)
     for level, expected in zip(found[:4], run(backbone, images), strict=False):
         assert (level - expected).norm() < 0.05 * expected.norm()

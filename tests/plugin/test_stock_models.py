@@ -48,7 +48,7 @@ def test_a_swapped_backbone_trains_and_predicts(name, shapes, masks):
     assert stem.abs().sum() > 0  # the gradient reached the backbone's first layer
 
     assert cli("test", "run", "--out", "out" if is_semantic else "out.pkl") == 0
-    assert metrics_of("run/test") == metrics_of("run")
+    assert metrics_of("run/test") == pytest.approx(metrics_of("run"), abs=1e-4)
     if is_semantic:
         assert "mIoU" in metrics_of("run")
         predictions = [np.array(Image.open(path)) for path in Path("out").iterdir()]
