@@ -17,6 +17,7 @@ from cmt_dense.viz.masks import draw_labels, with_legend
 
 _SIDES = (640, 4096)  # the least and most of a picture's longer side
 _MOST_CAPTIONS = 200
+_PIXELS_PER_CAPTION = 5000  # in a denser crowd, a legend takes their place
 _WHOLE_LEGEND = 20  # with more classes, it names only those in the picture
 _MASK_OPACITY = 0.4
 
@@ -92,7 +93,8 @@ class Detections:
         for patch, label in zip(shown.patches or (), shown.labels, strict=False):
             cover = Image.fromarray((patch.bitmap * 255 * _MASK_OPACITY).astype(np.uint8))
             picture.paste(colour_of(label), patch.box, cover)
-        is_crowded, boxes = len(shown) > _MOST_CAPTIONS, []
+        room = min(_MOST_CAPTIONS, picture.width * picture.height / _PIXELS_PER_CAPTION)
+        is_crowded, boxes = len(shown) > room, []
         for row in reversed(range(len(shown))):  # so that the surest is drawn on top
             (left, top, right, bottom), label = shown.boxes[row], int(shown.labels[row])
             score = "" if shown.scores is None else f" {shown.scores[row]:.2f}"

@@ -1,6 +1,7 @@
 """Draws labelled boxes, and lays pictures out on a sheet."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from statistics import median
 from typing import NamedTuple
 
 from PIL import Image, ImageDraw
@@ -19,11 +20,13 @@ class Box(NamedTuple):
     caption: str
 
 
-def draw_boxes(image: Image.Image, boxes: Iterable[Box], zoom: int = 1) -> Image.Image:
+def draw_boxes(image: Image.Image, boxes: Sequence[Box], zoom: int = 1) -> Image.Image:
     """A copy of `image`, enlarged by `zoom` before drawing so that small images stay legible."""
     picture = image.convert("RGB").resize((image.width * zoom, image.height * zoom))
     canvas = ImageDraw.Draw(picture)
-    font_size = min(max(11, min(picture.size) // 32), _LARGEST_FONT)
+    # Captions must not bury small objects.
+    usual_side = zoom * median([max(box.xywh[2:]) for box in boxes] or [0])
+    font_size = int(min(max(11, min(min(picture.size) / 32, usual_side / 4)), _LARGEST_FONT))
     captions = []
     for box in boxes:
         x, y, width, height = (zoom * value for value in box.xywh)
