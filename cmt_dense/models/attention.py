@@ -1,4 +1,4 @@
-"""softmax(q·k / √d + bias)·v, without ever holding all the scores or the whole bias."""
+"""softmax(q·k / √d + bias)·v, in memory that grows no faster than the pixels."""
 
 import torch
 import torch.nn.functional as F
@@ -9,13 +9,27 @@ from cmt_dense.models.position_bias import BiasFactors
 
 _WIDTH_MULTIPLE = 8  # what the fused CUDA kernels need
 _QUERIES_PER_THREAD = 512  # so that a thread's share of the bias stays in its cache
+_MOST_SHARED_ELEMENTS = 2**25  # 128 MiB in float32
+_LEAST_SHARING_BLOCKS = 8  # fewer would not repay the fresh pages
+
+
+def shared_by_blocks(bias: BiasFactors, blocks: int, x: Tensor) -> BiasFactors:
+    """Multiplies the factors out once for a stage, where a CPU gains by it and has the room."""
+    if blocks < _LEAST_SHARING_BLOCKS or not is_eager_cpu_inference(x, bias.query):
+        return bias
+    heads, queries, _ = bias.query.shape
+    if heads * queries * len(bias.key) > _MOST_SHARED_ELEMENTS:
+        return bias
+    return bias._replace(whole=bias.query @ bias.key.T)
 
 
 def biased_attention(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tensor:
     """q is [B, heads, queries, d], as is the result; k and v are [B, heads, keys, d]."""
-    if is_eager_cpu_inference(q, k, v, bias.query):
+    if not is_eager_cpu_inference(q, k, v, bias.query):
+        return attend_folded(q, k, v, bias)
+    if bias.whole is None:
         return attend_in_chunks(q, k, v, bias)
-    return attend_folded(q, k, v, bias)
+    return F.scaled_dot_product_attention(q, k, v, bias.whole[None].to(q.dtype))
 
 
 def attend_folded(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tensor:

@@ -1,5 +1,6 @@
 """The inverted residual feed-forward network."""
 
+import torch
 from torch import Tensor, nn
 
 from cmt_dense.models import merging
@@ -15,6 +16,9 @@ from cmt_dense.models.recompute import activate_then
 
 
 class IRFFN(nn.Module):
+    scale: Tensor  # `expand_norm`, once fused
+    shift: Tensor
+
     def __init__(self, width: int, ratio: float, norm_cfg: NormConfig) -> None:
         super().__init__()
         hidden = int(width * ratio)
@@ -28,12 +32,14 @@ class IRFFN(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.is_fused and is_eager_cpu_inference(x):
-            return in_strips(self._transform, x, self.expand.out_channels, halo=1)
-        return self._transform(x)
-
-    def _transform(self, x: Tensor) -> Tensor:
+            return in_strips(self._in_place, x, self.expand.out_channels, halo=1)
         x = activate_then(self.expand_norm, self.depthwise, self.expand(x))  # [B, hidden, H, W]
         return self.project_norm(activate_then(self.depthwise_norm, self.project, x))
+
+    def _in_place(self, x: Tensor) -> Tensor:
+        x = torch.ops.aten.gelu_(self.expand(x))
+        x = self.depthwise(torch.addcmul(self.shift, x, self.scale, out=x))
+        return self.project(torch.ops.aten.gelu_(x))
 
     def fuse(self) -> None:
         """`expand_norm` stays, since the convolution after it pads with zeros."""
@@ -41,4 +47,7 @@ class IRFFN(nn.Module):
             merging.merge_norm_before(self.depthwise_norm, self.project)
             merging.merge_norm_after(self.project, self.project_norm)
             self.depthwise_norm, self.project_norm = nn.Identity(), nn.Identity()
+            scale, shift = merging.scale_and_shift(self.expand_norm)
+            self.register_buffer("scale", scale.to(self.expand.weight)[:, None, None])
+            self.register_buffer("shift", shift.to(self.expand.weight)[:, None, None])
             self.is_fused = True

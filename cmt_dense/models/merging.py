@@ -13,18 +13,18 @@ def is_fixed(norm: nn.Module) -> bool:
 
 
 def merge_norm_after(conv: Any, norm: nn.Module) -> None:
-    scale, shift = _scale_and_shift(norm)
+    scale, shift = scale_and_shift(norm)
     conv.bias.copy_(conv.bias * scale + shift)
     conv.weight.copy_(conv.weight * scale[:, None, None, None])
 
 
 def merge_norm_before(norm: nn.Module, conv: Any) -> None:
     """Only for a convolution without padding, whose zeros would miss the shift."""
-    scale, shift = _scale_and_shift(norm)
+    scale, shift = scale_and_shift(norm)
     conv.bias.copy_(conv.bias + conv.weight.double().sum(dim=(2, 3)) @ shift)
     conv.weight.copy_(conv.weight * scale[:, None, None])
 
 
-def _scale_and_shift(norm: Any) -> tuple[Tensor, Tensor]:
+def scale_and_shift(norm: Any) -> tuple[Tensor, Tensor]:
     scale = torch.rsqrt(norm.running_var.double() + norm.eps) * (norm.weight if norm.affine else 1)
     return scale, (norm.bias if norm.affine else 0) - norm.running_mean * scale

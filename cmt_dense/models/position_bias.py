@@ -18,6 +18,7 @@ class BiasFactors(NamedTuple):
     query: Tensor  # [heads, queries, rank]
     key: Tensor  # [keys, rank]
     key_axes: tuple[Tensor, Tensor] | None = None  # on a grid: `key` is their Kronecker product
+    whole: Tensor | None = None  # [heads, queries, keys], where that is small enough to keep
 
 
 class PositionBias(nn.Module):

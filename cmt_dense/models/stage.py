@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from cmt_dense.models.attention import shared_by_blocks
 from cmt_dense.models.block import Block
 from cmt_dense.models.layers import ChannelNorm, NormConfig
 from cmt_dense.models.position_bias import PositionBias
@@ -38,7 +39,7 @@ class Stage(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.norm(self.downsample(x))
-        bias = self.position_bias(*x.shape[2:])
+        bias = shared_by_blocks(self.position_bias(*x.shape[2:]), len(self.blocks), x)
         recompute = self.with_cp and torch.is_grad_enabled()
         for block in self.blocks:
             x = recomputed(block, block, x, bias) if recompute else block(x, bias)

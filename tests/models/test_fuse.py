@@ -22,12 +22,28 @@ def trained_like(**options):
 
 @pytest.mark.parametrize("norm_cfg", [None, dict(type="SyncBN"), dict(type="GN", num_groups=2)])
 @pytest.mark.parametrize("size", [(1, 1), (161, 95)])
-def test_a_fused_model_gives_the_same_maps_even_in_strips(norm_cfg, size, monkeypatch):
+@pytest.mark.parametrize("sharing_blocks", [1, 99])
+def test_a_fused_model_gives_the_same_maps_even_in_strips(
+    norm_cfg, size, sharing_blocks, monkeypatch
+):
     monkeypatch.setattr("cmt_dense.models.layers._STRIP_ELEMENTS", 1)
+    monkeypatch.setattr("cmt_dense.models.attention._LEAST_SHARING_BLOCKS", sharing_blocks)
     backbone, images = trained_like(norm_cfg=norm_cfg), torch.randn(2, 3, *size).double()
     expected = NaiveCMT(backbone)(images)
     assert backbone.fuse().fuse() is backbone
     assert_close(backbone(images), expected)
+
+
+@pytest.mark.parametrize("sharing_blocks", [1, 99])
+def test_a_fused_model_runs_in_bfloat16(sharing_blocks, monkeypatch):
+    monkeypatch.setattr("cmt_dense.models.attention._LEAST_SHARING_BLOCKS", sharing_blocks)
+    backbone, images = trained_like().float().fuse(), torch.randn(1, 3, 96, 64)
+    expected = backbone(images)
+    with torch.autocast("cpu", torch.bfloat16):
+        autocast = backbone(images)
+    for maps in (autocast, backbone.bfloat16()(images.bfloat16())):
+        for actual, exact in zip(maps, expected, strict=True):
+            assert (actual - exact).norm() < 0.05 * exact.norm()
 
 
 def test_fusing_leaves_only_the_norms_that_precede_padding_and_the_stems():
