@@ -72,12 +72,13 @@ def build(name: str, settings: Settings) -> Any:
 
 def _in_retinanet(backbone: Any, widths: Sequence[int]) -> Any:
     from cmt_dense.engine.config_tree import load_config
-    from cmt_dense.engine.tasks import build_model
+    from cmt_dense.engine.tasks import build_model, quietly
 
     cfg = load_config("retinanet_cmt_s_coco", {"model.neck.in_channels": list(widths)})
     cfg.model.backbone = {"type": torch.nn.Identity}
     detector = build_model(cfg)
-    detector.bbox_head.init_weights()
+    with quietly():
+        detector.bbox_head.init_weights()
     detector.backbone = backbone
     return detector
 
