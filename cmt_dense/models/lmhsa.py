@@ -6,6 +6,7 @@ from cmt_dense.models import merging
 from cmt_dense.models.attention import biased_attention
 from cmt_dense.models.layers import NormConfig, build_norm
 from cmt_dense.models.position_bias import BiasFactors
+from cmt_dense.models.recompute import keeping_one_map
 
 
 class LMHSA(nn.Module):
@@ -29,8 +30,13 @@ class LMHSA(nn.Module):
         q = self._split_heads(self.q(tokens))
         k = self._split_heads(self.k(reduced))
         v = self._split_heads(self.v(reduced))
-        attended = biased_attention(q, k, v, bias).transpose(1, 2).reshape(tokens.shape)
-        return self.proj(attended).permute(0, 3, 1, 2)
+        shape = tokens.shape
+
+        def project(heads: Tensor) -> Tensor:
+            return self.proj(heads.transpose(1, 2).reshape(shape)).permute(0, 3, 1, 2)
+
+        # Attention keeps its own output, so the copy that joins the heads need not be kept too.
+        return keeping_one_map(project, self.proj, biased_attention(q, k, v, bias))
 
     def fuse(self) -> None:
         if len(self.reduce) == 2 and merging.is_fixed(self.reduce[1]):

@@ -22,20 +22,21 @@ def recomputed(function: Callable[..., Tensor], owner: nn.Module, *inputs: Any) 
     )
 
 
-def activate_then(norm: nn.Module, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """layer(norm(gelu(x))), which keeps one map for the backward pass where it would keep three.
+def keeping_one_map(function: Callable[[Tensor], Tensor], owner: nn.Module, x: Tensor) -> Tensor:
+    """function(x), for cheap steps and then one layer, whose input is rebuilt rather than kept.
 
-    Only the GELU and the norm run again: PyTorch stops once it has the layer's input back.
+    Only the cheap steps run again: PyTorch stops once it has the layer's input back.
     """
-
-    def run(x: Tensor) -> Tensor:
-        return layer(norm(nn.functional.gelu(x)))
-
     # SyncBN would talk to the other processes again, and the compiler makes its own choice.
-    is_shared = isinstance(norm, nn.SyncBatchNorm) and norm.training
+    is_shared = isinstance(owner, nn.SyncBatchNorm) and owner.training
     if not x.requires_grad or is_shared or torch.compiler.is_compiling():
-        return run(x)
-    return recomputed(run, norm, x)
+        return function(x)
+    return recomputed(function, owner, x)
+
+
+def activate_then(norm: nn.Module, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """layer(norm(gelu(x))), which keeps one map for the backward pass where it would keep three."""
+    return keeping_one_map(lambda x: layer(norm(nn.functional.gelu(x))), norm, x)
 
 
 class _StatisticsHeld:

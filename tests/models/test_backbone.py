@@ -238,6 +238,16 @@ def test_training_keeps_two_wide_maps_of_a_block_and_counts_the_batch_once():
     assert irffn.expand_norm.num_batches_tracked == irffn.depthwise_norm.num_batches_tracked == 1
 
 
+def test_training_does_not_keep_the_joined_heads():
+    backbone, joined, kept = tiny(), [], []
+    backbone.stages[3].blocks[0].lmhsa.proj.register_forward_pre_hook(
+        lambda _, inputs: joined.append(inputs[0])
+    )
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        backbone(torch.randn(2, 3, 64, 64))
+    assert joined[0].data_ptr() not in {tensor.data_ptr() for tensor in kept}
+
+
 @pytest.mark.parametrize("mode", ["fused", "train", "with_cp"])
 def test_it_compiles_as_one_graph_for_all_sizes(mode):
     backbone, graphs = tiny(with_cp=mode == "with_cp", out_indices=(0, 1)), []
