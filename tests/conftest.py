@@ -1,8 +1,11 @@
+import gc
 import os
+from functools import cache
 from uuid import uuid4
 
 import pytest
 import torch
+from mmengine.config import utils as config_utils
 from mmengine.logging import MMLogger
 
 from cmt_dense.data.shapes import write_shape_masks, write_shapes
@@ -18,11 +21,20 @@ def pytest_configure():
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
+    # mmengine parses a hundred YAML files for each "mmdet::" base that a config names.
+    config_utils._get_cfg_metainfo = cache(config_utils._get_cfg_metainfo)
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    # mmengine collects garbage for each data set that it builds: spare it the imported modules.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

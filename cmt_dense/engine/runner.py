@@ -13,6 +13,7 @@ from mmengine import runner
 from mmengine.config import Config
 from mmengine.logging import MessageHub, MMLogger
 from mmengine.model import MMDistributedDataParallel, is_model_wrapper, revert_sync_batchnorm
+from mmengine.registry import DefaultScope
 from mmengine.visualization import Visualizer
 from torch import nn
 
@@ -40,8 +41,13 @@ _LOOPS = {"EpochBasedTrainLoop": EpochLoop, "IterBasedTrainLoop": StepLoop}
 class Runner(runner.Runner):
     stored_config: str | None = None  # the whole run's, which every checkpoint then carries
 
-    # mmengine keeps these three by name. With a repeated name, a second run in one process would
-    # write into the first one's folder.
+    # mmengine keeps these four by name. With a repeated name, a second run in one process would
+    # take the first one's scope, and write into its folder.
+    def __init__(self, *args: Any, default_scope: str | None = "mmengine", **kwargs: Any) -> None:
+        scope = default_scope and DefaultScope.get_instance(uuid4().hex, scope_name=default_scope)
+        super().__init__(*args, default_scope=None, **kwargs)
+        self.default_scope = scope
+
     def build_visualizer(self, visualizer: dict[str, Any] | None = None) -> Visualizer:
         built = super().build_visualizer(visualizer and {**visualizer, "name": uuid4().hex})
         for name, backend in built._vis_backends.items() if self.rank == 0 else ():
