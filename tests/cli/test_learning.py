@@ -31,7 +31,14 @@ def test_retinanet_learns_boxes(tmp_path):
 def test_mask_rcnn_learns_masks(tmp_path):
     write_shapes(Path("data"), train=200, val=20, side=64)
     config = tiny_config(tmp_path, "mask_rcnn_cmt_ti_small")
-    quicker = ("optim_wrapper.optimizer.lr=2e-3", "model.train_cfg.rcnn.sampler.num=32")
+    quicker = (
+        "optim_wrapper.optimizer.lr=2e-3",
+        "model.train_cfg.rpn_proposal.nms_pre=100",
+        "model.train_cfg.rcnn.sampler.num=32",
+        "model.roi_head.bbox_head.fc_out_channels=64",
+        "model.roi_head.mask_head.num_convs=1",
+        "model.roi_head.mask_head.conv_out_channels=32",
+    )
     assert quick_train(config, "data", "run", "--cfg-options", *quicker, epochs=3) == 0
     assert metrics_of("run")["coco/segm_mAP_50"] >= 0.4
 
@@ -40,5 +47,6 @@ def test_mask_rcnn_learns_masks(tmp_path):
 def test_a_head_learns_labels(head, tmp_path):
     write_shape_masks(Path("data"), train=300, val=20, side=64)
     config = tiny_config(tmp_path, f"{head}_cmt_ti_small")
-    assert quick_train(config, "data", "run", epochs=5) == 0
+    quicker = ("optim_wrapper.optimizer.lr=1e-2", "model.decode_head.channels=24")
+    assert quick_train(config, "data", "run", "--cfg-options", *quicker, epochs=3) == 0
     assert metrics_of("run")["mIoU"] >= 45  # the background alone gives about 20
