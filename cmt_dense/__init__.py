@@ -18,6 +18,7 @@ _LAZY = {
     "BFloat16OptimWrapper": "cmt_dense.compat.bfloat16",
     "Float32RoIExtractor": "cmt_dense.compat.roi_extractor",
     "BalancedLoss": "cmt_dense.models.balanced_loss",
+    "ChunkedFocalLoss": "cmt_dense.models.focal_loss",
     "CMTHead": "cmt_dense.models.classifier",
     "DilatedConvHead": "cmt_dense.models.heads",
     "TransposedConvHead": "cmt_dense.models.heads",

@@ -18,6 +18,7 @@ model = dict(
         ),
     ),
     neck=dict(in_channels=[64, 128, 256, 512]),
+    bbox_head=dict(loss_cls=dict(type="cmt_dense.ChunkedFocalLoss")),  # mmdet's, in less memory
 )
 
 # As in PVT's RetinaNet.
