@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
+_SMALL_MAP = 2**19  # elements; below this, running again costs more time than the memory is worth
+
 
 def recomputed(function: Callable[..., Tensor], owner: nn.Module, *inputs: Any) -> Tensor:
     """Keeps only `inputs`. The batch counts once in the statistics of the norms in `owner`."""
@@ -22,7 +24,9 @@ def recomputed(function: Callable[..., Tensor], owner: nn.Module, *inputs: Any) 
     )
 
 
-def keeping_one_map(function: Callable[[Tensor], Tensor], owner: nn.Module, x: Tensor) -> Tensor:
+def keeping_one_map(
+    function: Callable[[Tensor], Tensor], owner: nn.Module, x: Tensor, min_elements: int = 0
+) -> Tensor:
     """function(x), for cheap steps and then one layer, whose input is rebuilt rather than kept.
 
     Only the cheap steps run again: PyTorch stops once it has the layer's input back.
@@ -31,12 +35,12 @@ def keeping_one_map(function: Callable[[Tensor], Tensor], owner: nn.Module, x: T
     is_shared = isinstance(owner, nn.SyncBatchNorm) and owner.training
     if not x.requires_grad or is_shared or torch.compiler.is_compiling():
         return function(x)
-    return recomputed(function, owner, x)
+    return function(x) if x.numel() < min_elements else recomputed(function, owner, x)
 
 
 def activate_then(norm: nn.Module, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """layer(norm(gelu(x))), which keeps one map for the backward pass where it would keep three."""
-    return keeping_one_map(lambda x: layer(norm(nn.functional.gelu(x))), norm, x)
+    return keeping_one_map(lambda x: layer(norm(nn.functional.gelu(x))), norm, x, _SMALL_MAP)
 
 
 class _StatisticsHeld:

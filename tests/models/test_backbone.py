@@ -238,6 +238,15 @@ def test_training_keeps_two_wide_maps_of_a_block_and_counts_the_batch_once():
     assert irffn.expand_norm.num_batches_tracked == irffn.depthwise_norm.num_batches_tracked == 1
 
 
+@pytest.mark.parametrize(("small_map", "runs"), [(2 * 48 * 5 * 5, 2), (2 * 48 * 5 * 5 + 1, 1)])
+def test_training_does_not_recompute_a_small_map(monkeypatch, small_map, runs):
+    monkeypatch.setattr("cmt_dense.models.recompute._SMALL_MAP", small_map)
+    irffn, calls = tiny().stages[3].blocks[0].irffn, []
+    irffn.expand_norm.register_forward_pre_hook(lambda *_: calls.append(None))
+    irffn(torch.randn(2, 24, 5, 5)).sum().backward()
+    assert len(calls) == runs
+
+
 def test_training_does_not_keep_the_joined_heads():
     backbone, joined, kept = tiny(), [], []
     backbone.stages[3].blocks[0].lmhsa.proj.register_forward_pre_hook(
