@@ -24,9 +24,7 @@ def recomputed(function: Callable[..., Tensor], owner: nn.Module, *inputs: Any) 
     )
 
 
-def keeping_one_map(
-    function: Callable[[Tensor], Tensor], owner: nn.Module, x: Tensor, min_elements: int = 0
-) -> Tensor:
+def keeping_one_map(function: Callable[[Tensor], Tensor], owner: nn.Module, x: Tensor) -> Tensor:
     """function(x), for cheap steps and then one layer, whose input is rebuilt rather than kept.
 
     Only the cheap steps run again: PyTorch stops once it has the layer's input back.
@@ -35,12 +33,12 @@ def keeping_one_map(
     is_shared = isinstance(owner, nn.SyncBatchNorm) and owner.training
     if not x.requires_grad or is_shared or torch.compiler.is_compiling():
         return function(x)
-    return function(x) if x.numel() < min_elements else recomputed(function, owner, x)
+    return function(x) if x.numel() < _SMALL_MAP else recomputed(function, owner, x)
 
 
 def activate_then(norm: nn.Module, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """layer(norm(gelu(x))), which keeps one map for the backward pass where it would keep three."""
-    return keeping_one_map(lambda x: layer(norm(nn.functional.gelu(x))), norm, x, _SMALL_MAP)
+    return keeping_one_map(lambda x: layer(norm(nn.functional.gelu(x))), norm, x)
 
 
 class _StatisticsHeld:

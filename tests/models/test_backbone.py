@@ -247,14 +247,16 @@ def test_training_does_not_recompute_a_small_map(monkeypatch, small_map, runs):
     assert len(calls) == runs
 
 
-def test_training_does_not_keep_the_joined_heads():
+@pytest.mark.parametrize(("small_map", "is_kept"), [(0, False), (2**10, True)])
+def test_training_keeps_the_joined_heads_of_a_small_map_only(monkeypatch, small_map, is_kept):
+    monkeypatch.setattr("cmt_dense.models.recompute._SMALL_MAP", small_map)
     backbone, joined, kept = tiny(), [], []
     backbone.stages[3].blocks[0].lmhsa.proj.register_forward_pre_hook(
         lambda _, inputs: joined.append(inputs[0])
     )
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         backbone(torch.randn(2, 3, 64, 64))
-    assert joined[0].data_ptr() not in {tensor.data_ptr() for tensor in kept}
+    assert (joined[0].data_ptr() in {tensor.data_ptr() for tensor in kept}) == is_kept
 
 
 @pytest.mark.parametrize("mode", ["fused", "train", "with_cp"])
