@@ -21,10 +21,15 @@ def merge_norm_after(conv: Any, norm: nn.Module) -> None:
 def merge_norm_before(norm: nn.Module, conv: Any) -> None:
     """Only for a convolution without padding, whose zeros would miss the shift."""
     scale, shift = scale_and_shift(norm)
-    conv.bias.copy_(conv.bias + conv.weight.double().sum(dim=(2, 3)) @ shift)
+    conv.bias.copy_(conv.bias + _precise(conv.weight).sum(dim=(2, 3)) @ shift)
     conv.weight.copy_(conv.weight * scale[:, None, None])
 
 
 def scale_and_shift(norm: Any) -> tuple[Tensor, Tensor]:
-    scale = torch.rsqrt(norm.running_var.double() + norm.eps) * (norm.weight if norm.affine else 1)
+    scale = torch.rsqrt(_precise(norm.running_var) + norm.eps)
+    scale = scale * (norm.weight if norm.affine else 1)
     return scale, (norm.bias if norm.affine else 0) - norm.running_mean * scale
+
+
+def _precise(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.device.type == "mps" else tensor.double()  # mps has no float64

@@ -30,8 +30,7 @@ def keeping_one_map(function: Callable[[Tensor], Tensor], owner: nn.Module, x: T
     Only the cheap steps run again: PyTorch stops once it has the layer's input back.
     """
     # SyncBN would talk to the other processes again, and the compiler makes its own choice.
-    is_shared = isinstance(owner, nn.SyncBatchNorm) and owner.training
-    if not x.requires_grad or is_shared or torch.compiler.is_compiling():
+    if not x.requires_grad or _is_shared(owner) or torch.compiler.is_compiling():
         return function(x)
     return function(x) if x.numel() < _SMALL_MAP else recomputed(function, owner, x)
 
@@ -39,6 +38,10 @@ def keeping_one_map(function: Callable[[Tensor], Tensor], owner: nn.Module, x: T
 def activate_then(norm: nn.Module, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """layer(norm(gelu(x))), which keeps one map for the backward pass where it would keep three."""
     return keeping_one_map(lambda x: layer(norm(nn.functional.gelu(x))), norm, x)
+
+
+def _is_shared(norm: nn.Module) -> bool:
+    return isinstance(norm, nn.SyncBatchNorm) and norm.training
 
 
 class _StatisticsHeld:
@@ -49,8 +52,10 @@ class _StatisticsHeld:
 
     def __enter__(self) -> None:
         self.settings = [(norm.momentum, norm.num_batches_tracked) for norm in self.norms]
-        for norm in self.norms:
-            norm.momentum, norm.num_batches_tracked = 0.0, None
+        for norm, (_, counter) in zip(self.norms, self.settings, strict=True):
+            # SyncBatchNorm insists on a counter, so it gets one to throw away.
+            spare = counter.clone() if counter is not None and _is_shared(norm) else None
+            norm.momentum, norm.num_batches_tracked = 0.0, spare
 
     def __exit__(self, *error: object) -> None:
         for norm, setting in zip(self.norms, self.settings, strict=True):

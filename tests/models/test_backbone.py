@@ -112,9 +112,11 @@ def test_changing_sizes_leave_nothing_behind():
     assert live_tensors() <= before
 
 
-def test_with_cp_keeps_less_and_changes_nothing():
-    images, plain = torch.randn(2, 3, 64, 96), tiny(drop_path_rate=0.3)
-    checkpointed = tiny(drop_path_rate=0.3, with_cp=True)
+@pytest.mark.parametrize("norm", ["BN", "SyncBN"])
+def test_with_cp_keeps_less_and_changes_nothing(norm):
+    options = dict(drop_path_rate=0.3, norm_cfg=dict(type=norm))
+    images, plain = torch.randn(2, 3, 64, 96), tiny(**options)
+    checkpointed = tiny(**options, with_cp=True)
     checkpointed.load_state_dict(plain.state_dict())
     results, kept = [], []
     for model in (plain, checkpointed):
