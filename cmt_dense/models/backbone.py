@@ -1,6 +1,8 @@
 """CMT as an OpenMMLab backbone."""
 
 import logging
+import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -20,7 +22,7 @@ from cmt_dense.models.position_bias import BIAS_RESIZES, PositionBias
 from cmt_dense.models.stage import Stage
 from cmt_dense.models.stem import Stem
 from cmt_dense.models.variants import STRIDES, Arch, resolve_arch
-from cmt_dense.models.weights import load_backbone_weights
+from cmt_dense.models.weights import PUBLISHED_FILES, load_backbone_weights, variant_in
 
 
 @MODELS.register_module()
@@ -40,13 +42,15 @@ class CMT(BaseModule):
         drop_path_rate: The last block's; it rises linearly from 0.
         with_cp: Recomputes each block in the backward pass, to save memory.
         init_cfg: With `type="Pretrained"`, `init_weights()` loads `checkpoint` strictly.
-        pretrained: mmseg's older way to name that checkpoint. `init_cfg` wins over it.
+        pretrained: mmseg's older way to name that checkpoint, or True for the variant's published
+            one. `init_cfg` wins over it. `from_pretrained` builds and loads in one call.
         check_normalization: Refuses the published weights in a model that normalises its images
             otherwise than they need.
     """
 
     is_init: bool
     is_fused = False
+    _awaits_weights = False
     host_normalization: Normalization | None = None  # set when a model takes this backbone
 
     def __init__(
@@ -62,10 +66,11 @@ class CMT(BaseModule):
         drop_path_rate: float = 0.0,
         with_cp: bool = False,
         init_cfg: dict[str, Any] | list[dict[str, Any]] | None = None,
-        pretrained: str | None = None,
+        pretrained: str | os.PathLike | bool | None = None,
         check_normalization: bool = True,
     ) -> None:
-        super().__init__(init_cfg or _init_cfg_for(pretrained))
+        super().__init__(init_cfg or _init_cfg_for(pretrained, arch))
+        self._awaits_weights = bool(self.init_cfg)
         self.check_normalization = check_normalization
         self.arch = resolve_arch(arch)
         if bias_resize not in BIAS_RESIZES:
@@ -97,17 +102,27 @@ class CMT(BaseModule):
             part.requires_grad_(False)
         self.train()
 
+    @classmethod
+    def from_pretrained(cls, source: str | os.PathLike = "s", **options: Any) -> Self:
+        """With a variant's published weights, or with those of a file or URL, loaded.
+
+        `options` are the constructor's. A file tells its own variant; for another, pass `arch`.
+        """
+        source = os.fspath(source)
+        if source in PUBLISHED_FILES:
+            options, source = {"arch": source, **options}, PUBLISHED_FILES[source]
+        elif "arch" not in options:
+            options["arch"] = variant_in(source, "Pass its arch too")
+        backbone = cls(init_cfg={"type": "Pretrained", "checkpoint": source}, **options)
+        backbone.init_weights()
+        return backbone
+
     def init_weights(self) -> None:
         """Applies `init_cfg`. Without one, the constructor's random weights stay."""
         if self.is_init:
             return
-        entries = [self.init_cfg] if isinstance(self.init_cfg, Mapping) else self.init_cfg or []
-        pretrained = [
-            entry
-            for entry in entries
-            if entry.get("type", "Pretrained") in ("Pretrained", PretrainedInit)
-        ]
-        initialize(self, [entry for entry in entries if entry not in pretrained])
+        pretrained, others = _sorted_entries(self.init_cfg)
+        initialize(self, others)
         for entry in pretrained:
             if not entry.get("checkpoint"):
                 raise UserError(f"init_cfg {dict(entry)} names no checkpoint")
@@ -120,6 +135,7 @@ class CMT(BaseModule):
             raise UserError(
                 f"CMT takes [batch, {self.in_channels}, height, width], not {list(images.shape)}"
             )
+        self._warn_if_unloaded()
         height, width = images.shape[2:]
         x = padded(images, STRIDES[-1])
         x = self.stem(x.contiguous(memory_format=torch.channels_last))
@@ -135,6 +151,7 @@ class CMT(BaseModule):
         if self.training:
             raise UserError("fuse() is for inference: call eval() first")
         if not self.is_fused:
+            self._warn_if_unloaded()
             self.is_fused = True
             self.requires_grad_(False)
             for module in list(self.modules()):
@@ -161,7 +178,18 @@ class CMT(BaseModule):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._refuse_if_fused("load weights")
+        self._awaits_weights = False
         super()._load_from_state_dict(*args, **kwargs)
+
+    def _warn_if_unloaded(self) -> None:
+        if self._awaits_weights and not torch.compiler.is_compiling():
+            self._awaits_weights = False
+            for entry in _sorted_entries(self.init_cfg)[0]:
+                warnings.warn(
+                    f"CMT is running on random weights: {entry.get('checkpoint')} is loaded only "
+                    "by init_weights(). Call that first, or build it with CMT.from_pretrained()",
+                    stacklevel=2,
+                )
 
     def _refuse_if_fused(self, action: str) -> None:
         if self.is_fused:
@@ -182,7 +210,19 @@ def fuse_backbones(model: nn.Module) -> None:
             module.fuse()
 
 
-def _init_cfg_for(pretrained: str | None) -> dict[str, Any] | None:
+def _sorted_entries(init_cfg: Any) -> tuple[list[Any], list[Any]]:
+    """Those that load a checkpoint, and the others."""
+    entries = [init_cfg] if isinstance(init_cfg, Mapping) else init_cfg or []
+    loading = [e for e in entries if e.get("type", "Pretrained") in ("Pretrained", PretrainedInit)]
+    return loading, [entry for entry in entries if entry not in loading]
+
+
+def _init_cfg_for(pretrained: Any, arch: Any) -> dict[str, Any] | None:
+    if pretrained is True:
+        if not isinstance(arch, str) or arch not in PUBLISHED_FILES:
+            raise UserError(f"pretrained=True needs an arch of {list(PUBLISHED_FILES)}")
+        pretrained = PUBLISHED_FILES[arch]
+    pretrained = pretrained and os.fspath(pretrained)
     # Stock mmseg configs name their ResNet's weights outside the backbone, so a swap keeps them.
     if pretrained and pretrained.startswith(("open-mmlab://", "torchvision://", "mmcls://")):
         print_log(

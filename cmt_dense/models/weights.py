@@ -16,6 +16,10 @@ from cmt_dense.models.variants import VARIANTS, Arch
 State = dict[str, Tensor]
 
 _PUBLISHED_URL = "https://github.com/ggjy/CMT.pytorch/releases/"
+PUBLISHED_FILES = {
+    key: f"{_PUBLISHED_URL}download/release-v1/cmt_{name}.pth"
+    for key, name in (("ti", "tiny"), ("xs", "xs"), ("s", "small"), ("b", "base"))
+}
 _PUBLISHED_HEAD = {"_fc": "head.expand", "_bn": "head.norm", "head": "head.fc"}
 # Applied in order; each rewrites one part of a name.
 _PUBLISHED_TO_OURS = [
@@ -124,6 +128,15 @@ def load_backbone_weights(
         require_published(inputs, source)
     backbone.load_state_dict(wanted | state)
     print_log(f"Loaded {len(state)} {_name(arch)} tensors from {source}", "current")
+
+
+def variant_in(source: str | Path, remedy: str) -> str:
+    state = convert_published(weights_in(read_checkpoint(source), source))
+    norm = state.get("stages.0.norm.weight", state.get("backbone.stages.0.norm.weight", ()))
+    for name, arch in VARIANTS.items():
+        if arch.widths[0] == len(norm):
+            return name
+    raise UserError(f"{source}: holds none of CMT's published variants. {remedy}")
 
 
 def weights_in(checkpoint: Any, source: str | Path) -> State:

@@ -1,3 +1,4 @@
+import warnings
 from pathlib import Path
 
 import pytest
@@ -117,3 +118,26 @@ def test_other_files_are_described(contents, message):
     torch.save(contents, "other.pth")
     with pytest.raises(UserError, match=f"other.pth: {message}"):
         load("other.pth")
+
+
+@pytest.mark.parametrize("source", ["ti", "file", "flag"])
+def test_one_call_gives_a_loaded_backbone(source, state):
+    cache = Path(torch.hub.get_dir(), "checkpoints")  # where a download would be
+    cache.mkdir(parents=True)
+    file = Path(published.save(cache / "cmt_tiny.pth", state))
+    if source == "flag":
+        (backbone := CMT("ti", pretrained=True)).init_weights()
+    else:
+        backbone = CMT.from_pretrained(file if source == "file" else source, out_indices=(0,))
+    assert torch.equal(backbone.stem.conv2.weight, state["stem_conv2.weight"])
+    with warnings.catch_warnings(action="error"):
+        backbone(torch.zeros(2, 3, 32, 32))
+
+
+@pytest.mark.parametrize("pretrained", ["weights.pth", Path("weights.pth"), True])
+def test_weights_that_were_named_but_never_loaded_get_one_warning(pretrained):
+    backbone, images = CMT("ti", pretrained=pretrained, out_indices=(0,)), torch.zeros(2, 3, 32, 32)
+    with pytest.warns(UserWarning, match="running on random weights.*init_weights"):
+        backbone(images)
+    with warnings.catch_warnings(action="error"):
+        backbone(images)
