@@ -24,7 +24,8 @@ test_pipeline = _base_.test_pipeline
 test_pipeline[1].scale = side * 256 // 224
 test_pipeline[2].crop_size = side
 
-# Worker processes would only take cores from the training itself.
+# On a CPU, worker processes would only take cores from the training itself.
+default_workers = 0
 in_process = dict(num_workers=0, persistent_workers=False, pin_memory=False)
 train_dataloader = dict(batch_size=32, dataset=dict(pipeline=train_pipeline), **in_process)
 val_dataloader = dict(dataset=dict(pipeline=test_pipeline), **in_process)

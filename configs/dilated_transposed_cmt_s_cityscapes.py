@@ -19,5 +19,6 @@ model = dict(
     test_cfg=dict(mode="slide", crop_size=(512, 1024), stride=(341, 683)),
 )
 
+default_workers = 2  # on CUDA, raised to suit the machine unless you set num_workers
 val_evaluator = dict(type="cmt_dense.IoUMetric")
 test_evaluator = val_evaluator

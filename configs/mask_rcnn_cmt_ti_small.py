@@ -35,7 +35,8 @@ train_pipeline = [
 test_pipeline = _base_.test_pipeline
 test_pipeline[1].scale = image_size
 
-# Worker processes would only take cores from the training itself.
+# On a CPU, worker processes would only take cores from the training itself.
+default_workers = 0
 in_process = dict(num_workers=0, persistent_workers=False)
 train_dataloader = dict(dataset=dict(pipeline=train_pipeline), **in_process)
 val_dataloader = dict(dataset=dict(pipeline=test_pipeline), **in_process)

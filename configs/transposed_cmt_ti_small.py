@@ -37,7 +37,8 @@ test_pipeline = _base_.test_pipeline
 test_pipeline[1].scale = image_size
 tta_pipeline = None  # --tta then merges an image with its mirror
 
-# Worker processes would only take cores from the training itself.
+# On a CPU, worker processes would only take cores from the training itself.
+default_workers = 0
 in_process = dict(num_workers=0, persistent_workers=False)
 train_dataloader = dict(
     batch_size=4,

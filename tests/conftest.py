@@ -6,6 +6,7 @@ from uuid import uuid4
 import pytest
 import torch
 from mmengine.config import utils as config_utils
+from mmengine.device import utils as device_utils
 from mmengine.logging import MMLogger
 
 from cmt_dense.data.shapes import write_shape_masks, write_shapes
@@ -21,6 +22,8 @@ def pytest_configure():
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
+    # A test that wants a GPU asks for one. The others then give the same results on any machine.
+    device_utils.DEVICE = "cpu"
     # mmengine parses a hundred YAML files for each "mmdet::" base that a config names.
     config_utils._get_cfg_metainfo = cache(config_utils._get_cfg_metainfo)
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 from contextlib import contextmanager
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -20,6 +21,10 @@ SHARED_DATA = ROOT.parent / "shared" / "data"
 needs_real_data = pytest.mark.skipif(
     not SHARED_DATA.is_dir(), reason="needs the real data sets in ../shared/data"
 )
+
+# Each precision on each device that has it.
+PRECISIONS = [("cpu", None), ("cpu", "bf16")]
+PRECISIONS += [pytest.param("cuda", amp, marks=pytest.mark.cuda) for amp in (None, "bf16", "fp16")]
 
 TINY = dict(stem_width=4, widths=(6, 12, 16, 24), depths=(1, 1, 2, 1), ffn_ratio=2, native_size=64)
 WIDTHS = list(TINY["widths"])
@@ -102,6 +107,16 @@ def serving(folder):
 def contents(folder):
     """Every file under a folder, to show that none has changed."""
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def spoil(checkpoint):
+    """Zeroes part of its largest tensor, which torch.load does not notice."""
+    with zipfile.ZipFile(checkpoint) as archive:
+        tensors = [entry for entry in archive.infolist() if "/data/" in entry.filename]
+        largest = max(tensors, key=lambda entry: entry.file_size)
+    with Path(checkpoint).open("rb+") as file:
+        file.seek(largest.header_offset + largest.file_size // 2)
+        file.write(bytes(largest.file_size // 4))
 
 
 def log_of(work_dir):

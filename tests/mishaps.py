@@ -1,14 +1,18 @@
 """Things that befall a training. The variable MISHAP picks one, so the config stays the same."""
 
 import json
+import multiprocessing
 import os
 import resource
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
 from mmengine.hooks import Hook
+
+from cmt_dense import UserError
 
 HOOK = "custom_hooks = [dict(type='tests.mishaps.MishapHook')]\n"
 
@@ -31,6 +35,8 @@ class MishapHook(Hook):
             os.kill(os.getpid(), getattr(signal, self.name))
         elif self.name.startswith("group-"):  # as a terminal and a scheduler do
             os.killpg(0, getattr(signal, self.name.removeprefix("group-")))
+        elif self.name == "bad-image":
+            raise UserError("0007.png: not a readable image")
         elif self.name == "nan-weight":
             weight.data.fill_(float("nan"))
         elif self.name == "nan-gradient":
@@ -55,7 +61,24 @@ def run_alone(arguments, folder, mishap):
     os.environ["MISHAP"] = mishap
     os.dup2(os.open("errors.txt", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    sys.exit(main(arguments))
+    sys.exit(main([*arguments, "--device", "cpu"]))
+
+
+def start(command, mishap=""):
+    """A real process, forked from one that has done the slow imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["cmt_dense.engine.training", "mmdet.models", "torch._dynamo"])
+    arguments = ([str(word) for word in command], Path.cwd(), mishap)
+    process = context.Process(target=run_alone, args=arguments)
+    process.start()
+    return process
+
+
+def finish(process):
+    process.join(300)
+    if process.is_alive():
+        process.kill()
+    return process.exitcode, Path("errors.txt").read_text()
 
 
 if __name__ == "__main__":
@@ -64,4 +87,7 @@ if __name__ == "__main__":
 
     for mishap, command in json.loads(sys.argv[1]):
         os.environ["MISHAP"] = mishap
-        assert main([*command, "--launcher", "pytorch"]) == 0
+        if status := main([*command, "--launcher", "pytorch"]):
+            # Its connections stay open, so the others notice no more than they would under NCCL.
+            time.sleep(600 if mishap.startswith("bad-image") else 0)
+            sys.exit(status)

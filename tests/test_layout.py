@@ -2,7 +2,7 @@ import ast
 
 from tests.helpers import ROOT
 
-ORDER = ["errors", "shipped", "compat", "viz", "models", "data", "engine", "inference"]
+ORDER = ["errors", "failures", "shipped", "compat", "viz", "models", "data", "engine", "inference"]
 ORDER += ["analysis", "cli"]
 
 

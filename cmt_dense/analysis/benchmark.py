@@ -19,8 +19,9 @@ from terminaltables import AsciiTable
 from tqdm import tqdm
 
 from cmt_dense.analysis import contenders
-from cmt_dense.analysis.contenders import RIVALS, Settings, Step, peer_of
+from cmt_dense.analysis.contenders import Step
 from cmt_dense.analysis.memory import PeakMemory
+from cmt_dense.analysis.settings import RIVALS, Settings, peer_of
 from cmt_dense.compat.environment import require_onnx
 from cmt_dense.errors import UserError
 

@@ -1,7 +1,6 @@
 """The models of a benchmark, each as one step to time."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,44 +8,14 @@ import torch
 import torch.nn.functional as F
 
 from cmt_dense.analysis.naive import NaiveCMT
+from cmt_dense.analysis.settings import Settings, peer_of
 from cmt_dense.models import CMT, VARIANTS
 
-PEERS = ("pvtv2-b2", "swin-t", "resnet-50")
-# Each with the modes that it applies to.
-_BOTH = ("inference", "train")
-RIVALS = {
-    "naive": _BOTH,
-    "unfused": ("inference",),
-    "with-cp": ("train",),
-    "onnx": ("inference",),
-    "int8-onnx": ("inference",),
-    **dict.fromkeys(PEERS, _BOTH),
-    **{f"{peer}-stock": _BOTH for peer in PEERS},
-    "pvtv2-b2-onnx": ("inference",),
-}
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, None: None}
 _PRODUCT_SIDE = {"cpu": 2048, "cuda": 8192}
 _OBJECTS = 7  # in an image, as in COCO on average
 
 Step = Callable[[], Any]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    arch: str = "s"
-    image_size: Sequence[int] = (1344, 800)  # width, height
-    batch_size: int = 1
-    mode: str = "inference"  # or "train"
-    detector: bool = False  # RetinaNet around each backbone
-    compile: bool = False
-    device: str = "cpu"
-    amp: str | None = None
-    threads: int = 1
-    repeats: int = 3
-
-
-def peer_of(name: str) -> str | None:
-    return next((peer for peer in PEERS if name.startswith(peer)), None)
 
 
 def build(name: str, settings: Settings) -> Any:

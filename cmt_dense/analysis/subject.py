@@ -10,17 +10,18 @@ from mmengine.config import Config
 from cmt_dense.analysis.building import build
 from cmt_dense.compat.checkpoint import is_url, read_checkpoint
 from cmt_dense.engine.config_tree import is_classifier, load_config
+from cmt_dense.engine.devices import usable_device
 from cmt_dense.engine.image_size import set_image_size
 from cmt_dense.engine.tasks import quietly
 from cmt_dense.engine.work_dir import RUN_FILE
 from cmt_dense.errors import UserError
-from cmt_dense.inference.trained import TrainedModel, usable_device
+from cmt_dense.inference.trained import TrainedModel
 from cmt_dense.models import CMT, VARIANTS
 from cmt_dense.models.normalization import PUBLISHED, Normalization
 from cmt_dense.models.weights import (
-    convert_published,
     has_published_names,
     load_backbone_weights,
+    variant_in,
     weights_in,
 )
 
@@ -71,7 +72,7 @@ class UntrainedModel(TrainedModel):
     """A config's model with random weights, and its test pipeline."""
 
     def __init__(self, cfg: Config, device: str | None) -> None:
-        self.cfg, self.device, self._pipelines = cfg, usable_device(device), {}
+        self.cfg, self.device, self._pipelines = cfg, usable_device(device, cfg), {}
         self.model = build(cfg).to(self.device)
 
 
@@ -90,7 +91,8 @@ def load_subject(
         if source not in VARIANTS:
             if checkpoint is not None:
                 raise UserError(f"{source}: is a checkpoint already, so leave out --checkpoint")
-            source, checkpoint = _variant_in(source), source
+            remedy = "Name its config, and pass this file as --checkpoint"
+            source, checkpoint = variant_in(source, remedy), source
         return _with_backbone_weights(
             Subject(CMT(str(source)).to(usable_device(device))), checkpoint
         )
@@ -115,18 +117,6 @@ def is_lone_checkpoint(source: str | Path) -> bool:
     path = Path(source)
     is_file = path.suffix in _WEIGHT_SUFFIXES and not (path.parent / RUN_FILE).is_file()
     return is_file or is_url(str(source))
-
-
-def _variant_in(source: str | Path) -> str:
-    state = convert_published(weights_in(read_checkpoint(source), source))
-    norm = state.get("stages.0.norm.weight", state.get("backbone.stages.0.norm.weight", ()))
-    for name, arch in VARIANTS.items():
-        if arch.widths[0] == len(norm):
-            return name
-    raise UserError(
-        f"{source}: holds none of CMT's published variants. "
-        "Name its config, and pass this file as --checkpoint"
-    )
 
 
 def _holds_only_a_backbone(checkpoint: str | Path, cfg: Config) -> bool:

@@ -2,13 +2,16 @@
 
 import argparse
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
 
 from cmt_dense import __version__
 from cmt_dense.cli import analyze, benchmark, check, demo, export, predict, test, train
+from cmt_dense.compat.environment import require_opencv, require_working
 from cmt_dense.errors import Interrupted, UserError
+from cmt_dense.failures import explain
 
 _COMMANDS = {
     "demo": demo,
@@ -29,19 +32,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
-    arguments = vars(parser.parse_args(argv))
-    name = arguments.pop("command")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for class names that a locale lacks
+    name = "cmt-dense"
     try:
-        _COMMANDS[name].run(**arguments)
-    except UserError as error:
-        print(f"cmt-dense {name}: error: {error}", file=sys.stderr)
+        arguments = vars(parser.parse_args(argv))
+        module = _COMMANDS[command_name := arguments.pop("command")]
+        name = f"cmt-dense {command_name}"
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # for names that a locale lacks
+        require_opencv() if module is check else require_working()
+        module.run(**arguments)
+    except Exception as error:
+        message = str(error) if isinstance(error, UserError) else explain(error)
+        if message is None or os.environ.get("CMT_DENSE_TRACEBACK"):
+            raise
+        print(f"{name}: error: {message}", file=sys.stderr)
         return 2
     except Interrupted as stop:
-        print(f"cmt-dense {name}: {stop}", file=sys.stderr)
+        print(f"{name}: {stop}", file=sys.stderr)
         return 128 + stop.signal
     except KeyboardInterrupt:
-        print(f"cmt-dense {name}: interrupted", file=sys.stderr)
+        print(f"{name}: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
     return 0

@@ -6,9 +6,7 @@ from pathlib import Path
 from shlex import quote
 from typing import Any
 
-from mmengine.config import DictAction
-
-from cmt_dense.cli.common import add_image_size, positive_int, seed
+from cmt_dense.cli.common import add_cfg_options, add_image_size, positive_int, seed
 from cmt_dense.errors import UserError
 
 # Each analysis is imported when it runs, so that --help need not load mmdet.
@@ -31,7 +29,7 @@ def _add_cost(parser: argparse.ArgumentParser) -> None:
         "config", help="a config file or name, a work directory, or a variant: ti, xs, s or b"
     )
     add_image_size(parser, help="by default, the config's")
-    _add_cfg_options(parser)
+    add_cfg_options(parser)
 
 
 def _cost(**options: Any) -> None:
@@ -130,16 +128,10 @@ def _add_model(parser: argparse.ArgumentParser, picture: str) -> None:
         "--checkpoint", metavar="FILE|URL", help="weights for a config: whole, or a backbone's"
     )
     parser.add_argument("--device", help="by default, cuda if there is one, or else cpu")
-    _add_cfg_options(parser)
+    add_cfg_options(parser)
     default = Path("work_dirs", "analyze", picture)
     parser.add_argument(
         "--out", type=Path, default=default, metavar="FILE.png", help=f"by default, {default}"
-    )
-
-
-def _add_cfg_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--cfg-options", nargs="+", action=DictAction, metavar="KEY=VALUE", help="config changes"
     )
 
 

@@ -7,8 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from cmt_dense.analysis import benchmark
-from cmt_dense.analysis.contenders import PEERS
+from cmt_dense.analysis.settings import PEERS, RIVALS, Settings
 from cmt_dense.cli.common import add_image_size, positive_int
 from cmt_dense.errors import UserError
 from cmt_dense.models import VARIANTS
@@ -18,7 +17,7 @@ _MODES = ["inference", "train"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    defaults = benchmark.Settings()
+    defaults = Settings()
     parser.add_argument("--arch", choices=list(VARIANTS), default=defaults.arch)
     add_image_size(
         parser, action="append", help="may be repeated; by default, 512 512 and 1344 800"
@@ -36,10 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--against",
         nargs="*",
-        choices=list(benchmark.RIVALS),
+        choices=list(RIVALS),
         default=["naive", "with-cp", *PEERS],
         metavar="MODEL",
-        help=f"of {', '.join(benchmark.RIVALS)}; by default, naive, with-cp and the three peers",
+        help=f"of {', '.join(RIVALS)}; by default, naive, with-cp and the three peers",
     )
     parser.add_argument(
         "--out",
@@ -57,6 +56,7 @@ def run(
     image_size: list[list[int]] | None,
     **options: Any,
 ) -> None:
+    from cmt_dense.analysis import benchmark
     from cmt_dense.viz.benchmark import plot_benchmark
 
     plot = out.with_name(f"{out.stem}.png")
@@ -68,7 +68,7 @@ def run(
         raise UserError(f"--out {out}: cannot write there ({error.strerror})") from error
     rows, cases = [], {}
     for kind, (width, height) in product(mode, image_size or _SIZES):
-        settings = benchmark.Settings(mode=kind, image_size=(width, height), **options)
+        settings = Settings(mode=kind, image_size=(width, height), **options)
         print(description := benchmark.describe(settings), flush=True)
         results = benchmark.compare(settings, against)
         print(benchmark.table(results), flush=True)

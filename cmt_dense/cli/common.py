@@ -2,12 +2,21 @@
 
 import argparse
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmengine.config import DictAction
-from mmengine.dist import is_main_process
+from cmt_dense.compat.environment import require_working
+
+
+class _KeyValues(argparse.Action):
+    """mmengine's DictAction, imported only once the flag is given."""
+
+    def __call__(self, *args: Any, **options: Any) -> None:
+        require_working()
+        from mmengine.config import DictAction
+
+        DictAction(self.option_strings, self.dest)(*args, **options)
 
 
 def positive_int(text: str) -> int:
@@ -69,10 +78,17 @@ def add_cfg_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cfg-options",
         nargs="+",
-        action=DictAction,
+        action=_KeyValues,
         default={},
         metavar="KEY=VALUE",
         help="changes to the config, such as model.backbone.with_cp=True",
+    )
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        help="such as cpu, cuda, cuda:1 or mps; by default, a GPU that the model can use",
     )
 
 
@@ -98,6 +114,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--work-dir", type=Path, metavar="DIR", help="where to write")
     add_image_size(parser, help="the size that images are scaled to fit, keeping their shape")
+    add_device(parser)
     add_cfg_options(parser)
     parser.add_argument("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
     parser.add_argument(
@@ -105,7 +122,9 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def print_outcome(folder: Path, metrics: Mapping[str, Any]) -> None:
+def print_outcome(folder: Path, metrics: Mapping[str, Any], caveats: Sequence[str] = ()) -> None:
+    from mmengine.dist import is_main_process
+
     if not is_main_process():
         return
     for kind, label in (("bbox", "box"), ("segm", "mask")):
@@ -117,4 +136,6 @@ def print_outcome(folder: Path, metrics: Mapping[str, Any]) -> None:
     if "accuracy/top1" in metrics:
         ranks = (k for k in (1, 5) if f"accuracy/top{k}" in metrics)
         print("Accuracy:", ", ".join(f"top-{k} {metrics[f'accuracy/top{k}']:.2f}" for k in ranks))
+    for caveat in caveats:
+        print(f"Warning: {caveat}")
     print(f"Results are in {folder}")

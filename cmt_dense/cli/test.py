@@ -5,8 +5,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from mmengine.dist import is_main_process
-
 from cmt_dense.cli.common import add_run_arguments, print_outcome
 from cmt_dense.compat.environment import require_onnx
 from cmt_dense.errors import UserError
@@ -34,6 +32,8 @@ def run(
     config: str, checkpoint: str | None, local_rank: int, onnx: Path | None, **options: Any
 ) -> None:
     # Imported here, so that --help need not load mmdet.
+    from mmengine.dist import is_main_process
+
     from cmt_dense.engine.evaluation import EvaluateOptions, evaluate
     from cmt_dense.engine.report import REPORT_FILE
 

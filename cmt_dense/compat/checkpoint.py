@@ -8,6 +8,7 @@ import argparse
 import pickle
 import re
 import socket
+import zipfile
 from collections.abc import Callable
 from http.client import HTTPException
 from pathlib import Path
@@ -27,6 +28,10 @@ _DOWNLOAD_TIMEOUT_SECONDS = 30
 
 class DownloadError(UserError):
     """A checkpoint's URL could not be fetched."""
+
+
+class DamagedCheckpoint(UserError):
+    """The file is there, but is not what was saved."""
 
 
 def is_url(source: str) -> bool:
@@ -52,23 +57,37 @@ def _read_file(filename: str | Path, map_location: Any = "cpu") -> Any:
     if not path.is_file():
         raise UserError(f"{path}: no such checkpoint file")
     try:
+        _require_checksums(path)
         with torch.serialization.safe_globals(_allowed_globals()):
             checkpoint = torch.load(path, map_location=map_location, weights_only=True)
-    except (MemoryError, torch.OutOfMemoryError):
+    except (DamagedCheckpoint, MemoryError, torch.OutOfMemoryError):
         raise
     except PermissionError as error:
         raise UserError(f"{path}: {error.strerror}") from error
     except Exception as error:  # A damaged pickle can raise nearly anything.
+        if "can't allocate memory" in str(error):
+            raise
         if culprit := re.search(r"GLOBAL (\S+)", str(error)):
             raise UserError(
                 f"{path}: refused, because it holds code ({culprit[1]}) and not only weights and "
                 "plain data. Nothing was run."
             ) from error
-        raise UserError(f"{path}: not a PyTorch checkpoint, or damaged or cut short") from error
+        message = f"{path}: not a PyTorch checkpoint, or damaged or cut short"
+        raise DamagedCheckpoint(message) from error
     if isinstance(checkpoint, dict) and isinstance(checkpoint.get("meta"), dict):
         # Runner.resume would execute this text as Python.
         checkpoint["meta"].pop("config", None)
     return checkpoint
+
+
+def _require_checksums(path: Path) -> None:
+    """torch.load skips them. Files from before PyTorch 1.6 have none, and they are optional."""
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":
+            return
+        with zipfile.ZipFile(file) as archive:
+            if any(entry.CRC for entry in archive.infolist()) and (spoiled := archive.testzip()):
+                raise DamagedCheckpoint(f"{path}: damaged; the checksum of {spoiled!r} is wrong")
 
 
 def _read_url(

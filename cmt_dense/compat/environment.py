@@ -4,22 +4,78 @@ Can go when mmcv has one distribution that works with headless OpenCV, and mmeng
 pkg_resources.
 """
 
+import ctypes
 import warnings
+from functools import cache
 from importlib import import_module, metadata
+from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
+from pathlib import Path
 
 from cmt_dense.errors import UserError
+
+# Each can be repeated, and mends whatever mixture of the two distributions it finds.
+_OPENCV_REMEDY = "pip install --force-reinstall --no-deps opencv-python-headless"
+_MMCV_REMEDY = "pip uninstall -y mmcv && pip install --force-reinstall --no-deps mmcv-lite==2.1.0"
+
+
+class BrokenInstall(UserError, ImportError):
+    """The message gives the cause, and the command that mends it."""
+
+
+@cache
+def require_working() -> None:
+    require_opencv()
+    require_mmcv()
+
+
+def warn_if_broken() -> None:
+    """For a program that imports us, which may need none of mmcv's operators."""
+    try:
+        require_working()
+    except BrokenInstall as error:
+        warnings.warn(str(error), stacklevel=2)
 
 
 def require_opencv() -> None:
     try:
-        import_module("cv2")
+        if hasattr(import_module("cv2"), "imdecode"):
+            return
+        cause = "OpenCV's files are gone, as happens when one of its two builds is uninstalled"
     except ImportError as error:
-        if "cannot open shared object file" not in str(error):
-            raise
-        raise ImportError(
-            f"OpenCV needs a desktop library that this machine lacks ({error}). Fix it with:\n"
-            "    pip uninstall -y opencv-python && pip install opencv-python-headless"
+        cause = f"OpenCV cannot be loaded ({error})"
+    raise BrokenInstall(f"{cause}. Its headless build needs no desktop:\n    {_OPENCV_REMEDY}")
+
+
+def require_mmcv() -> None:
+    """mmcv and mmcv-lite share a folder, so installing or removing one damages the other."""
+    spec = find_spec("mmcv")
+    if spec is None or spec.origin is None:
+        raise BrokenInstall(
+            "mmcv's files are gone, as happens when one of mmcv and mmcv-lite is uninstalled. "
+            f"Put them back with:\n    {_MMCV_REMEDY}"
+        )
+    for suffix in EXTENSION_SUFFIXES:
+        if (compiled := Path(spec.origin).with_name(f"_ext{suffix}")).is_file():
+            _require_loadable(compiled)
+    if all(any(metadata.distributions(name=name)) for name in ("mmcv", "mmcv-lite")):
+        warnings.warn(
+            "Both mmcv and mmcv-lite are installed, and each has overwritten files of the other. "
+            f"To keep mmcv-lite, run `{_MMCV_REMEDY}`. To keep the compiled one, uninstall "
+            "mmcv-lite and install mmcv again.",
+            stacklevel=2,
+        )
+
+
+def _require_loadable(compiled: Path) -> None:
+    torch = import_module("torch")  # whose libraries the extension links to
+    try:
+        ctypes.CDLL(str(compiled))
+    except OSError as error:
+        raise BrokenInstall(
+            f"the compiled mmcv does not load with PyTorch {torch.__version__}, most likely "
+            f"because installing cmt-dense changed PyTorch ({error}). Build mmcv again, or use our "
+            f"operators in its place:\n    {_MMCV_REMEDY}"
         ) from None
 
 
@@ -38,15 +94,6 @@ def require_onnx(purpose: str) -> None:
         )
 
 
-def warn_if_two_mmcv() -> None:
-    if all(any(metadata.distributions(name=name)) for name in ("mmcv", "mmcv-lite")):
-        warnings.warn(
-            "Both mmcv and mmcv-lite are installed, and each overwrites the other's files. "
-            "Uninstall both, then install the one you want.",
-            stacklevel=2,
-        )
-
-
 def silence_idle_warnings() -> None:
     """Those that every run would print, and that call for nothing."""
     # Its advice is to pin setuptools below 81, which we do.
@@ -56,6 +103,8 @@ def silence_idle_warnings() -> None:
     # Of every distributed run. The strides differ only along an axis of length one.
     warnings.filterwarnings("ignore", message="Grad strides do not match bucket view strides")
     warnings.filterwarnings("ignore", message="`broadcast_buffers` is deprecated")
+    # Of mmengine's AmpOptimWrapper.
+    warnings.filterwarnings("ignore", message=r"`torch\.cuda\.amp\.GradScaler")
     for message in (
         "``build_loss`` would be",
         "Default ``avg_non_ignore``",

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from scipy.io import loadmat
-from scipy.io.matlab import MatReadError
-
 from cmt_dense.data.files import (
     IMAGE_SUFFIXES,
     SPLIT_NAMES,
@@ -163,6 +160,8 @@ def _from_list(listed: Path, place: Path) -> list[Example]:
 
 
 def _flowers(folder: Path, split: str) -> list[Example]:
+    from scipy.io.matlab import MatReadError, loadmat  # which no other data needs
+
     try:
         labels = loadmat(folder / _FLOWER_LABELS)["labels"].ravel()
         parts = loadmat(folder / "setid.mat")

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from cmt_dense.data.images import Header, Size, header_of, opened, read_image
+from cmt_dense.data.once import once
 from cmt_dense.data.problems import Problem
 from cmt_dense.data.threads import each
 from cmt_dense.errors import UserError
@@ -31,13 +32,23 @@ class Scan(NamedTuple):
 
 
 def scan_images(files: Iterable[Path]) -> tuple[dict[Path, Scan], list[Problem]]:
+    files = list(dict.fromkeys(files))
+    done: dict[Path, Scan | UserError] = once(Scan, dict)
+    done.update(each(_scan, [file for file in files if file not in done], "Checking images"))
     scans, problems = {}, []
-    for file, scan in each(_scan, list(dict.fromkeys(files)), "Checking images"):
-        if isinstance(scan, UserError):
+    for file in files:
+        if isinstance(scan := done[file], UserError):
             problems.append(Problem("Unreadable images", str(scan), fatal=True))
         else:
             scans[file] = scan
     return scans, problems
+
+
+def thumbnails_of(files: Iterable[Path]) -> tuple[list[Path], np.ndarray]:
+    """Those that can be read, and a thumbnail of each."""
+    scans = scan_images(files)[0]
+    stacked = np.array([scan.thumbnail for scan in scans.values()], np.uint8)
+    return list(scans), stacked.reshape(-1, _THUMBNAIL, _THUMBNAIL)
 
 
 def size_problems(labelled: Mapping[Path, Size], scans: Mapping[Path, Scan]) -> list[Problem]:
@@ -65,21 +76,28 @@ def leaks(
     if not train or not others:
         return []
     known, asked = (np.stack([scans[f].thumbnail for f in files]) for files in (train, others))
-    # A tree over the coarse cells is small, and finds all that the fine ones would.
-    tree = KDTree(_coarse(known))
-    same, problems = set(train), []
-    for file, thumbnail, point in zip(others, asked, _coarse(asked), strict=True):
+    same, alike, problems = set(train), look_alikes(known, asked), []
+    for row, file in enumerate(others):
         if file in same:
             problems.append(Problem(LEAK, f"{file}: is listed in both splits"))
-            continue
+        elif row in alike:
+            problems.append(Problem(LEAK, f"{file}: looks the same as {train[alike[row]]}"))
+    return problems
+
+
+def look_alikes(known: np.ndarray, asked: np.ndarray) -> dict[int, int]:
+    """For each thumbnail of `asked` that looks like one of `known`, the rows of the two."""
+    # A tree over the coarse cells is small, and finds all that the fine ones would.
+    tree, found = KDTree(_coarse(known)), {}
+    for row, (thumbnail, point) in enumerate(zip(asked, _coarse(asked), strict=True)):
         _, near = tree.query(point, k=[1, 2, 3, 4], p=np.inf, distance_upper_bound=_ALIKE + 1)
-        for index in near[near < len(train)]:
+        for index in near[near < len(known)]:
             gap = cv2.absdiff(known[index], thumbnail).max()
             # Nearly flat images all look alike.
             if gap <= (_ALIKE if np.ptp(thumbnail) > _FLAT else 0):
-                problems.append(Problem(LEAK, f"{file}: looks the same as {train[index]}"))
+                found[row] = int(index)
                 break
-    return problems
+    return found
 
 
 def _coarse(thumbnails: np.ndarray) -> np.ndarray:

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mmengine.logging import print_log
-
 from cmt_dense.data.class_table import Classes, ClassTable, find_table
 from cmt_dense.data.mask_file import WHITE
 from cmt_dense.data.mask_folder import Pair
@@ -69,6 +67,8 @@ def _from_indices(found: Survey, classes: Sequence[str] | int | None, ignore: in
     values = found.values()
     labels = choose_labels(values, classes, ignore)
     if ignore is not None and ignore < labels.values[-1] and labels.values[-1] not in values:
+        from mmengine.logging import print_log  # slow to import, and `check` seldom needs it
+
         print_log(
             f"No mask holds {labels.values[-1]}, the value of {labels.classes[-1]!r}. If --classes "
             f"also names the ignored label {ignore}, leave that name out",

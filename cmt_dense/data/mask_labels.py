@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from mmseg.datasets import ADE20KDataset, CityscapesDataset
 
 from cmt_dense.data.mask_file import read_mask
 from cmt_dense.data.mask_folder import Pair
@@ -99,15 +98,21 @@ def _lookup(labels: Labels) -> np.ndarray:
 def published_labels(pair: Pair) -> Labels | None:
     """The labels of ADE20K or Cityscapes, known by the names of their files."""
     if re.fullmatch(r"ADE_(train|val)_\d{8}", pair.mask.stem):
-        classes = tuple(name.strip() for name in ADE20KDataset.METAINFO["classes"])
+        classes = tuple(name.strip() for name in _names_in("ADE20KDataset"))
         return Labels(classes, tuple(range(1, 151)), (0, IGNORED))
-    classes = tuple(CityscapesDataset.METAINFO["classes"])
     if pair.mask.stem.endswith("_gtFine_labelTrainIds"):
-        return Labels(classes, tuple(range(19)), (IGNORED,))
+        return Labels(_names_in("CityscapesDataset"), tuple(range(19)), (IGNORED,))
     if pair.mask.stem.endswith("_gtFine_labelIds"):
         scored = (7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33)
-        return Labels(classes, scored, tuple(v for v in range(34) if v not in scored))
+        unscored = tuple(value for value in range(34) if value not in scored)
+        return Labels(_names_in("CityscapesDataset"), scored, unscored)
     return None
+
+
+def _names_in(dataset: str) -> tuple[str, ...]:
+    from mmseg import datasets  # which takes seconds, and which other data does not need
+
+    return tuple(getattr(datasets, dataset).METAINFO["classes"])
 
 
 def choose_labels(

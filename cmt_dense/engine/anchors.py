@@ -11,6 +11,7 @@ from mmengine.config import Config
 from cmt_dense.data.coco_file import CocoFile
 from cmt_dense.engine.config_tree import dicts_in, type_name
 from cmt_dense.engine.image_size import resize_step
+from cmt_dense.errors import UserError
 
 _MOST_OBJECTS = 5000
 _MATCH = 0.35  # the least IoU, at a typical offset, with which an object is learned well
@@ -53,6 +54,8 @@ def fit_anchors(cfg: Config, sizes: np.ndarray) -> str | None:
 
 def use_anchors(cfg: Config, fitted: Mapping[str, Any] | None) -> None:
     """Weights are right only with the anchors that they were trained on."""
+    if "type" in (fitted or ()):  # they come from a checkpoint, which must not choose what runs
+        raise UserError("the checkpoint's fitted_anchors name a type, and not only sizes")
     if fitted and (generator := _generator(cfg)) is not None and fitted.keys() <= generator.keys():
         generator.update(fitted)
         cfg.fitted_anchors = dict(fitted)

@@ -5,13 +5,16 @@ So a run resumes exactly from any step, with any number of workers and no random
 
 import random
 from collections.abc import Generator, Iterable, Iterator
-from itertools import count, islice
+from itertools import chain, count, cycle, islice
 from typing import Any
 
 import numpy as np
 import torch
+from mmengine.device import get_device
 from mmengine.dist import get_rank
+from mmengine.structures import BaseDataElement
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from cmt_dense.errors import UserError
 
@@ -23,42 +26,82 @@ _DATA, _MODEL = range(2)
 def seed_model(seed: int, step: int) -> None:
     """For dropout, stochastic depth and the sampling of boxes."""
     value = _seed_cpu(seed, get_rank(), step, _MODEL)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(value)
+    if (device := get_device()) in ("cuda", "mps"):
+        torch.get_device_module(device).manual_seed(value)
 
 
-def one_epoch(loader: DataLoader, seed: int, step: int, done: int) -> Batches:
-    """The rest of the sampler's epoch, after the first `done` batches, which are not loaded."""
-    # Drawn to the end: mmdet's batch sampler keeps stale indices if it is left partway.
-    indices = list(islice(loader.batch_sampler or (), len(loader) + 1))
-    yield from _load(loader, indices[done : len(loader)], seed, step)
+class BatchSource:
+    """Loads the batches of `loader`.
+
+    Kept workers spare each epoch their start, but miss any change that a hook makes to the data.
+    """
+
+    def __init__(self, loader: DataLoader, seed: int, keeps_workers: bool = False) -> None:
+        self._loader, self._jobs = loader, _Jobs()
+        settings = ("num_workers", "pin_memory", "prefetch_factor", "timeout", "worker_init_fn")
+        self._batches = DataLoader(
+            _WholeBatches(loader, seed),
+            batch_size=None,
+            sampler=self._jobs,
+            collate_fn=_Parcel,
+            multiprocessing_context=loader.multiprocessing_context,
+            persistent_workers=keeps_workers and loader.persistent_workers,
+            **{name: getattr(loader, name) for name in settings},
+        )
+
+    def one_epoch(self, step: int, done: int, goes_round: bool = False) -> Batches:
+        """The rest of the sampler's epoch, after the first `done` batches, which are not loaded."""
+        # Drawn to the end: mmdet's batch sampler keeps stale indices if it is left partway.
+        length = len(self._loader)
+        indices = list(islice(self._loader.batch_sampler or (), length + 1))[:length]
+        return self._load(chain(indices[done:], cycle(indices) if goes_round else ()), step)
+
+    def endless(self, step: int) -> Batches:
+        def indices() -> Iterator[list[int]]:
+            sampler = getattr(self._loader.batch_sampler, "sampler", None)
+            for epoch in count():
+                if sampler is not None and hasattr(sampler, "set_epoch"):
+                    sampler.set_epoch(epoch)
+                yield from self._loader.batch_sampler or ()
+
+        return self._load(islice(indices(), step, None), step)
+
+    def close(self) -> None:
+        del self._batches  # which ends kept workers
+
+    def _load(self, indices: Iterable[list[int]], step: int) -> Batches:
+        self._jobs.pending = enumerate(indices, step)
+        for parcel in self._batches:
+            if isinstance(parcel.batch, UserError):
+                raise parcel.batch
+            yield parcel.batch
 
 
-def endless(loader: DataLoader, seed: int, step: int) -> Batches:
-    def indices() -> Iterator[list[int]]:
-        sampler = getattr(loader.batch_sampler, "sampler", None)
-        for epoch in count():
-            if sampler is not None and hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
-            yield from loader.batch_sampler or ()
+class _Jobs:
+    pending: Iterator[tuple[int, list[int]]]
 
-    return _load(loader, islice(indices(), step, None), seed, step)
+    def __iter__(self) -> Iterator[tuple[int, list[int]]]:
+        return self.pending
 
 
-def _load(loader: DataLoader, indices: Iterable[list[int]], seed: int, step: int) -> Batches:
-    settings = ("num_workers", "pin_memory", "prefetch_factor", "timeout", "worker_init_fn")
-    batches = DataLoader(
-        _WholeBatches(loader, seed),
-        batch_size=None,
-        sampler=enumerate(indices, step),
-        collate_fn=_unchanged,
-        multiprocessing_context=loader.multiprocessing_context,
-        **{name: getattr(loader, name) for name in settings},
-    )
-    for batch in batches:
-        if isinstance(batch, UserError):
-            raise batch
-        yield batch
+class _Parcel:
+    """PyTorch would pin the images, and not the labels inside OpenMMLab's data samples."""
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+
+    def pin_memory(self) -> "_Parcel":
+        batch = pin_memory(self.batch)
+        for sample in batch.get("data_samples") or () if isinstance(batch, dict) else ():
+            _pin_fields(sample)
+        return _Parcel(batch)
+
+
+def _pin_fields(sample: Any) -> None:
+    for name, value in list(sample.items()) if isinstance(sample, BaseDataElement) else ():
+        if isinstance(value, torch.Tensor):
+            setattr(sample, name, value.pin_memory())
+        _pin_fields(value)
 
 
 class _WholeBatches(Dataset):
@@ -73,10 +116,6 @@ class _WholeBatches(Dataset):
             return self.collate([self.samples[index] for index in indices])
         except UserError as error:
             return error  # raised in a worker, it would gain a traceback
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
 
 
 def _seed_cpu(*key: int) -> int:

@@ -12,6 +12,7 @@ from mmengine.config import Config
 from mmengine.dist import is_main_process
 from mmengine.hooks import Hook
 
+from cmt_dense.compat.checkpoint import DamagedCheckpoint
 from cmt_dense.engine import work_dir
 from cmt_dense.engine.config_tree import type_name
 from cmt_dense.engine.matches import THRESHOLD_KEYS
@@ -70,7 +71,10 @@ class Checkpoints(Hook):
     def before_train(self, runner: Any) -> None:
         folder = Path(runner.work_dir)
         if is_main_process() and (folder / work_dir.BEST_FILE).is_file():
-            self.best = Record.of(folder / work_dir.BEST_FILE).ours.get("best", {})
+            try:
+                self.best = Record.of(folder / work_dir.BEST_FILE).ours.get("best", {})
+            except DamagedCheckpoint as error:
+                runner.logger.warning(f"{error}. The next evaluation's weights will replace it")
         for name, path in list(runner.message_hub.runtime_info.items()):
             if name.startswith("best_ckpt") and path and self.shares_folder_with_stock:
                 runner.message_hub.update_info(name, str(folder / Path(path).name))
@@ -102,7 +106,8 @@ class Checkpoints(Hook):
         if metrics[key] > self.best.get("score", -1):
             self.best = {"metric": key, "score": float(metrics[key]), "step": runner.iter}
             self.best["thresholds"] = {k: metrics[k] for k in THRESHOLD_KEYS if k in metrics}
-            meta = {"epoch": runner.epoch, "iter": runner.iter, KEY: {"best": self.best}}
+            ours = {"best": self.best, "left_out": runner.train_loop.left_out}
+            meta = {"epoch": runner.epoch, "iter": runner.iter, KEY: ours}
             lean = {"save_optimizer": False, "save_param_scheduler": False}
             runner.save_checkpoint(runner.work_dir, work_dir.BEST_FILE, meta=meta, **lean)
 

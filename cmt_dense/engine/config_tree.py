@@ -8,8 +8,10 @@ from mmengine.config import Config
 
 from cmt_dense import shipped
 from cmt_dense.compat.environment import require_mmpretrain
+from cmt_dense.engine.overrides import idle_overrides
+from cmt_dense.engine.vetting import vet
 from cmt_dense.engine.work_dir import RUN_FILE, read_run_config
-from cmt_dense.errors import UserError
+from cmt_dense.errors import UserError, warn
 
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 
@@ -21,17 +23,29 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) 
         path = path.parent
     if path.is_dir() and (str(source) not in shipped.config_names() or (path / RUN_FILE).exists()):
         cfg = read_run_config(path)
+        foreign = vet(cfg.to_dict(), path / RUN_FILE)
     else:
-        cfg = _read_file(path if path.is_file() else _shipped(path))
+        cfg, foreign = _read_file(path if path.is_file() else _shipped(path)), []
     if "model" not in cfg:
         raise UserError(f"{source}: not a complete config; it has no `model`")
     if is_classifier(cfg):
         require_mmpretrain(source)
+    idle = idle_overrides(cfg.to_dict(), overrides or ())
+    for line in idle:
+        warn(line)
+    vars(cfg)["_warnings"] = [*foreign, *idle]
+    if any(key.endswith("num_workers") for key in overrides or ()):
+        cfg.default_workers = None  # so that the number stays, even where it is the default
     try:
         cfg.merge_from_dict(dict(overrides or {}))
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"--cfg-options does not fit {source}: {error}") from error
     return cfg
+
+
+def loading_warnings(cfg: Config) -> list[str]:
+    """Those that `load_config` gave, before the run had a log."""
+    return vars(cfg).get("_warnings", [])
 
 
 def dicts_in(node: Any) -> Iterator[Any]:

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from cmt_dense.data.shapes import MASK_CLASSES, write_shape_masks, write_shapes
+from cmt_dense.engine.config_tree import load_config
 from cmt_dense.engine.demo_pictures import label_pictures, object_pictures
+from cmt_dense.engine.devices import device_for_run
 from cmt_dense.engine.training import TrainOptions, train
 from cmt_dense.errors import UserError
 from cmt_dense.viz.boxes import contact_sheet
@@ -42,13 +44,16 @@ DEMOS = {
 }
 
 
-def run_demo(folder: Path | None = None, task: str = "detection") -> tuple[Path, dict[str, Any]]:
+def run_demo(
+    folder: Path | None = None, task: str = "detection", device: str | None = None
+) -> tuple[Path, dict[str, Any]]:
     """Returns the work directory and the figures on images that training never saw."""
     demo, is_semantic = DEMOS[task], task == "semantic"
     folder = folder or _unused_folder()
     data, results = folder / "data", folder.resolve() / "val"
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder}: not an empty folder. Pass another --work-dir")
+    device = str(device_for_run(device, load_config(demo.config), "none"))  # before any writing
     write = write_shape_masks if is_semantic else write_shapes
     write(data, demo.train_images, demo.val_images, _SIDE)
     output = "val_evaluator.output_dir" if is_semantic else "val_evaluator.outfile_prefix"
@@ -60,9 +65,10 @@ def run_demo(folder: Path | None = None, task: str = "detection") -> tuple[Path,
         batch_size=demo.batch_size,
         image_size=(_SIDE, _SIDE),
         seed=0,
+        device=device,
         cfg_options={**demo.cfg_options, output: str(results)},
     )
-    _, metrics = train(demo.config, options)
+    metrics = train(demo.config, options).metrics
     _save_pictures(folder, task)
     return folder, metrics
 

@@ -12,14 +12,16 @@ from mmengine.evaluator import DumpResults
 from mmengine.hooks import EMAHook, Hook
 from mmengine.model import BaseTTAModel, is_model_wrapper
 
+from cmt_dense.compat.device_choice import running_on
 from cmt_dense.data.choice import HoldoutOptions
 from cmt_dense.data.holdout import Holdout
 from cmt_dense.data.once import reading_once
 from cmt_dense.engine import ranks, work_dir
 from cmt_dense.engine.anchors import use_anchors
-from cmt_dense.engine.config_tree import dicts_in, is_classifier, is_semantic
+from cmt_dense.engine.config_tree import dicts_in, is_classifier, is_semantic, loading_warnings
 from cmt_dense.engine.data_checks import Note, check_config_data, split_of
 from cmt_dense.engine.data_options import require_data, set_data, stored_folder
+from cmt_dense.engine.devices import device_for_run
 from cmt_dense.engine.hooks import MetricsFileHook
 from cmt_dense.engine.image_size import image_size_of, set_image_size
 from cmt_dense.engine.matches import USUAL_THRESHOLD, validated_threshold
@@ -28,6 +30,7 @@ from cmt_dense.engine.pictures import PicturesHook
 from cmt_dense.engine.record import Record
 from cmt_dense.engine.report import ReportHook
 from cmt_dense.engine.runner import build_runner
+from cmt_dense.engine.time_budget import describe_left_out
 from cmt_dense.engine.trained_run import config_and_checkpoint
 from cmt_dense.engine.tta import enable_tta
 from cmt_dense.errors import UserError
@@ -52,6 +55,7 @@ class EvaluateOptions:
     show_dir: str | None = None
     wait_time: float = 2
     tta: bool = False
+    device: str | None = None
     launcher: str = "none"
     cfg_options: Mapping[str, Any] = field(default_factory=dict)
 
@@ -70,8 +74,18 @@ def evaluate(
     pickles = None if is_semantic(cfg) else options.out
     if pickles is not None and not pickles.endswith((".pkl", ".pickle")):
         raise UserError(f"--out {options.out}: must end in .pkl or .pickle")
+    if options.out is not None:
+        folder = Path(pickles).parent if pickles else Path(options.out)
+        work_dir.require_writable(folder, "--out cannot write there")
+    with running_on(device_for_run(options.device, cfg, options.launcher)):
+        ranks.join(options.launcher, cfg.get("env_cfg"))
+        with ranks.stopping_together():
+            return _evaluate(cfg, weights, options, hooks)
 
-    ranks.join(options.launcher, cfg.get("env_cfg"))
+
+def _evaluate(
+    cfg: Config, weights: str, options: EvaluateOptions, hooks: Sequence[Hook]
+) -> tuple[Path, dict[str, Any]]:
     with reading_once():
         cfg, notes, threshold = ranks.from_first(lambda: _plan(cfg, weights, options))
         runner = build_runner(cfg)
@@ -88,12 +102,13 @@ def evaluate(
         # Where the stock scripts put them.
         folder = Path(runner.log_dir, options.show_dir)
         folder = Path(options.show_dir, "vis_data", "vis_image") if is_semantic(cfg) else folder
+        work_dir.require_writable(folder, "--show-dir cannot write there")
         stock = cfg.get("default_hooks", {}).get("visualization") or {}
         least = stock.get("score_thr", threshold or USUAL_THRESHOLD)
         runner.register_hook(PicturesHook(folder, least))
-    if pickles is not None:
+    if options.out is not None and not is_semantic(cfg):
         dump = DumpResults if is_classifier(cfg) else DumpDetResults
-        runner.test_evaluator.metrics.append(dump(out_file_path=pickles))
+        runner.test_evaluator.metrics.append(dump(out_file_path=options.out))
     with closing(runner.visualizer):
         return Path(cfg.work_dir), runner.test()
 
@@ -114,7 +129,10 @@ def _plan(
     use_anchors(cfg, record.setting("fitted_anchors"))
     if options.max_objects is not None:
         set_max_objects(cfg, options.max_objects)
-    notes = check_config_data(cfg, ["test"], images=not options.skip_image_check)
+    notes = list(map(Note, loading_warnings(cfg)))
+    notes += check_config_data(cfg, ["test"], images=not options.skip_image_check)
+    if left_out := record.ours.get("left_out"):
+        notes.append(Note(describe_left_out(left_out, record.meta["iter"])))
     if record.ours.get("finished") is False:
         notes.append(
             Note(f"{checkpoint} is from the middle of its run, at step {record.meta['iter']}")

@@ -11,6 +11,7 @@ from cmt_dense.errors import UserError
 # The (width, height) fields of mmcv's, mmdet's and mmseg's transforms.
 _SCALE_FIELDS = ("scale", "scales", "img_scale")
 _CROP_FIELDS = ("crop_size", "size")
+_LEAST_SIDE = 4  # one cell of CMT's finest map
 
 
 def resize_step(cfg: Config) -> Any:
@@ -29,6 +30,8 @@ def image_size_of(cfg: Config) -> tuple[int, ...] | None:
 
 def set_image_size(cfg: Config, size: Sequence[int]) -> None:
     """Makes `size` the test size, and changes every other size of the pipelines in proportion."""
+    if min(size) < _LEAST_SIDE:
+        raise UserError(f"--image-size {size[0]} {size[1]}: a side must be {_LEAST_SIDE} or more")
     if is_classifier(cfg) and (crop := _centre_crop(cfg)) is not None:
         _set_crop_size(cfg, crop["crop_size"], size)
         return

@@ -3,12 +3,11 @@
 import shlex
 import signal
 import time
+from collections.abc import Sequence
 from contextlib import closing
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
 from mmengine.dist import is_main_process
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
 from torch.utils.data import DataLoader
@@ -18,11 +17,10 @@ from cmt_dense.engine.accumulation import train_step_in_parts
 from cmt_dense.engine.checkpoints import Checkpoints
 from cmt_dense.engine.divergence import Diverged, LossWatch, require_finite
 from cmt_dense.engine.stopping import StopRequest
-from cmt_dense.engine.time_budget import TimeBudget
+from cmt_dense.engine.time_budget import TimeBudget, describe_left_out, estimate_passes
 from cmt_dense.errors import Interrupted, UserError
 
 SAVE_EVERY_SECONDS = 600
-_TIMED_VAL_BATCHES = 3
 
 
 class ResumableLoop:
@@ -32,6 +30,8 @@ class ResumableLoop:
     budget: TimeBudget | None = None
     saved: Path | None = None  # the newest checkpoint
     position = 0  # the steps behind it in this epoch
+    left_out = 0  # the schedule's steps that `budget` has passed over, and not made up
+    device_flags: Sequence[str] = ()  # to repeat on resuming
 
     # mmengine's.
     runner: Any
@@ -44,25 +44,25 @@ class ResumableLoop:
         runner = self.runner
         self._stop, self._watch = StopRequest(), LossWatch(runner.optim_wrapper)
         self._saved_at = time.monotonic()
-        self._to_skip = self._skipped = self._unsaved = 0
+        self._to_skip = self._unsaved = 0
+        keeps_workers = not runner.cfg.get("custom_hooks")
+        self._source = batches.BatchSource(self.dataloader, runner.seed, keeps_workers)
         runner.call_hook("before_train")
         try:
-            with self._stop.listening():
-                if self.budget and runner.val_loop is not None:
-                    self.budget.evaluation_seconds = self._estimate_evaluation()
+            with closing(self._source), self._stop.listening():
+                self._time_evaluation_if_due()
                 if self._iter and not self.position:
                     self._evaluate_if_due()  # a checkpoint is written before its evaluation
                 self._train()
         except Diverged as fault:
             good = f"The last good checkpoint is {self.saved}" if self.saved else "None was saved"
             raise UserError(
-                f"training diverged {self._where()}: {fault}. {good}. Look at those labels, or "
-                "start again at a lower rate: --cfg-options optim_wrapper.optimizer.lr=RATE"
+                f"training diverged {fault.where or self._where()}: {fault}. {good}. Look at those "
+                "labels, or start again at a lower rate: "
+                "--cfg-options optim_wrapper.optimizer.lr=RATE"
             ) from None
-        if self._skipped:
-            runner.logger.info(
-                f"To keep to --max-time, {self._skipped} of {self._max_iters} steps were left out"
-            )
+        if self.left_out:
+            runner.logger.warning(describe_left_out(self.left_out, self._max_iters))
         if self.budget and (over := self.budget.spent - self.budget.seconds) > 0:
             runner.logger.warning(f"The run took {over:.0f} seconds more than --max-time")
         runner.call_hook("after_train")
@@ -80,16 +80,22 @@ class ResumableLoop:
     def _advance(self, source: batches.Batches, index: int) -> bool:
         """Takes the schedule's next step, or passes over it. False once `source` is empty."""
         if self._to_skip:
-            self._to_skip, self._skipped = self._to_skip - 1, self._skipped + 1
+            self._to_skip, self.left_out = self._to_skip - 1, self.left_out + 1
             for scheduler in self.runner.param_schedulers or ():
                 if not scheduler.by_epoch:
                     scheduler.step()
-        else:
+            self._iter += 1
+            return True
+        while True:
             batch = self._fetch(source)
             if batch is None and not self._stop.signal:
                 return False
-            self._act_on_clock_and_signals()
-            self._step(batch, index)
+            if stride := self._act_on_clock_and_signals():
+                break
+            self.left_out -= 1
+            self._learn(batch)  # with no hooks, which would move the schedule on
+        self._to_skip = stride - 1
+        self._step(batch, index)
         self._iter += 1
         return True
 
@@ -101,29 +107,37 @@ class ResumableLoop:
                 return None
             raise
 
-    def _act_on_clock_and_signals(self) -> None:
+    def _act_on_clock_and_signals(self) -> int:
+        """Returns how far the coming step moves the schedule."""
         is_overdue = time.monotonic() - self._saved_at > SAVE_EVERY_SECONDS
-        to_skip = 0
+        stride = 0 if self.budget else 1
         if self.budget and is_main_process():
-            to_skip = self.budget.steps_to_skip(self._max_iters - self._iter)
-        stop, must_save, self._to_skip = ranks.greatest(self._stop.signal, is_overdue, to_skip)
+            self._time_evaluation_if_due()
+            stride = self.budget.stride(self._max_iters - self._iter, self.left_out)
+        stop, must_save, stride = ranks.greatest(self._stop.signal, is_overdue, stride)
         if stop or must_save:
             self._save(is_regular=False)
         if stop:
             self._stop.signal = stop
             self._raise_interrupted()
+        return stride
 
     def _step(self, batch: Any, index: int) -> None:
-        runner, parts = self.runner, self.runner.cfg.get("accumulate", 1)
+        runner = self.runner
         batches.seed_model(runner.seed, self._iter)
         runner.call_hook("before_train_iter", batch_idx=index, data_batch=batch)
+        logged = self._learn(batch)
+        runner.call_hook("after_train_iter", batch_idx=index, data_batch=batch, outputs=logged)
+
+    def _learn(self, batch: Any) -> Any:
+        runner, parts = self.runner, self.runner.cfg.get("accumulate", 1)
         if parts > 1:
             logged = train_step_in_parts(runner.model, batch, runner.optim_wrapper, parts)
         else:
             logged = runner.model.train_step(batch, optim_wrapper=runner.optim_wrapper)
         self._unsaved += 1
-        self._watch.check(logged, batch)
-        runner.call_hook("after_train_iter", batch_idx=index, data_batch=batch, outputs=logged)
+        self._watch.add(logged, batch, self._where())
+        return logged
 
     def _save_if_due(self, epoch: int | None) -> None:
         is_due = self.checkpoints and self._unsaved and self.checkpoints.is_due(epoch, self._iter)
@@ -136,12 +150,14 @@ class ResumableLoop:
     def _save(self, is_regular: bool) -> None:
         ranks.average_statistics(self.runner.model)
         self._saved_at = time.monotonic()
+        self._watch.check()
         if self.checkpoints is None or not (is_regular or self._unsaved):
             return
         require_finite(self.runner.model)
         progress = {
             "position": self.position,
             "seconds": self.budget.spent if self.budget else 0,
+            "left_out": self.left_out,
             "finished": self._is_finished(),
         }
         self.saved = self.checkpoints.save(self.runner, is_regular, progress)
@@ -165,19 +181,17 @@ class ResumableLoop:
         if self.budget:
             self.budget.add_evaluation(time.monotonic() - started)
 
-    def _estimate_evaluation(self) -> float:
-        loader, model = self.runner.val_dataloader, self.runner.model
-        model.eval()
-        times = [time.monotonic()]
-        with torch.no_grad():
-            for batch in islice(loader, _TIMED_VAL_BATCHES):
-                model.val_step(batch)
-                times.append(time.monotonic())
-        # Scoring takes time too, and a trained model finds more to score.
-        return 1.5 * len(loader) * (times[-1] - times[-2])
+    def _time_evaluation_if_due(self) -> None:
+        runner, budget = self.runner, self.budget
+        if not budget or runner.val_loop is None or self._stop.signal:
+            return
+        if budget.should_time_evaluation(self.left_out):
+            budget.time_evaluation(lambda: estimate_passes(runner.model, runner.val_dataloader))
 
     def _raise_interrupted(self) -> None:
-        command = shlex.join(["cmt-dense", "train", self.runner.work_dir, "--resume"])
+        command = shlex.join(
+            ["cmt-dense", "train", self.runner.work_dir, "--resume", *self.device_flags]
+        )
         if self.runner.distributed:
             command = "repeat the command with --resume"
         name = signal.Signals(self._stop.signal).name
@@ -193,7 +207,7 @@ class EpochLoop(ResumableLoop, EpochBasedTrainLoop):
         while self._epoch < self._max_epochs and not self.stop_training:
             runner.call_hook("before_train_epoch")
             runner.model.train()
-            source = batches.one_epoch(self.dataloader, runner.seed, self._iter, self.position)
+            source = self._source.one_epoch(self._iter, self.position, self.budget is not None)
             with closing(source):
                 while self.position < length and self._advance(source, self.position):
                     self.position += 1
@@ -225,7 +239,7 @@ class StepLoop(ResumableLoop, IterBasedTrainLoop):
     def _train(self) -> None:
         runner = self.runner
         runner.call_hook("before_train_epoch")
-        with closing(batches.endless(self.dataloader, runner.seed, self._iter)) as source:
+        with closing(self._source.endless(self._iter)) as source:
             while not self._is_finished() and not self.stop_training:
                 runner.model.train()
                 self._advance(source, self._iter)

@@ -1,12 +1,15 @@
 """Finds the checkpoint to resume, and makes sure that the run going on is the one it came from."""
 
 import logging
+import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 from mmengine.logging import print_log
 
+from cmt_dense.compat.checkpoint import DamagedCheckpoint
 from cmt_dense.engine import work_dir
 from cmt_dense.engine.config_tree import dicts_in
 from cmt_dense.engine.record import Record
@@ -35,7 +38,28 @@ def checkpoint_to_resume(cfg: Config, resume: str | None) -> str | None:
     return resume
 
 
-def require_resumable(checkpoint: str, record: Record) -> None:
+def record_to_resume(checkpoint: str) -> Record:
+    try:
+        record = Record.of(checkpoint)
+    except DamagedCheckpoint as error:
+        raise UserError(f"{error}. {_way_back(Path(checkpoint))}") from error
+    _require_resumable(checkpoint, record)
+    return record
+
+
+def _way_back(damaged: Path) -> str:
+    intact = {}
+    for path in work_dir.numbered_checkpoints(damaged.parent):
+        with suppress(UserError):
+            intact[Record.of(path).meta.get("iter", 0)] = path
+    if not intact:
+        return "No other checkpoint of the run can be resumed"
+    step = max(intact)
+    words = ["cmt-dense", "train", str(damaged.parent), "--resume", str(intact[step])]
+    return f"{intact[step].name}, of step {step}, is intact. To go on:\n  {shlex.join(words)}"
+
+
+def _require_resumable(checkpoint: str, record: Record) -> None:
     if "iter" not in record.meta or "best" in record.ours:
         raise UserError(
             f"{checkpoint}: holds weights, but not the state of a run to resume. "

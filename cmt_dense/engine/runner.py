@@ -3,25 +3,29 @@
 import logging
 import re
 from collections.abc import Mapping
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-import torch
 from mmengine import runner
 from mmengine.config import Config
+from mmengine.device import get_device
 from mmengine.logging import MessageHub, MMLogger
 from mmengine.model import MMDistributedDataParallel, is_model_wrapper, revert_sync_batchnorm
+from mmengine.optim import OptimWrapperDict
 from mmengine.registry import DefaultScope
 from mmengine.visualization import Visualizer
 from torch import nn
 
 from cmt_dense.compat import install_for_mmseg
+from cmt_dense.compat.batch_transfer import send_without_waiting
+from cmt_dense.compat.literal_config import literal
 from cmt_dense.compat.lone_values import tolerate_lone_values
+from cmt_dense.compat.unread_scalars import PatientHub, log_norm_unread
 from cmt_dense.engine import ranks, work_dir
 from cmt_dense.engine.atomic import replacing
 from cmt_dense.engine.config_tree import is_semantic, type_name
+from cmt_dense.engine.cuda_settings import set_for_cuda
 from cmt_dense.engine.hooks import EVALUATIONS
 from cmt_dense.engine.loops import EpochLoop, StepLoop
 from cmt_dense.engine.record import KEY, describe_run
@@ -58,7 +62,7 @@ class Runner(runner.Runner):
         return built
 
     def build_message_hub(self, message_hub: dict[str, Any] | None = None) -> MessageHub:
-        return super().build_message_hub({"name": uuid4().hex, **(message_hub or {})})
+        return PatientHub.get_instance(**{"name": uuid4().hex, **(message_hub or {})})
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **{"name": uuid4().hex, **kwargs})
@@ -91,8 +95,8 @@ class Runner(runner.Runner):
         ranks.join(self.launcher, env_cfg)
         super().setup_env(env_cfg)
 
-    def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
-        if not self.distributed or torch.cuda.is_available() or is_model_wrapper(model):
+    def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: Any) -> nn.Module:
+        if not self.distributed or get_device() != "cpu" or is_model_wrapper(model):
             model = super().wrap_model(model_wrapper_cfg, model)
         else:
             model = MMDistributedDataParallel(
@@ -101,7 +105,23 @@ class Runner(runner.Runner):
                 find_unused_parameters=self.cfg.get("find_unused_parameters", False),
             )
         tolerate_lone_values(model)
+        if get_device() == "cuda":
+            send_without_waiting(
+                (model.module if is_model_wrapper(model) else model).data_preprocessor
+            )
         return model
+
+    def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
+        built = super().build_optim_wrapper(optim_wrapper)
+        if built is not optim_wrapper:
+            for wrapper in built.values() if isinstance(built, OptimWrapperDict) else [built]:
+                log_norm_unread(wrapper)
+                wrapper.optimizer.register_load_state_dict_pre_hook(_keep_own_kernels)
+        return built
+
+    def resume(self, filename: str, *args: Any, **options: Any) -> None:
+        # Read onto a GPU, AdamW's step counters would stay there, and each use would wait for it.
+        super().resume(filename, *args, **{"map_location": "cpu", **options})
 
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **options: Any) -> None:
         if self.rank != 0:
@@ -135,9 +155,16 @@ def build_runner(cfg: Config) -> Runner:
     if is_semantic(cfg):
         install_for_mmseg()
     # The Runner prints its config for each log and checkpoint, and yapf takes a second each time.
-    unformatted = deepcopy(cfg)
-    vars(unformatted)["_format_python_code"] = False
-    return Runner.from_cfg(unformatted)
+    cfg = literal(cfg, formatted=False)
+    if get_device() == "cuda":
+        set_for_cuda(cfg)
+    return Runner.from_cfg(cfg)
+
+
+def _keep_own_kernels(optimizer: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint names the kernels of the machine that wrote it, which may be of another kind."""
+    own = {"fused": optimizer.defaults["fused"]} if "fused" in optimizer.defaults else {}
+    return {**state, "param_groups": [{**group, **own} for group in state["param_groups"]]}
 
 
 def _loop_name(loop: Mapping[str, Any]) -> str:

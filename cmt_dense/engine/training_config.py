@@ -18,7 +18,12 @@ from cmt_dense.engine.image_size import set_image_size
 from cmt_dense.engine.max_objects import set_max_objects
 from cmt_dense.engine.record import Record
 from cmt_dense.engine.runner import has_stock_loop
-from cmt_dense.engine.training_options import enable_lr_scaling, set_amp, set_pretrained
+from cmt_dense.engine.training_options import (
+    enable_lr_scaling,
+    require_usable_precision,
+    set_amp,
+    set_pretrained,
+)
 from cmt_dense.errors import UserError
 
 
@@ -45,6 +50,7 @@ class TrainOptions:
     amp: str | None = None
     auto_scale_lr: bool = False
     resume: str | None = None  # "auto" or a checkpoint
+    device: str | None = None
     launcher: str = "none"
     cfg_options: Mapping[str, Any] = field(default_factory=dict)
 
@@ -95,6 +101,7 @@ def apply_options(cfg: Config, options: TrainOptions, record: Record) -> None:
         cfg.randomness = {**cfg.get("randomness", {}), "seed": options.seed}
     if options.amp is not None:
         set_amp(cfg, options.amp)
+    require_usable_precision(cfg)
     if options.auto_scale_lr:
         enable_lr_scaling(cfg)
     if any("anchor_generator" in key for key in options.cfg_options):

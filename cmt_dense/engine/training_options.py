@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-import torch
 from mmengine.config import Config
+from mmengine.device import get_device
 
 from cmt_dense.compat.checkpoint import is_url
 from cmt_dense.engine.config_tree import dicts_in, type_name
@@ -36,7 +36,7 @@ def forget_pretrained(cfg: Config) -> None:
 
 def set_amp(cfg: Config, precision: str) -> None:
     """`precision` is "fp16", "bf16", or "auto": fp16 on CUDA, as in mmdet, and bf16 on a CPU."""
-    has_cuda = torch.cuda.is_available()
+    has_cuda = get_device() == "cuda"
     if precision == "fp16" and not has_cuda:
         raise UserError("--amp fp16 needs a CUDA device. On a CPU, use --amp bf16")
     wrapper = cfg.optim_wrapper
@@ -49,6 +49,13 @@ def set_amp(cfg: Config, precision: str) -> None:
     for part in dicts_in(cfg.model):
         if type_name(part) == "SingleRoIExtractor":
             part["type"] = "cmt_dense.Float32RoIExtractor"
+
+
+def require_usable_precision(cfg: Config) -> None:
+    if type_name(cfg.optim_wrapper) == "AmpOptimWrapper" and get_device() in ("cpu", "mps"):
+        raise UserError(
+            f"{Path(cfg.filename).name}: its AmpOptimWrapper needs CUDA. Here, pass --amp bf16"
+        )
 
 
 def enable_lr_scaling(cfg: Config) -> None:

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
+from tempfile import TemporaryFile
 
 from filelock import FileLock, Timeout
 from mmengine.config import Config
-from mmengine.utils import import_modules_from_strings
 
+from cmt_dense.compat.literal_config import literal
 from cmt_dense.engine.atomic import PARTIAL, replacing, write_atomically
 from cmt_dense.engine.stored_config import dump_config, parse_config
 from cmt_dense.errors import UserError
@@ -22,7 +23,7 @@ _LOCK_WAIT_SECONDS = 6  # a killed run's data workers take up to five to follow 
 
 def holds_run(folder: Path) -> bool:
     has_file = any((folder / name).is_file() for name in (_POINTER_FILE, BEST_FILE))
-    return has_file or bool(_numbered_checkpoints(folder))
+    return has_file or bool(numbered_checkpoints(folder))
 
 
 def last_checkpoint(folder: Path) -> Path:
@@ -33,7 +34,7 @@ def last_checkpoint(folder: Path) -> Path:
         if (path := folder / PureWindowsPath(text.strip()).name).is_file():
             return path
     # People copy some of a run's files and not others.
-    if found := _numbered_checkpoints(folder):
+    if found := numbered_checkpoints(folder):
         return found[-1]
     if (folder / BEST_FILE).is_file():
         return folder / BEST_FILE
@@ -45,28 +46,39 @@ def point_to(checkpoint: Path) -> None:
 
 
 def create(folder: Path) -> None:
+    require_writable(folder, "cannot be the work directory", ". Pass another --work-dir")
+
+
+def require_writable(folder: Path, fault: str, remedy: str = "") -> None:
+    """Makes the folder, and tries it: permission bits do not tell of a read-only mount."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise UserError(f"{folder}: cannot be the work directory ({error.strerror})") from error
+        raise UserError(f"{folder}: {fault} ({error.strerror}){remedy}") from error
 
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Keeps a second training out. The system frees the lock if the process is killed."""
+    """Keeps a second training out."""
     create(folder)
-    lock = FileLock(folder / _LOCK_FILE, timeout=_LOCK_WAIT_SECONDS)
+    with locked(folder, f"{folder}: another training is running there", _LOCK_WAIT_SECONDS):
+        for leftover in folder.glob(f"*{PARTIAL}"):
+            leftover.unlink()
+        yield
+
+
+@contextmanager
+def locked(folder: Path, refusal: str, wait: float) -> Iterator[None]:
+    """The system frees the lock if the process is killed."""
+    lock = FileLock(folder / _LOCK_FILE, timeout=wait)
     try:
         lock.acquire()
     except Timeout:
-        raise UserError(f"{folder}: another training is running there") from None
+        raise UserError(refusal) from None
     except NotImplementedError:
         pass  # some cluster file systems have no locks
-    except PermissionError as error:
-        raise UserError(f"{folder}: cannot be the work directory ({error.strerror})") from error
     try:
-        for leftover in folder.glob(f"*{PARTIAL}"):
-            leftover.unlink()
         yield
     finally:
         lock.release()
@@ -79,23 +91,18 @@ def write_run_config(folder: Path, cfg: Config) -> None:
     is_users = copy.resolve() == Path(cfg.filename).resolve()
     if not is_users:
         with replacing(copy) as partial:
-            partial.write_text(cfg.pretty_text, encoding="utf-8")
+            partial.write_text(literal(cfg).pretty_text, encoding="utf-8")
 
 
 def read_run_config(folder: Path) -> Config:
-    """Unlike the .py copy beside it, this is never executed and expands no `{{…}}`."""
+    """Unlike the .py copy beside it, this is never executed. Vet it before anything is built."""
     path = folder / RUN_FILE
     if not path.is_file():
         raise UserError(f"{folder}: not a work directory of cmt-dense; it has no {RUN_FILE}")
-    cfg = parse_config(path.read_bytes(), path)
-    try:
-        import_modules_from_strings(**cfg.get("custom_imports") or {"imports": None})
-    except ImportError as error:
-        raise UserError(f"{path}: one of its custom_imports is missing ({error})") from error
-    return cfg
+    return parse_config(path.read_bytes(), path)
 
 
-def _numbered_checkpoints(folder: Path) -> list[Path]:
+def numbered_checkpoints(folder: Path) -> list[Path]:
     """The newest comes last."""
     found = [p for p in folder.glob("*.pth") if re.fullmatch(r"(epoch|iter|step)_\d+", p.stem)]
     return sorted(found, key=lambda p: (p.stem.startswith("step"), int(p.stem.partition("_")[2])))

@@ -23,6 +23,7 @@ from cmt_dense.inference.seams import Tile, merge_objects
 from cmt_dense.inference.trained import TrainedModel
 
 _LEAST_INPUT = 32  # pixels on a side, as the model sees a tile
+_LONGEST_SIDE = 2**15  # twice that of the largest square image that can be read
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,11 @@ class Tiling:
                 "are not here. Pass --scale F, the factor by which training resized them"
             )
         x, y = (scale, scale) if scale else map(float, factors)
+        if scale is not None and max(seen) / scale > _LONGEST_SIDE and size is None:
+            raise UserError(
+                f"--scale {scale}: is so small that one tile would be {max(seen) / scale:,.0f} "
+                "pixels across. It is the factor by which a tile is resized, such as 0.5"
+            )
         size = size or (round(seen[0] / x), round(seen[1] / y))
         if min(size[0] * x, size[1] * y) < _LEAST_INPUT:
             raise UserError(f"--tile: must be {math.ceil(_LEAST_INPUT / min(x, y))} pixels or more")

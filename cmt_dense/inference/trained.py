@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from mmengine.config import Config
 from mmengine.dataset import Compose
 from mmengine.registry import DATASETS
@@ -15,6 +14,7 @@ from cmt_dense.compat.checkpoint import read_checkpoint
 from cmt_dense.data.load_image import LoadImage
 from cmt_dense.engine.anchors import use_anchors
 from cmt_dense.engine.config_tree import datasets_in, dicts_in, type_name
+from cmt_dense.engine.devices import usable_device
 from cmt_dense.engine.head_size import size_heads
 from cmt_dense.engine.image_size import image_size_of, set_image_size
 from cmt_dense.engine.max_objects import set_max_objects
@@ -43,8 +43,8 @@ class TrainedModel:
         max_objects: int | None = None,
         cfg_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.device = usable_device(device)
         self.cfg, self.checkpoint = config_and_checkpoint(source, checkpoint, cfg_options)
+        self.device = usable_device(device, self.cfg)
         cfg, contents = self.cfg, read_checkpoint(self.checkpoint)
         self.task = task_of(cfg)
         self.record = Record.within(contents, self.checkpoint)
@@ -95,16 +95,6 @@ class TrainedModel:
             steps.insert(0, {"type": "Resize", "scale_factor": scale, **kept})
         with in_scope(self.cfg):
             return Compose([load, *steps])
-
-
-def usable_device(name: str | None) -> torch.device:
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
-        reason = str(error).splitlines()[0]
-        raise UserError(f"--device {name}: cannot be used here ({reason})") from error
-    return device
 
 
 def _stock_metainfo(cfg: Config) -> Mapping[str, Any]:

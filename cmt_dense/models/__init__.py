@@ -1,9 +1,18 @@
 """The CMT backbone, one layer to a file."""
 
-from cmt_dense.models import host
-from cmt_dense.models.backbone import CMT
+from typing import TYPE_CHECKING, Any
+
+import cmt_dense
 from cmt_dense.models.variants import VARIANTS, Arch
+
+if TYPE_CHECKING:
+    from cmt_dense.models.backbone import CMT
 
 __all__ = ["CMT", "VARIANTS", "Arch"]
 
-host.install()
+
+def __getattr__(name: str) -> Any:
+    """The variants can be read without importing PyTorch."""
+    if name != "CMT":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return cmt_dense.CMT

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from torch import nn
 
+from cmt_dense.compat.batch_transfer import SWAP_FLAGS
 from cmt_dense.errors import UserError
 
-# mmengine and mmdet, mmseg, and mmpretrain each have a name for it.
-_SWAP_FLAGS = ("_channel_conversion", "channel_conversion", "to_rgb")
 _TOLERANCE = 1  # grey levels; configs round ImageNet's statistics in several ways
 
 
@@ -21,7 +20,7 @@ class Normalization(NamedTuple):
     @classmethod
     def of(cls, preprocessor: nn.Module | None) -> Self | None:
         """What a model's `data_preprocessor` does to images; None if it is of an unknown kind."""
-        swaps = [getattr(preprocessor, flag) for flag in _SWAP_FLAGS if hasattr(preprocessor, flag)]
+        swaps = [getattr(preprocessor, flag) for flag in SWAP_FLAGS if hasattr(preprocessor, flag)]
         if not swaps:
             return None
         mean, std = getattr(preprocessor, "mean", None), getattr(preprocessor, "std", None)

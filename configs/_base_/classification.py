@@ -17,6 +17,7 @@ model = dict(
     train_cfg=dict(augments=[dict(type="Mixup", alpha=0.8), dict(type="CutMix", alpha=1.0)]),
 )
 
+default_workers = 5  # on CUDA, raised to suit the machine unless you set num_workers
 train_dataloader = dict(batch_size=128, dataset=dict(type="cmt_dense.ClassFolderDataset"))
 val_dataloader = dict(dataset=dict(type="cmt_dense.ClassFolderDataset"))
 test_dataloader = val_dataloader

@@ -1,5 +1,6 @@
 _base_ = "mmdet::_base_/datasets/coco_detection.py"
 
+default_workers = 2  # on CUDA, raised to suit the machine unless you set num_workers
 train_dataloader = dict(dataset=dict(type="cmt_dense.CocoDataset"))
 val_dataloader = dict(dataset=dict(type="cmt_dense.CocoDataset"))
 test_dataloader = val_dataloader

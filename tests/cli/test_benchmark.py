@@ -10,6 +10,7 @@ import torch
 from cmt_dense.analysis import contenders
 from cmt_dense.analysis.benchmark import Result, table
 from cmt_dense.analysis.peers import stock_peer, tuned
+from cmt_dense.analysis.settings import PEERS
 from tests.helpers import cli
 
 
@@ -25,7 +26,7 @@ def test_reports_each_model_in_the_modes_that_it_applies_to(device, capsys):
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("name", contenders.PEERS)
+@pytest.mark.parametrize("name", PEERS)
 def test_a_tuned_peer_computes_what_mmdets_does(name, training):
     stock, images = stock_peer(name), torch.randn(2, 3, 96, 128)
     stock.train(training)

@@ -33,17 +33,24 @@ CASES = {
 }
 
 
-def launch(nodes, command):
-    """Runs `command(node)` for each node, in a folder of that node's own. Returns exit codes."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    processes = []
+        return probe.getsockname()[1]
+
+
+def environment_with(**variables):
+    variables |= dict(PYTHONPATH=ROOT, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo")
+    variables["CUDA_VISIBLE_DEVICES"] = ""
+    variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return os.environ | {name: str(value) for name, value in variables.items()}
+
+
+def launch(nodes, command):
+    """Runs `command(node)` for each node, in a folder of that node's own. Returns exit codes."""
+    port, processes = free_port(), []
     for node in range(nodes):
-        variables = dict(NNODES=nodes, NODE_RANK=node, PORT=port, CUDA_VISIBLE_DEVICES="")
-        variables |= dict(PYTHONPATH=ROOT, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo")
-        variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        environment = environment_with(NNODES=nodes, NODE_RANK=node, PORT=port)
         Path(f"node_{node}").mkdir(exist_ok=True)
         words = [str(word) for word in command(node, port)]
         processes.append(subprocess.Popen(words, env=environment, cwd=f"node_{node}"))
@@ -93,3 +100,26 @@ def test_two_processes(task, shapes, masks, tmp_path):
         assert launch(1, lambda *_: test) == [0]
         assert metrics_of("unbroken/test") == pytest.approx(alone, abs=1e-4)
     assert not list(Path().glob("node_*/*"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_all_stop_when_one_fails_and_no_launcher_ends_them(shapes, tmp_path):
+    """As under srun."""
+    train = ["train", tiny_config(tmp_path, extra=mishaps.HOOK), "--data", shapes]
+    train += ["--image-size", 64, 64, "--batch-size", 2, "--device", "cpu"]
+    command = [sys.executable, "-m", "tests.mishaps"]
+    command.append(json.dumps([("bad-image 1", list(map(str, train)))]))
+    variables = dict(WORLD_SIZE=2, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
+    processes = []
+    for rank in range(2):
+        with Path(f"errors_{rank}.txt").open("w") as errors:
+            environment = environment_with(RANK=rank, LOCAL_RANK=rank, **variables)
+            processes.append(subprocess.Popen(command, env=environment, stderr=errors))
+    try:
+        assert processes[0].wait(300) == 2
+    finally:
+        for process in processes:
+            process.kill()
+    errors = Path("errors_0.txt").read_text()
+    assert "process 1 stopped: 0007.png: not a readable image" in errors
+    assert "Traceback" not in errors

@@ -134,6 +134,15 @@ def test_a_data_sets_own_masks_are_never_overwritten(segmenter, masks, capsys):
     assert contents(data) == before
 
 
+@pytest.mark.parametrize("run", ["detector", "instance_segmenter", "segmenter", "classifier"])
+def test_a_very_thin_image_gets_a_result(run, request):
+    Path("photos").mkdir()
+    for name, size in (("a", (900, 1)), ("b", (1, 700)), ("c", (64, 64))):
+        Image.new("RGB", size, (230, 200, 60)).save(f"photos/{name}.png")
+    assert cli("predict", request.getfixturevalue(run), "photos", "--out", "out") == 0
+    assert [row["width"] for row in read("out/index.json")["images"]] == [900, 1, 64]
+
+
 def test_a_second_run_does_not_read_the_pictures_of_the_first(detector, shapes):
     shutil.copytree(shapes / "val", "photos")
     for _ in range(2):
@@ -147,12 +156,15 @@ def test_a_second_run_does_not_read_the_pictures_of_the_first(detector, shapes):
         (["missing.png"], "missing.png: no such file"),
         (["--tile", 8], "--tile: must be 32 pixels or more"),
         (["--tile", "--overlap", 0.9], "--overlap 0.9"),
+        (["--tile", "--scale", 0.001], "--scale 0.001"),
+        (["--out", "run.txt/out"], "run.txt/out"),
         (["--scale", 2], "needs --tile"),
         (["--threshold", 30], "from 0 to 1"),
         (["--device", "abacus"], "--device abacus"),
     ],
 )
 def test_mistakes_are_named(detector, shapes, flags, message, capsys):
+    Path("run.txt").touch()
     assert cli("predict", detector, shapes / "val", *flags) == 2
     assert message in capsys.readouterr().err
     assert not Path("predictions").exists()

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import random
+import shlex
 import shutil
 import signal
 import time
@@ -16,11 +17,8 @@ from cmt_dense.compat.checkpoint import read_checkpoint
 from cmt_dense.data.load_image import LoadImage
 from cmt_dense.engine import loops, work_dir
 from tests import mishaps
-from tests.helpers import cli, contents, last_weights, log_of, metrics_of, tiny_config
-
-pytestmark = pytest.mark.skipif(
-    torch.cuda.is_available(), reason="CUDA's kernels do not sum in a fixed order"
-)
+from tests.helpers import cli, contents, last_weights, log_of, metrics_of, spoil, tiny_config
+from tests.mishaps import finish, start
 
 RANDOM = "model['backbone']['drop_path_rate'] = 0.2\n" + mishaps.HOOK
 BY_STEPS = """
@@ -69,23 +67,6 @@ class Runs:
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, shapes, masks):
     return Runs(tmp_path_factory.mktemp("runs"), shapes, masks)
-
-
-def start(command, mishap=""):
-    """A real process, forked from one that has done the slow imports."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["cmt_dense.engine.training", "mmdet.models", "torch._dynamo"])
-    arguments = ([str(word) for word in command], Path.cwd(), mishap)
-    process = context.Process(target=mishaps.run_alone, args=arguments)
-    process.start()
-    return process
-
-
-def finish(process):
-    process.join(300)
-    if process.is_alive():
-        process.kill()
-    return process.exitcode, Path("errors.txt").read_text()
 
 
 def assert_same_run(first, second):
@@ -189,6 +170,31 @@ def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(
     assert errors.partition("last good checkpoint is ")[2].split()[0].endswith("run/epoch_1.pth.")
     assert work_dir.last_checkpoint(Path("run")).name == "epoch_1.pth"
     assert all(tensor.isfinite().all() for tensor in last_weights("run").values())
+
+
+def test_workers_that_stay_between_epochs_load_the_same_batches(runs, monkeypatch):
+    forks, fork = [], os.fork
+    monkeypatch.setattr(os, "fork", lambda: forks.append(None) or fork())
+    kept = ["train_dataloader.num_workers=2", "train_dataloader.persistent_workers=True"]
+    assert cli(*runs.command("boxes", "run"), "--cfg-options", *kept, "custom_hooks=None") == 0
+    assert len(forks) == 2
+    assert not multiprocessing.active_children()
+    assert_same_run("run", runs.unbroken("boxes"))
+
+
+def test_a_damaged_checkpoint_is_refused_and_the_one_before_it_is_named(runs, capsys):
+    run = shutil.copytree(runs.unbroken("boxes"), Path("run"))
+    for name in ("epoch_3.pth", "best.pth"):
+        spoil(run / name)
+    for command in (["test", run], ["train", run, "--resume"]):
+        assert cli(*command) == 2
+        errors = capsys.readouterr().err
+        assert "epoch_3.pth: damaged" in errors
+    advice = shlex.split(errors.splitlines()[-1])
+    assert advice[-1] == "run/epoch_2.pth"
+    assert cli(*advice[1:]) == 0
+    assert "best.pth: damaged" in log_of(run)
+    torch.testing.assert_close(last_weights(run), last_weights(runs.unbroken("boxes")))
 
 
 def test_a_long_epoch_is_saved_by_the_clock(runs, monkeypatch):

@@ -12,6 +12,7 @@ from PIL import Image
 from cmt_dense.engine.config_tree import load_config
 from cmt_dense.engine.data_options import set_data
 from tests.helpers import (
+    PRECISIONS,
     SHARED_DATA,
     cli,
     logged_steps,
@@ -46,15 +47,15 @@ def run(tmp_path_factory, masks):
     return folder / "run"
 
 
-@pytest.mark.parametrize("amp", [None, "bf16", pytest.param("fp16", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(("device", "amp"), PRECISIONS)
 @pytest.mark.parametrize("family", ["transposed", "dilated"])
-def test_each_family_trains_resumes_and_evaluates(family, amp, masks, tmp_path, capsys):
+def test_each_family_trains_resumes_and_evaluates(family, device, amp, masks, tmp_path, capsys):
     # A GPU gets the full recipe. Its wide heads would take a CPU too long.
-    if torch.cuda.is_available():
+    if device == "cuda":
         config = f"{family}_cmt_s_ade20k"
     else:
         config = tiny_config(tmp_path, f"{family}_cmt_ti_small")
-    flags = ["--pretrained", "none", *(["--amp", amp] if amp else [])]
+    flags = ["--pretrained", "none", "--device", device, *(["--amp", amp] if amp else [])]
     assert quick_train(config, masks, "first", *flags, epochs=2) == 0
     resume = ("--resume", "first/epoch_1.pth")
     assert quick_train(config, masks, "second", *flags, *resume, epochs=2) == 0
@@ -62,7 +63,7 @@ def test_each_family_trains_resumes_and_evaluates(family, amp, masks, tmp_path, 
     assert all(math.isfinite(row["loss"]) for row in logged_steps("first") + logged_steps("second"))
 
     capsys.readouterr()
-    assert cli("test", "second") == 0
+    assert cli("test", "second", "--device", device) == 0
     assert f"mIoU {metrics_of('second')['mIoU']:.2f}" in capsys.readouterr().out
 
 

@@ -1,5 +1,7 @@
+import errno
 import json
 import math
+import os
 import pickle
 import shutil
 import subprocess
@@ -9,10 +11,12 @@ from pathlib import Path
 import mmdet
 import pytest
 import torch
+from mmengine.config import Config
 
 from cmt_dense.compat.checkpoint import read_checkpoint
 from tests import published
 from tests.helpers import (
+    PRECISIONS,
     cli,
     edited_copy,
     logged_steps,
@@ -21,6 +25,7 @@ from tests.helpers import (
     serving,
     tiny_config,
 )
+from tests.plugin.stock import SWAPS, swapped
 
 ODD_NAMES = ['it\'s "round"', "{{ fileDirname }}", "三角 / loss"]
 EVERY_STEP = "default_hooks = dict(logger=dict(interval=1), checkpoint=dict(interval=1))"
@@ -47,15 +52,15 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
-@pytest.mark.parametrize("amp", [None, "bf16", pytest.param("fp16", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(("device", "amp"), PRECISIONS)
 @pytest.mark.parametrize("family", ["retinanet", "mask_rcnn"])
-def test_each_family_trains_resumes_and_evaluates(family, amp, shapes, tmp_path, capsys):
+def test_each_family_trains_resumes_and_evaluates(family, device, amp, shapes, tmp_path, capsys):
     # A GPU gets the full recipe. Its wide heads would take a CPU too long.
-    if torch.cuda.is_available():
+    if device == "cuda":
         config = f"{family}_cmt_s_coco"
     else:
         config = tiny_config(tmp_path, f"{family}_cmt_ti_small")
-    flags = ["--pretrained", "none", *(["--amp", amp] if amp else [])]
+    flags = ["--pretrained", "none", "--device", device, *(["--amp", amp] if amp else [])]
     assert quick_train(config, shapes, "first", *flags, epochs=2) == 0
     assert (
         quick_train(config, shapes, "second", *flags, "--resume", "first/epoch_1.pth", epochs=2)
@@ -65,7 +70,7 @@ def test_each_family_trains_resumes_and_evaluates(family, amp, shapes, tmp_path,
     assert all(math.isfinite(row["loss"]) for row in logged_steps("first") + logged_steps("second"))
 
     capsys.readouterr()
-    assert cli("test", "second") == 0
+    assert cli("test", "second", "--device", device) == 0
     kinds = ["bbox", "segm"] if family == "mask_rcnn" else ["bbox"]
     assert all(f"coco/{kind}_mAP" in metrics_of("second/test") for kind in kinds)
     printed = capsys.readouterr().out
@@ -173,6 +178,25 @@ def test_a_failed_download_stops_before_training(shapes, tmp_path, capsys):
         ("test RUN --data DATA --work-dir out", "none of its"),
         ("test RUN --work-dir out --cfg-options model.bbox_head.stacked_convs=3", "does not fit"),
         ("demo --work-dir RUN", "not an empty folder"),
+        ("demo --work-dir broken.py/demo", "broken.py/demo"),
+        ("demo --device abacus", "--device abacus: cannot be used"),
+        ("train tiny.py --data DATA --device cuda:99", "--device cuda:99: cannot be used"),
+        ("test RUN --device cuda:1 --launcher pytorch", "CUDA_VISIBLE_DEVICES"),
+        ("train tiny.py --data DATA --launcher slurm", "srun"),
+        ("train tiny.py --data DATA --image-size 1 1", "a side must be 4 or more"),
+        (
+            "train tiny.py --data DATA --cfg-options model.backbone.withcp=True",
+            "CMT has no setting withcp. The nearest is with_cp",
+        ),
+        ("train tiny.py --data DATA --cfg-options model.neck.type=FNP", "type FNP is not in"),
+        ("train tiny.py --data DATA --cfg-options optim_wrapper.optimizer.lr=x", "AdamW cannot"),
+        ("train tiny.py --data DATA --cfg-options train_cfg.max_epoch=2", "no setting max_epoch"),
+        (
+            "train tiny.py --data DATA --cfg-options optim_wrapper.type=AmpOptimWrapper",
+            "--amp bf16",
+        ),
+        ("test RUN --work-dir out --out broken.py/a.pkl", "broken.py: --out cannot write there"),
+        ("test RUN --work-dir out --show-dir UNDER_A_FILE", "--show-dir cannot write there"),
     ],
 )
 def test_a_mistake_gets_a_message_and_loses_nothing(command, message, run, shapes, capsys):
@@ -180,9 +204,59 @@ def test_a_mistake_gets_a_message_and_loses_nothing(command, message, run, shape
     Path("broken.py").write_text("model = dict(")
     before = contents(run)
     places = {"RUN": run, "RUN/best.pth": run / "best.pth", "DATA": shapes}
+    places["UNDER_A_FILE"] = Path("broken.py/shown").absolute()
     assert cli(*(places.get(word, word) for word in command.split())) == 2
     assert message in capsys.readouterr().err
     assert contents(run) == before
+
+
+def test_a_read_only_run_is_tested_elsewhere(run, monkeypatch, capsys):
+    copy = shutil.copytree(run, Path("run").absolute())
+    (copy / "test").mkdir(exist_ok=True)
+
+    def read_only(write):  # permission bits would not stop root
+        def attempt(path, *args, **options):
+            if Path(path).is_relative_to(copy):
+                raise OSError(errno.EROFS, os.strerror(errno.EROFS), str(path))
+            return write(path, *args, **options)
+
+        return attempt
+
+    for name in ("open", "mkdir"):
+        monkeypatch.setattr(os, name, read_only(getattr(os, name)))
+    assert cli("test", copy) == 2
+    assert "(Read-only file system). Pass another --work-dir" in capsys.readouterr().err
+    assert cli("test", copy, "--work-dir", "elsewhere") == 0
+
+
+def test_running_out_of_memory_gets_a_message(run, shapes, monkeypatch, capsys):
+    monkeypatch.setattr("cmt_dense.models.stem.Stem.forward", lambda *_: torch.empty(2**50))
+    assert quick_train(tiny_config("."), shapes, "run") == 2
+    assert "--accumulate" in capsys.readouterr().err
+    assert cli("test", run, "--work-dir", "out") == 2
+    assert "not enough memory" in capsys.readouterr().err
+
+
+def test_a_bug_keeps_its_traceback(run, monkeypatch):
+    monkeypatch.setattr("cmt_dense.models.stem.Stem.forward", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        cli("test", run, "--work-dir", "out")
+
+
+def test_an_image_too_small_for_dinos_queries_gets_a_message(shapes, capsys):
+    lean = ["model.encoder.num_layers=1", "model.decoder.num_layers=1"]
+    lean += ["train_dataloader.num_workers=0", "train_dataloader.persistent_workers=False"]
+    assert quick_train(swapped(*SWAPS["dino"]), shapes, "run", "--cfg-options", *lean) == 2
+    assert "model.num_queries" in capsys.readouterr().err
+
+
+def test_every_copy_of_the_config_keeps_the_class_names(run):
+    texts = [path.read_text() for path in (run / "tiny.py", *run.glob("*/vis_data/config.py"))]
+    texts.append(read_checkpoint(run / "epoch_3.pth")["meta"]["cfg"])
+    assert len(texts) == 3
+    for text in texts:
+        loaded = Config.fromstring(text, ".py")
+        assert sorted(loaded.train_dataloader.dataset.metainfo.classes) == sorted(ODD_NAMES)
 
 
 def test_a_stock_config_trains_on_a_data_folder(shapes):

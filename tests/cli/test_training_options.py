@@ -4,7 +4,6 @@ import argparse
 import json
 import shutil
 import sys
-from itertools import count
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from cmt_dense.cli.train import duration
 from cmt_dense.compat.checkpoint import read_checkpoint
-from cmt_dense.engine import time_budget
+from cmt_dense.engine import loops, time_budget
 from tests import exports, published
 from tests.helpers import (
     cli,
@@ -66,6 +65,7 @@ def test_fine_tuning_a_detector_keeps_all_but_the_class_layers(
     said = log_of("second").partition("Fine-tuning from")[2].splitlines()[0]
     assert all(layer in said for layer in fresh)
     assert ("start anew" in said) == bool(fresh)
+    assert "too good" not in log_of("second")
 
 
 def test_fine_tuning_a_segmenter_from_its_work_directory(masks, tmp_path):
@@ -105,18 +105,58 @@ optim_wrapper = dict(_delete_=True, optimizer=dict(type="SGD", lr=0.1))
     assert whole[0] > whole[1]
 
 
-def test_max_time_runs_the_whole_schedule_in_fewer_steps(shapes, tmp_path, monkeypatch):
-    ticks = count()
-    monkeypatch.setattr(time_budget.TimeBudget, "spent", property(lambda _: 10 * next(ticks)))
-    config = tiny_config(tmp_path, extra=EVERY_STEP)
-    assert quick_train(config, shapes, "run", "--max-time", "10m", epochs=100) == 0
+@pytest.mark.parametrize("recovers", [False, True])
+def test_max_time_runs_the_whole_schedule_in_fewer_steps(recovers, shapes, monkeypatch, capsys):
+    taken, learn = [], loops.ResumableLoop._learn
+
+    def timed(loop, batch):
+        taken.append(3 if recovers and len(taken) > 15 else 30)
+        return learn(loop, batch)
+
+    monkeypatch.setattr(loops.ResumableLoop, "_learn", timed)
+    monkeypatch.setattr(time_budget.TimeBudget, "spent", property(lambda _: sum(taken)))
+    config = tiny_config(".", extra=EVERY_STEP)
+    assert quick_train(config, shapes, "run", "--max-time", "10m", epochs=40) == 0
+    assert 560 < sum(taken) <= 600
     rates = [row["lr"] for row in logged_steps("run")]
-    assert 8 < len(rates) < 30
+    assert (len(taken) > len(rates)) == recovers  # some were made up, with the schedule held
     assert max(rates) > 9e-4
     assert rates[-1] < 5e-5
-    assert f"{200 - len(rates)} of 200 steps were left out" in log_of("run")
-    assert read_checkpoint("run/epoch_100.pth")["meta"]["iter"] == 200
+    assert read_checkpoint("run/epoch_40.pth")["meta"]["iter"] == 80
     assert "coco/bbox_mAP" in metrics_of("run")
+
+    warning = f"To keep to --max-time, {80 - len(taken)} of 80 steps were left out"
+    assert f"WARNING - {warning}" in log_of("run")
+    assert warning in capsys.readouterr().out.splitlines()[-2]
+    assert cli("test", "run") == 0
+    assert warning in Path("run/test/report.html").read_text()
+
+
+def test_an_option_that_nothing_reads_is_named_at_the_start_and_at_the_end(shapes, capsys):
+    assert quick_train(tiny_config("."), shapes, "run", "--cfg-options", "optimizer.lr=0.5") == 0
+    printed = capsys.readouterr()
+    for text in (printed.err, printed.out.splitlines()[-2], log_of("run")):
+        assert "The nearest real key is optim_wrapper.optimizer.lr" in text
+
+
+@pytest.mark.parametrize("parent", ["whole", "without its record", "without its data", "unknown"])
+def test_fine_tuning_warns_of_val_images_that_the_parent_saw(parent, detector, shapes, capsys):
+    first = shutil.copytree(detector, Path("first"))
+    if parent in ("without its record", "unknown"):
+        (first / "trained_on.npz").unlink()
+    if parent in ("without its data", "unknown"):
+        checkpoint = read_checkpoint(first / "epoch_1.pth")
+        ours = checkpoint["meta"]["cmt_dense"]
+        ours["config"] = ours["config"].replace(str(shapes), "/gone")
+        torch.save(checkpoint, first / "epoch_1.pth")
+    for old, new in (("train", "val"), ("val", "train")):  # as a new export may deal them
+        exports.coco(shapes, old, f"data/annotations/{new}.json", f"data/{new}")
+    assert quick_train(tiny_config("."), "data", "second", "--finetune", first) == 0
+    if parent == "unknown":
+        assert "so val may hold some" in log_of("second")
+    else:
+        assert "starting weights were trained on, which flatter the score (8)" in log_of("second")
+        assert "figures are too good" in capsys.readouterr().out.splitlines()[-2]
 
 
 def test_durations():

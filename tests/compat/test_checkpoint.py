@@ -9,10 +9,11 @@ import torch
 from mmengine.config import ConfigDict
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import CheckpointLoader
+from torch.utils.serialization import config as serialization_config
 
 from cmt_dense import UserError
 from cmt_dense.compat.checkpoint import read_checkpoint
-from tests.helpers import serving
+from tests.helpers import serving, spoil
 
 
 class Calls:
@@ -81,3 +82,19 @@ def test_a_file_cut_short_is_named(length):
     Path("cut.pth").write_bytes(Path("cut.pth").read_bytes()[:length])
     with pytest.raises(UserError, match=r"cut\.pth: not a PyTorch checkpoint, or damaged"):
         read_checkpoint("cut.pth")
+
+
+@pytest.mark.parametrize("read", [read_checkpoint, CheckpointLoader.load_checkpoint])
+def test_zeroes_inside_a_tensor_are_noticed(read):
+    torch.save({"w": torch.ones(2**16)}, "run.pth")
+    spoil("run.pth")
+    assert not torch.load("run.pth")["w"].all()
+    with pytest.raises(UserError, match=r"run\.pth: damaged"):
+        read("run.pth")
+
+
+def test_files_without_checksums_load():
+    torch.save(torch.ones(3), "old.pth", _use_new_zipfile_serialization=False)
+    with serialization_config.patch("save.compute_crc32", False):
+        torch.save(torch.ones(3), "quick.pth")
+    assert read_checkpoint("old.pth").sum() == read_checkpoint("quick.pth").sum() == 3

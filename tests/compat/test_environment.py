@@ -1,17 +1,39 @@
+import os
+import subprocess
+import sys
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import pytest
 
 from cmt_dense.compat import environment
+from tests.helpers import ROOT
+
+NO_LIBGL = "raise ImportError('libGL.so.1: cannot open shared object file')"
+GONE = "import sys; sys.modules['mmcv'] = None"
+LITE, HEADLESS = "--no-deps mmcv-lite==2.1.0", "--no-deps opencv-python-headless"
 
 
-def test_missing_libgl_gets_the_line_that_fixes_it(monkeypatch):
-    def fail(name):
-        raise ImportError("libGL.so.1: cannot open shared object file: No such file or directory")
-
-    monkeypatch.setattr(environment, "import_module", fail)
-    with pytest.raises(ImportError, match="pip install opencv-python-headless"):
-        environment.require_opencv()
+@pytest.mark.parametrize(
+    ("files", "cause", "remedy"),
+    [
+        ({"cv2.py": NO_LIBGL}, "libGL.so.1", HEADLESS),
+        ({"cv2.py": ""}, "OpenCV's files are gone", HEADLESS),
+        ({"sitecustomize.py": GONE}, "mmcv's files are gone", LITE),
+        ({"mmcv/__init__.py": "", f"mmcv/_ext{EXTENSION_SUFFIXES[0]}": "old"}, "compiled", LITE),
+    ],
+    ids=["no libGL", "no cv2", "no mmcv", "a stale compiled mmcv"],
+)
+def test_a_broken_install_gets_its_cause_and_the_line_that_mends_it(files, cause, remedy, tmp_path):
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    command = [sys.executable, "-m", "cmt_dense", "train", "any"]
+    done = subprocess.run(command, capture_output=True, text=True, env=variables)
+    assert (done.returncode, "Traceback" in done.stderr) == (2, False), done.stderr
+    assert cause in done.stderr
+    assert remedy in done.stderr
 
 
 def test_two_mmcv_distributions_get_a_warning(monkeypatch, tmp_path):
@@ -20,4 +42,4 @@ def test_two_mmcv_distributions_get_a_warning(monkeypatch, tmp_path):
         Path(f"{name}-2.1.0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 2.1.0\n")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.warns(UserWarning, match="Both mmcv and mmcv-lite"):
-        environment.warn_if_two_mmcv()
+        environment.require_mmcv()

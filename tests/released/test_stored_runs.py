@@ -73,6 +73,7 @@ def test_it_resumes_to_the_weights_that_it_did(stored):
 
 def test_it_predicts_as_it_did_over_its_own_earlier_results(stored):
     old, new = stored.original / "predicted", stored.run.with_name("predicted")
+    (new / "index.json").touch()  # it was written last, which git does not remember
     assert cli("predict", stored.run, stored.images, "--out", new, "--no-pictures") == 0
     then, now = read(old / "index.json"), read(new / "index.json")
     assert now["checkpoint"] == str(stored.checkpoint)

@@ -1,0 +1,64 @@
+"""Remembers what a model was trained on, so that fine-tuning can tell if its val has it too."""
+
+from io import BytesIO
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+from mmengine.config import Config
+
+from cmt_dense.data.choice import image_files
+from cmt_dense.data.image_check import look_alikes, thumbnails_of
+from cmt_dense.data.problems import Problem, summarise
+from cmt_dense.engine.atomic import write_atomically
+from cmt_dense.engine.data_checks import Note, split_of
+from cmt_dense.engine.record import Record
+from cmt_dense.errors import UserError
+
+SEEN_FILE = "trained_on.npz"
+INHERITED_LEAK = "Val images that the starting weights were trained on, which flatter the score"
+
+
+def check_lineage(cfg: Config, source: str | None, record: Record) -> list[Note]:
+    """`record` is that of `source`, the checkpoint that the run starts from."""
+    if (inherited := _inherited(source, record)) is None:
+        text = "does not record its training images, and they are gone, so val may hold some"
+        return [Note(f"{source} {text}")]
+    files, asked = _thumbnails(cfg, "val")
+    seen = [Problem(INHERITED_LEAK, str(files[n])) for n in look_alikes(inherited, asked)]
+    return [Note(summarise(seen))] if seen else []
+
+
+def write_lineage(cfg: Config, source: str | None, record: Record) -> None:
+    seen = _thumbnails(cfg, "train")[1]
+    if (inherited := _inherited(source, record)) is not None and len(inherited):
+        distinct = {each.tobytes(): each for each in (*inherited, *seen)}
+        seen = np.stack(list(distinct.values()))
+    if len(seen):
+        np.savez(packed := BytesIO(), thumbnails=seen)
+        write_atomically(Path(cfg.work_dir, SEEN_FILE), packed.getvalue())
+
+
+def _inherited(source: str | None, record: Record) -> np.ndarray | None:
+    """None if a run of ours wrote `source`, but what it saw is not known."""
+    if source is None or record.config is None:
+        return thumbnails_of([])[1]
+    return _seen_by(Path(source), record.config)
+
+
+def _seen_by(checkpoint: Path, cfg: Config) -> np.ndarray | None:
+    try:
+        with np.load(checkpoint.with_name(SEEN_FILE)) as stored:
+            return stored["thumbnails"]
+    except (OSError, ValueError, KeyError, EOFError, BadZipFile):
+        pass  # an earlier release's run, or a checkpoint on its own
+    try:
+        found = _thumbnails(cfg, "train")[1]
+    except (UserError, OSError):
+        return None
+    return found if len(found) else None
+
+
+def _thumbnails(cfg: Config, phase: str) -> tuple[list[Path], np.ndarray]:
+    split = split_of(cfg, phase)
+    return thumbnails_of([] if split is None else image_files(split))

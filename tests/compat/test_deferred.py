@@ -1,0 +1,51 @@
+"""Importing cmt_dense is quick, and yet OpenMMLab finds it ready, whichever is imported first."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT
+
+READY = """
+from mmengine.registry import MODELS
+from mmengine.runner import CheckpointLoader
+assert MODELS.get("CMT").__module__ == "cmt_dense.models.backbone"
+assert CheckpointLoader._get_checkpoint_loader("a.pth").__module__ == "cmt_dense.compat.checkpoint"
+"""
+
+
+def imported_by(*arguments):
+    command = [sys.executable, "-X", "importtime", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return {line.rpartition("|")[2].strip().split(".")[0] for line in done.stderr.splitlines()}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("-m", "cmt_dense", "--version"),
+        ("-m", "cmt_dense", "benchmark", "--help"),
+        (ROOT / "tools/train.py", "--help"),
+    ],
+)
+def test_help_and_version_import_nothing_heavy(arguments):
+    modules = imported_by(*arguments)
+    assert "cmt_dense" in modules
+    assert not modules & {"torch", "mmengine", "cv2", "numpy"}
+
+
+@pytest.mark.parametrize("data", ["shapes", "masks", "cells"])
+def test_check_imports_neither_pytorch_nor_openmmlab(data, request):
+    modules = imported_by("-m", "cmt_dense", "check", request.getfixturevalue(data))
+    assert "cv2" in modules
+    assert not modules & {"torch", "mmengine", "mmcv", "mmdet", "mmseg"}
+
+
+@pytest.mark.parametrize(
+    "imports",
+    ["cmt_dense", "mmengine, cmt_dense", "cmt_dense, mmcv.cnn", "cmt_dense.compat.checkpoint"],
+)
+def test_openmmlab_finds_the_backbone_and_the_safe_reader(imports):
+    assert not imported_by("-c", f"import {imports}\n{READY}") & {"mmdet", "mmseg"}
