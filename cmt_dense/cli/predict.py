@@ -1,12 +1,13 @@
 """Run a trained model on images, folders and videos."""
 
 import argparse
+import signal
 from pathlib import Path
 from typing import Any
 
 from cmt_dense.cli.common import add_cfg_options, add_image_size, positive_int
 from cmt_dense.data.problems import printable
-from cmt_dense.errors import UserError
+from cmt_dense.errors import Interrupted, UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,12 +65,22 @@ def run(
     if missing := [given for given in inputs if not Path(given).expanduser().exists()]:
         raise UserError(f"{missing[0]}: no such file or folder")
     # Imported here, so that --help need not load mmdet.
+    from cmt_dense.engine.stopping import StopRequest
     from cmt_dense.inference.predictor import Predictor
 
     predictor = Predictor(tile=tile is not None and (tile or True), **options)
     if tiling := predictor.tiling:
         print("Tiles of {} by {}, scaled by {:.3g}".format(*tiling.size, tiling.scale[0]))
-    summary = predictor.save(inputs, out=out, pictures=not no_pictures, data=data)
+    request = StopRequest()
+
+    def stop() -> None:
+        name = signal.Signals(request.signal).name
+        raise Interrupted(f"stopped by {name}. To go on, repeat the command", request.signal)
+
+    with request.listening(), request.at_once(stop):
+        summary = predictor.save(inputs, out=out, pictures=not no_pictures, data=data)
+    if summary.taken_up:
+        print(f"{summary.taken_up} input(s) had been done by a prediction that was stopped")
     if predictor.task in ("detection", "instance") and not no_pictures:
         reason = ", which had the best F1 on validation"
         if predictor.validated_threshold is None:
@@ -82,4 +93,4 @@ def run(
         print(f"{len(summary.images)} image(s) done: {', '.join(map(str, summary.written))}")
     if summary.errors:
         first = printable(summary.errors[0])
-        raise UserError(f"{len(summary.errors)} input(s) could not be read, such as {first}")
+        raise UserError(f"{len(summary.errors)} input(s) were skipped, such as {first}")

@@ -1,28 +1,29 @@
-"""Writes predictions into a folder, as they come, so that an interrupted run keeps its work."""
+"""Writes predictions into a folder. Each file appears whole, and a stopped run can be taken up."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from cmt_dense.data.mask_file import write_mask
 from cmt_dense.data.predictions import Classification, Detections, Prediction, Segmentation
-from cmt_dense.engine.atomic import write_atomically
+from cmt_dense.engine.work_dir import locked
 from cmt_dense.errors import UserError
 from cmt_dense.inference.identities import Identities
+from cmt_dense.inference.journal import Journal
+from cmt_dense.inference.ledger import INDEX_FILE, MARK, RESULTS_FILE, UNFINISHED, Ledger
 from cmt_dense.inference.sources import Source
 from cmt_dense.inference.trained import TrainedModel
 from cmt_dense.inference.video import VideoWriter, frame_rate
 
-RESULTS_FILE, INDEX_FILE = "predictions.json", "index.json"
 PICTURES, MASKS = "pictures", "masks"
-_MARK = "cmt-dense predict"
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,11 @@ class Summary:
     errors: list[str] = field(default_factory=list)
     matched: int = 0  # the images that have their ids from `annotations`
     annotations: Path | None = None
+    taken_up: int = 0  # the inputs that a stopped prediction had done
+
+
+# Given a source, a frame's number and the way to its prediction, it may know that already.
+Recall = Callable[[Source, int, Callable[[], Prediction]], Prediction]
 
 
 @dataclass
@@ -63,66 +69,114 @@ class Outputs:
     @staticmethod
     def earlier_folders(folder: Path) -> list[Path]:
         """Those that an earlier prediction wrote, whose images are no inputs."""
-        return [folder / PICTURES, folder / MASKS] if _is_ours(folder) else []
+        return [folder / name for name in filter(Ledger(folder).has_written_in, (PICTURES, MASKS))]
 
-    def write(self, sources: Sequence[Source], results: Iterable[Result]) -> Summary:
-        is_semantic = self.trained.task == "semantic"
-        names = [MASKS if is_semantic else RESULTS_FILE, *[PICTURES] * self.pictures]
-        self._require_free([*names, INDEX_FILE], sources)
-        summary = Summary(
-            [self.folder / name for name in names], [], [], 0, self.identities.annotations
-        )
+    def write(
+        self,
+        sources: Sequence[Source],
+        predict: Callable[[Sequence[Source], Recall], Iterable[Result]],
+        method: str,
+    ) -> Summary:
+        """`method` stands for the model and its settings: a stopped run's must be the same."""
+        names = [MASKS if self._has_masks else RESULTS_FILE, *[PICTURES] * self.pictures]
+        summary = Summary([self.folder / name for name in names])
+        summary.annotations = self.identities.annotations
         summary.matched = sum("id" in record for record in self.identities.known.values())
-        with _explaining(self.folder), ExitStack() as files:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._write_index(summary)
-            files.callback(self._write_index, summary)
-            rows = None if is_semantic else files.enter_context(_json_list(summary.written[0]))
-            for source, group in groupby(results, lambda result: result.source):
-                self._write_source(source, group, rows, summary)
+        scratch = self.folder / UNFINISHED
+        with _explaining(self.folder):
+            self._require_free(Ledger(self.folder), names, sources)
+            scratch.mkdir(parents=True, exist_ok=True)
+            with locked(scratch, f"{self.folder}: another prediction is writing there", wait=0):
+                self._ledger = Ledger(self.folder)
+                ids = (list(self.identities.category_ids), repr(self.identities.unused_ids))
+                self._journal = Journal(self._ledger, (method, self.pictures, self.threshold, ids))
+                self._go_on(sources, predict, summary)
+            shutil.rmtree(scratch, ignore_errors=True)
         return summary
 
-    def _require_free(self, names: Sequence[str], sources: Sequence[Source]) -> None:
-        """A data set has a masks/ too."""
-        for path in (self.folder / name for name in names):
-            if path.exists() and not _is_ours(self.folder):
-                raise UserError(
-                    f"{path}: is there already, and not from predict. Pass another --out"
-                )
-            if any(s.path and s.path.resolve().is_relative_to(path.resolve()) for s in sources):
+    @property
+    def _has_masks(self) -> bool:
+        return self.trained.task == "semantic"
+
+    def _require_free(self, ledger: Ledger, names: list[str], sources: Sequence[Source]) -> None:
+        for name in (*names, INDEX_FILE):
+            path = self.folder / name
+            if name not in (MASKS, PICTURES):
+                ledger.require_replaceable(name)
+            elif not ledger.has_written_in(name) and (not path.is_dir() or any(path.iterdir())):
+                ledger.require_replaceable(name)  # a data set has a masks/ too
+            real = path.resolve()
+            if any(s.path and s.path.resolve().is_relative_to(real) for s in sources):
                 raise UserError(f"{path}: holds an input, which could be lost. Pass another --out")
+        for source in sources:
+            for frame in range(source.count()) if source.is_video and self._has_masks else [None]:
+                for name in self._files_of(source, frame).values():
+                    ledger.require_replaceable(name)
+
+    def _files_of(self, source: Source, frame: int | None) -> dict[str, str]:
+        stem = source.stem if frame is None else f"{source.stem}/{frame:06}"
+        files = {"mask": f"{MASKS}/{stem}.png"} if self._has_masks else {}
+        if self.pictures:
+            files["picture"] = f"{PICTURES}/{source.stem}.{'mp4' if source.is_video else 'jpg'}"
+        return files
+
+    def _go_on(
+        self, sources: Sequence[Source], predict: Callable[..., Iterable[Result]], summary: Summary
+    ) -> None:
+        journal, known = self._journal, self.identities.known
+        keys = {s: journal.key_of(s, s.path and known.get(s.path)) for s in sources}
+        journal.take_up(keys.values())
+        summary.taken_up = len(journal.entries)
+        for source, entry in zip(sources, journal.entries, strict=False):
+            for _ in entry.images:
+                self.identities.image(source)  # uses up the ids that they took
+
+        def recall(source: Source, number: int, work: Callable[[], Prediction]) -> Prediction:
+            key = keys[source] if source.is_video else None
+            return journal.frame(key, number, self.trained.classes, work) if key else work()
+
+        try:
+            results = predict(sources[summary.taken_up :], recall)
+            for source, group in groupby(results, lambda result: result.source):
+                journal.add(keys[source], *self._write_source(source, group))
+        finally:
+            if journal.entries:  # or else an earlier prediction's results are worth more
+                self._write_results(summary, is_finished=len(journal.entries) == len(sources))
 
     def _write_source(
-        self, source: Source, results: Iterable[Result], rows: "_Rows | None", summary: Summary
-    ) -> None:
-        with ExitStack() as files:
+        self, source: Source, results: Iterable[Result]
+    ) -> tuple[list[dict[str, Any]], list[str]]:
+        images, errors = [], []
+        with ExitStack() as held:
             video = None
             for result in results:
                 if result.image is None or result.prediction is None:
-                    summary.errors.append(str(result.error))
+                    errors.append(str(result.error))
                     continue
                 height, width = result.image.shape[:2]
                 frame = {} if result.frame is None else {"frame": result.frame}
                 image = {**self.identities.image(source), **frame, "width": width, "height": height}
+                image |= self._files_of(source, result.frame)
                 if isinstance(result.prediction, Segmentation):
-                    name = f"{source.stem}/{result.frame:06}" if frame else source.stem
-                    image["mask"] = f"{MASKS}/{name}.png"
-                    mask = self._place(image["mask"])
-                    write_mask(mask, result.prediction.labels, self.trained.metainfo)
-                elif rows is not None:
+                    with self._ledger.writing(image["mask"]) as path:
+                        write_mask(path, result.prediction.labels, self.trained.metainfo)
+                else:
                     origin = {"image_id": image["id"], "file_name": image["file_name"], **frame}
-                    rows.extend({**origin, **row} for row in self._rows(result.prediction))
-                if self.pictures:
-                    image["picture"] = f"{PICTURES}/{source.stem}.{'mp4' if frame else 'jpg'}"
-                    path = self._place(image["picture"])
-                    if source.path is None or not frame:
+                    self._journal.add_rows(origin | row for row in self._rows(result.prediction))
+                if self.pictures and (source.path is None or not frame):
+                    with self._ledger.writing(image["picture"]) as path:
                         result.draw().save(path, quality=92, subsampling=0)
-                    else:
-                        if video is None:
-                            video = VideoWriter(path, frame_rate(source.path))
-                            files.enter_context(closing(video))
-                        video.write(result.draw())
-                summary.images.append({**image, "source": source.path and str(source.path)})
+                elif self.pictures and source.path is not None:
+                    if video is None:
+                        path = held.enter_context(self._ledger.writing(image["picture"]))
+                        video = held.enter_context(
+                            closing(VideoWriter(path, frame_rate(source.path)))
+                        )
+                    video.write(result.draw())
+                images.append({**image, "source": source.path and str(source.path)})
+                if not source.is_video:
+                    break  # asking for more would first predict the next source
+        return images, errors
 
     def _rows(self, found: Detections | Classification) -> Iterator[dict[str, Any]]:
         if isinstance(found, Classification):
@@ -145,43 +199,21 @@ class Outputs:
                 row["mask_score"] = float(found.mask_scores[n])
             yield row
 
-    def _place(self, name: str) -> Path:
-        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        return self.folder / name
-
-    def _write_index(self, summary: Summary) -> None:
+    def _write_results(self, summary: Summary, is_finished: bool) -> None:
+        summary.images = [image for entry in self._journal.entries for image in entry.images]
+        summary.errors = [error for entry in self._journal.entries for error in entry.errors]
+        if not self._has_masks:
+            with self._ledger.writing(RESULTS_FILE) as path:
+                self._journal.copy_rows(path)
+        index: dict[str, Any] = {"made_by": MARK, "checkpoint": self.trained.checkpoint}
+        index |= {"task": self.trained.task, "finished": is_finished}
+        if index["task"] in ("detection", "instance"):
+            index["threshold"] = self.threshold
         pairs = zip(self.identities.category_ids, self.trained.classes, strict=True)
-        index = {"made_by": _MARK, "checkpoint": self.trained.checkpoint, "task": self.trained.task}
-        threshold = (
-            {"threshold": self.threshold} if index["task"] in ("detection", "instance") else {}
-        )
-        lists = {
-            "categories": [{"id": number, "name": name} for number, name in pairs],
-            "images": summary.images,
-            "errors": summary.errors,
-        }
-        write_atomically(self.folder / INDEX_FILE, json.dumps(index | threshold | lists, indent=1))
-
-
-class _Rows:
-    def __init__(self, file: TextIO) -> None:
-        self._file, self._separator = file, ""
-
-    def extend(self, rows: Iterable[dict[str, Any]]) -> None:
-        for row in rows:
-            self._file.write(f"{self._separator}\n{json.dumps(row)}")
-            self._separator = ","
-
-
-@contextmanager
-def _json_list(path: Path) -> Iterator[_Rows]:
-    """A long video's rows would not fit in memory."""
-    with path.open("w", encoding="utf-8") as file:
-        file.write("[")
-        try:
-            yield _Rows(file)
-        finally:
-            file.write("\n]\n")
+        index["categories"] = [{"id": number, "name": name} for number, name in pairs]
+        index |= {"images": summary.images, "errors": summary.errors, "files": self._ledger.files()}
+        with self._ledger.writing(INDEX_FILE) as path:
+            path.write_text(json.dumps(index, indent=1))
 
 
 @contextmanager
@@ -191,11 +223,3 @@ def _explaining(folder: Path) -> Iterator[None]:
     except OSError as error:
         place = error.filename or folder
         raise UserError(f"{place}: cannot be written ({error.strerror or error})") from error
-
-
-def _is_ours(folder: Path) -> bool:
-    try:
-        with (folder / INDEX_FILE).open("rb") as file:
-            return f'"made_by": "{_MARK}"'.encode() in file.read(100)
-    except OSError:
-        return False

@@ -1,21 +1,28 @@
 """Predicts with a trained model, whatever its task."""
 
+import hashlib
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from tqdm import tqdm
 
+from cmt_dense import __version__
+from cmt_dense.compat.ops.missing import MissingOperatorError
 from cmt_dense.data.predictions import Prediction
 from cmt_dense.data.problems import printable
 from cmt_dense.engine.matches import USUAL_THRESHOLD, validated_threshold
 from cmt_dense.errors import UserError
+from cmt_dense.failures import explain
 from cmt_dense.inference import passes
 from cmt_dense.inference.identities import identify
-from cmt_dense.inference.outputs import Outputs, Result, Summary
+from cmt_dense.inference.journal import digest_of
+from cmt_dense.inference.outputs import Outputs, Recall, Result, Summary
 from cmt_dense.inference.sources import Input, Source, list_sources
 from cmt_dense.inference.tiles import Tiling
 from cmt_dense.inference.trained import TrainedModel
@@ -83,7 +90,7 @@ class Predictor:
 
     def predict(self, *inputs: Input | Iterable[Input], progress: bool = True) -> Iterator[Result]:
         """A result for each image and frame, as it is ready. What cannot be read has an `error`."""
-        return self._results(list_sources(inputs), progress)
+        return self._results(list_sources(inputs), None, progress)
 
     def save(
         self,
@@ -98,9 +105,18 @@ class Predictor:
         identities = identify(self.trained, sources, Path(data) if data else None)
         sources = list(map(identities.labelled, sources))
         outputs = Outputs(Path(out), self.trained, identities, pictures, self.threshold)
-        return outputs.write(sources, self._results(sources, progress))
+        return outputs.write(sources, partial(self._results, progress=progress), self._method())
 
-    def _results(self, sources: Sequence[Source], progress: bool) -> Iterator[Result]:
+    def _method(self) -> str:
+        trained, weights = self.trained, hashlib.sha256()
+        for tensor in (*trained.model.parameters(), *trained.model.buffers()):
+            weights.update(tensor.detach().flatten().cpu().view(torch.uint8).numpy())
+        settings = (trained.cfg.model, trained.test_steps(), self.tiling, trained.metainfo)
+        return digest_of(__version__, weights.hexdigest(), *settings)
+
+    def _results(
+        self, sources: Sequence[Source], recall: Recall | None, progress: bool
+    ) -> Iterator[Result]:
         total = sum(source.count() for source in sources)
         bar = tqdm(
             desc="Predicting", total=total, unit="image", disable=not progress, file=sys.stderr
@@ -111,18 +127,29 @@ class Predictor:
                 while True:
                     try:
                         number, image = next(frames)
+                        work = partial(self._predict, image, source.name)
+                        prediction = recall(source, number, work) if recall else work()
                     except StopIteration:
                         break
+                    except MissingOperatorError:  # which every image would meet
+                        raise
                     except UserError as error:
                         bar.write(f"Skipped {printable(str(error))}", sys.stderr)
                         bar.update()
                         yield Result(source, error=str(error))
                         break
-                    prediction = self._predict(image, source.name)
                     bar.update()
                     yield Result(source, number if source.is_video else None, image, prediction)
 
     def _predict(self, image: np.ndarray, name: str) -> Prediction:
+        try:
+            return self._run(image, name)
+        except (RuntimeError, MemoryError) as error:
+            if (cause := explain(error)) is None:
+                raise
+            raise UserError(f"{name}: {cause}") from error
+
+    def _run(self, image: np.ndarray, name: str) -> Prediction:
         trained, tiling = self.trained, self.tiling
         if self.task == "classification":
             return passes.classify(trained, image)
