@@ -1,0 +1,1 @@
+"""What `tools/gpu_check.py` runs. Each part is a process of its own, so none can stop the rest."""
