@@ -72,12 +72,23 @@ def _read_file(filename: str | Path, map_location: Any = "cpu") -> Any:
                 f"{path}: refused, because it holds code ({culprit[1]}) and not only weights and "
                 "plain data. Nothing was run."
             ) from error
+        if "zipfile format" in str(error) and _has_old_format(path):
+            raise UserError(
+                f"{path}: is in the format from before PyTorch 1.6, which PyTorch "
+                f"{torch.__version__} cannot read safely. If you trust the file, load it with "
+                "torch.load(FILE, weights_only=False), and save it again with torch.save"
+            ) from error
         message = f"{path}: not a PyTorch checkpoint, or damaged or cut short"
         raise DamagedCheckpoint(message) from error
     if isinstance(checkpoint, dict) and isinstance(checkpoint.get("meta"), dict):
         # Runner.resume would execute this text as Python.
         checkpoint["meta"].pop("config", None)
     return checkpoint
+
+
+def _has_old_format(path: Path) -> bool:
+    with path.open("rb") as file:
+        return torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in file.read(32)
 
 
 def _require_checksums(path: Path) -> None:

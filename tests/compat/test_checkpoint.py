@@ -1,4 +1,5 @@
 import os
+import pickle
 import zipfile
 from argparse import Namespace
 from pathlib import Path
@@ -93,8 +94,18 @@ def test_zeroes_inside_a_tensor_are_noticed(read):
         read("run.pth")
 
 
-def test_files_without_checksums_load():
-    torch.save(torch.ones(3), "old.pth", _use_new_zipfile_serialization=False)
+def test_a_file_without_checksums_loads():
     with serialization_config.patch("save.compute_crc32", False):
         torch.save(torch.ones(3), "quick.pth")
-    assert read_checkpoint("old.pth").sum() == read_checkpoint("quick.pth").sum() == 3
+    assert read_checkpoint("quick.pth").sum() == 3
+
+
+def test_the_old_format_loads_or_is_named_where_pytorch_has_dropped_it():
+    torch.save(torch.ones(3), "old.pth", _use_new_zipfile_serialization=False)
+    try:
+        torch.load("old.pth", weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(UserError, match=r"old\.pth: is in the format from before PyTorch 1\.6"):
+            read_checkpoint("old.pth")
+    else:
+        assert read_checkpoint("old.pth").sum() == 3
