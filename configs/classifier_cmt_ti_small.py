@@ -26,7 +26,7 @@ test_pipeline[2].crop_size = side
 
 # On a CPU, worker processes would only take cores from the training itself.
 default_workers = 0
-in_process = dict(num_workers=0, persistent_workers=False, pin_memory=False)
+in_process = dict(num_workers=0, persistent_workers=False)
 train_dataloader = dict(batch_size=32, dataset=dict(pipeline=train_pipeline), **in_process)
 val_dataloader = dict(dataset=dict(pipeline=test_pipeline), **in_process)
 test_dataloader = val_dataloader

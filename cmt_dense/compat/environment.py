@@ -103,6 +103,8 @@ def silence_idle_warnings() -> None:
     # Of every distributed run. The strides differ only along an axis of length one.
     warnings.filterwarnings("ignore", message="Grad strides do not match bucket view strides")
     warnings.filterwarnings("ignore", message="`broadcast_buffers` is deprecated")
+    # On Python 3.14, whose default is no longer the fork that OpenMMLab's configs ask for.
+    warnings.filterwarnings("ignore", message="Multi-processing start method `fork`")
     # Of mmengine's AmpOptimWrapper.
     warnings.filterwarnings("ignore", message=r"`torch\.cuda\.amp\.GradScaler")
     for message in (

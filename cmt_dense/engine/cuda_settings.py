@@ -30,7 +30,7 @@ def _feed(cfg: Config) -> None:
         loader.setdefault("pin_memory", True)
         workers = min(_spare_cores(), _MOST_WORKERS[name])
         if is_default and workers > loader.get("num_workers", 0) and _has_shared_memory():
-            loader.update(num_workers=workers, pin_memory=True, persistent_workers=True)
+            loader.update(num_workers=workers, persistent_workers=True)
 
 
 def _spare_cores() -> int:

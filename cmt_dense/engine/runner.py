@@ -24,7 +24,7 @@ from cmt_dense.compat.lone_values import tolerate_lone_values
 from cmt_dense.compat.unread_scalars import PatientHub, log_norm_unread
 from cmt_dense.engine import ranks, work_dir
 from cmt_dense.engine.atomic import replacing
-from cmt_dense.engine.config_tree import is_semantic, type_name
+from cmt_dense.engine.config_tree import LOADERS, is_semantic, type_name
 from cmt_dense.engine.cuda_settings import set_for_cuda
 from cmt_dense.engine.hooks import EVALUATIONS
 from cmt_dense.engine.loops import EpochLoop, StepLoop
@@ -158,6 +158,9 @@ def build_runner(cfg: Config) -> Runner:
     cfg = literal(cfg, formatted=False)
     if get_device() == "cuda":
         set_for_cuda(cfg)
+    for loader in filter(None, map(cfg.get, LOADERS)):
+        if not loader.get("num_workers"):  # so that num_workers=0 is enough
+            loader.pop("persistent_workers", None)
     return Runner.from_cfg(cfg)
 
 

@@ -55,7 +55,7 @@ class _Vetting:
         imported = [e for e in entries if e.key in _SCOPES or e.place.startswith("custom_imports.")]
         built = [entry for entry in entries if _BUILT.fullmatch(entry.key)]
         for entry in entries:
-            is_nms = entry.key == "type" and "nms" in entry.place
+            is_nms = entry.place.endswith(("nms.type", "nms_cfg.type"))
             allowed = _NMS if is_nms else _EVALUATED.get(entry.key)
             if allowed and not re.fullmatch(allowed, entry.value):
                 self._refuse(entry, "OpenMMLab would run it as Python")

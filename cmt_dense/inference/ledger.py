@@ -16,7 +16,7 @@ from cmt_dense.errors import UserError
 
 INDEX_FILE, RESULTS_FILE = "index.json", "predictions.json"
 MARK = "cmt-dense predict"
-UNFINISHED = ".unfinished"  # a folder, which goes once a prediction has ended
+UNFINISHED = ".cmt-dense-unfinished"  # a folder, which goes once a prediction has ended
 _ENTRIES_FILE = "written.jsonl"
 _SAME_MOMENT_SECONDS = 2
 

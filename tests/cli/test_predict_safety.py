@@ -113,8 +113,8 @@ def test_what_has_changed_since_the_stop_is_done_again(change, detector, shapes,
 
 
 def test_two_predictions_cannot_share_a_folder(detector, shapes, capsys):
-    Path("out/.unfinished").mkdir(parents=True)
-    with locked(Path("out/.unfinished"), "", wait=0):
+    Path("out/.cmt-dense-unfinished").mkdir(parents=True)
+    with locked(Path("out/.cmt-dense-unfinished"), "", wait=0):
         assert cli("predict", detector, shapes / "val", "--out", "out") == 2
     assert "another prediction is writing there" in capsys.readouterr().err
 
@@ -122,7 +122,7 @@ def test_two_predictions_cannot_share_a_folder(detector, shapes, capsys):
 @pytest.mark.slow
 def test_twenty_kills_at_random_moments(instance_segmenter, shapes):
     def started(out):
-        marker = Path(out, ".unfinished/done.jsonl")
+        marker = Path(out, ".cmt-dense-unfinished/done.jsonl")
         last = marker.stat().st_mtime_ns if marker.exists() else None
         process = start(["predict", instance_segmenter, "data/images", "--out", out])
         while process.is_alive() and (not marker.exists() or marker.stat().st_mtime_ns == last):

@@ -245,7 +245,7 @@ def test_a_bug_keeps_its_traceback(run, monkeypatch):
 
 def test_an_image_too_small_for_dinos_queries_gets_a_message(shapes, capsys):
     lean = ["model.encoder.num_layers=1", "model.decoder.num_layers=1"]
-    lean += ["train_dataloader.num_workers=0", "train_dataloader.persistent_workers=False"]
+    lean += ["train_dataloader.num_workers=0"]
     assert quick_train(swapped(*SWAPS["dino"]), shapes, "run", "--cfg-options", *lean) == 2
     assert "model.num_queries" in capsys.readouterr().err
 
