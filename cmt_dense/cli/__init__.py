@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from cmt_dense import __version__
 from cmt_dense.cli import analyze, benchmark, check, demo, export, predict, test, train
-from cmt_dense.compat.environment import require_opencv, require_working
+from cmt_dense.compat.environment import require_opencv, require_torchvision, require_working
 from cmt_dense.errors import Interrupted, UserError
 from cmt_dense.failures import explain
 
@@ -39,7 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         name = f"cmt-dense {command_name}"
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # for names that a locale lacks
-        require_opencv() if module is check else require_working()
+        require_opencv()
+        if module is not check:
+            require_working()
+            require_torchvision()
         module.run(**arguments)
     except Exception as error:
         message = str(error) if isinstance(error, UserError) else explain(error)

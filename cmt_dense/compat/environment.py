@@ -4,7 +4,7 @@ Can go when mmcv has one distribution that works with headless OpenCV, and mmeng
 pkg_resources.
 """
 
-import ctypes
+import shlex
 import warnings
 from functools import cache
 from importlib import import_module, metadata
@@ -13,10 +13,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from cmt_dense.errors import UserError
+from cmt_dense.failures import first_line
 
 # Each can be repeated, and mends whatever mixture of the two distributions it finds.
 _OPENCV_REMEDY = "pip install --force-reinstall --no-deps opencv-python-headless"
 _MMCV_REMEDY = "pip uninstall -y mmcv && pip install --force-reinstall --no-deps mmcv-lite==2.1.0"
+_OPENCV_STAND_IN = Path(__file__).resolve().parents[2] / "tools" / "opencv-stand-in"
 
 
 class BrokenInstall(UserError, ImportError):
@@ -44,7 +46,10 @@ def require_opencv() -> None:
         cause = "OpenCV's files are gone, as happens when one of its two builds is uninstalled"
     except ImportError as error:
         cause = f"OpenCV cannot be loaded ({error})"
-    raise BrokenInstall(f"{cause}. Its headless build needs no desktop:\n    {_OPENCV_REMEDY}")
+    remedy = _OPENCV_REMEDY
+    if _OPENCV_STAND_IN.is_dir():  # in a checkout; it keeps the desktop build away for good
+        remedy = f"pip install {shlex.quote(str(_OPENCV_STAND_IN))} && {remedy}"
+    raise BrokenInstall(f"{cause}. Its headless build needs no desktop:\n    {remedy}")
 
 
 def require_mmcv() -> None:
@@ -55,9 +60,8 @@ def require_mmcv() -> None:
             "mmcv's files are gone, as happens when one of mmcv and mmcv-lite is uninstalled. "
             f"Put them back with:\n    {_MMCV_REMEDY}"
         )
-    for suffix in EXTENSION_SUFFIXES:
-        if (compiled := Path(spec.origin).with_name(f"_ext{suffix}")).is_file():
-            _require_loadable(compiled)
+    if any(Path(spec.origin).with_name(f"_ext{end}").is_file() for end in EXTENSION_SUFFIXES):
+        _require_compiled_operators()
     if all(any(metadata.distributions(name=name)) for name in ("mmcv", "mmcv-lite")):
         warnings.warn(
             "Both mmcv and mmcv-lite are installed, and each has overwritten files of the other. "
@@ -67,15 +71,31 @@ def require_mmcv() -> None:
         )
 
 
-def _require_loadable(compiled: Path) -> None:
+def require_torchvision() -> None:
+    """It takes a second or two, and only the commands are sure to need it."""
+    torch = import_module("torch")
+    try:
+        import_module("torchvision")
+    except (ImportError, RuntimeError, AttributeError, OSError) as error:
+        raise BrokenInstall(
+            f"torchvision does not load with PyTorch {torch.__version__} ({error}). That happens "
+            "when pip upgrades one and leaves the other, as in a conda environment. Use a fresh "
+            "environment, or install a matching pair:\n"
+            "    pip uninstall -y torch torchvision && pip install torch torchvision"
+        ) from None
+
+
+def _require_compiled_operators() -> None:
+    """One built for another PyTorch may fail to load, or load and then misread every tensor."""
     torch = import_module("torch")  # whose libraries the extension links to
     try:
-        ctypes.CDLL(str(compiled))
-    except OSError as error:
+        boxes, scores = torch.ones(1, 4, device="cpu"), torch.ones(1, device="cpu")
+        import_module("mmcv._ext").nms(boxes, scores, iou_threshold=0.5, offset=0)
+    except (ImportError, RuntimeError, TypeError) as error:
         raise BrokenInstall(
-            f"the compiled mmcv does not load with PyTorch {torch.__version__}, most likely "
-            f"because installing cmt-dense changed PyTorch ({error}). Build mmcv again, or use our "
-            f"operators in its place:\n    {_MMCV_REMEDY}"
+            f"the compiled mmcv does not work with PyTorch {torch.__version__}, most likely "
+            f"because installing cmt-dense changed PyTorch ({first_line(error)}). Build mmcv "
+            f"again, or use our operators in its place:\n    {_MMCV_REMEDY}"
         ) from None
 
 

@@ -21,8 +21,9 @@ LITE, HEADLESS = "--no-deps mmcv-lite==2.1.0", "--no-deps opencv-python-headless
         ({"cv2.py": ""}, "OpenCV's files are gone", HEADLESS),
         ({"sitecustomize.py": GONE}, "mmcv's files are gone", LITE),
         ({"mmcv/__init__.py": "", f"mmcv/_ext{EXTENSION_SUFFIXES[0]}": "old"}, "compiled", LITE),
+        ({"torchvision.py": "raise RuntimeError"}, "torchvision does not", "install torch torchv"),
     ],
-    ids=["no libGL", "no cv2", "no mmcv", "a stale compiled mmcv"],
+    ids=["no libGL", "no cv2", "no mmcv", "a stale compiled mmcv", "a stale torchvision"],
 )
 def test_a_broken_install_gets_its_cause_and_the_line_that_mends_it(files, cause, remedy, tmp_path):
     for name, text in files.items():
