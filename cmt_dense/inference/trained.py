@@ -72,6 +72,8 @@ class TrainedModel:
 
     def prepare(self, image: np.ndarray, scale: tuple[float, float] | None = None) -> Batch:
         """A batch of one RGB image, resized as in evaluation, or else by `scale` on each axis."""
+        if scale is not None:  # a side keeps one pixel
+            scale = (max(scale[0], 1 / image.shape[1]), max(scale[1], 1 / image.shape[0]))
         if scale not in self._pipelines:
             self._pipelines[scale] = self._pipeline(scale)
         packed = self._pipelines[scale]({"rgb": image, "img_path": None, "img_id": 0})

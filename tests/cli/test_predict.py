@@ -134,12 +134,18 @@ def test_a_data_sets_own_masks_are_never_overwritten(segmenter, masks, capsys):
     assert contents(data) == before
 
 
-@pytest.mark.parametrize("run", ["detector", "instance_segmenter", "segmenter", "classifier"])
-def test_a_very_thin_image_gets_a_result(run, request):
+@pytest.mark.parametrize(
+    ("run", "flags"),
+    [
+        *((run, ()) for run in ("detector", "instance_segmenter", "segmenter", "classifier")),
+        *((run, ("--tile", "--scale", 0.2)) for run in ("instance_segmenter", "segmenter")),
+    ],
+)
+def test_a_very_thin_image_gets_a_result(run, flags, request):
     Path("photos").mkdir()
     for name, size in (("a", (900, 1)), ("b", (1, 700)), ("c", (64, 64))):
         Image.new("RGB", size, (230, 200, 60)).save(f"photos/{name}.png")
-    assert cli("predict", request.getfixturevalue(run), "photos", "--out", "out") == 0
+    assert cli("predict", request.getfixturevalue(run), "photos", "--out", "out", *flags) == 0
     assert [row["width"] for row in read("out/index.json")["images"]] == [900, 1, 64]
 
 
