@@ -38,6 +38,7 @@ class BatchSource:
 
     def __init__(self, loader: DataLoader, seed: int, keeps_workers: bool = False) -> None:
         self._loader, self._jobs = loader, _Jobs()
+        self._endless: Iterator[list[int]] | None = None
         settings = ("num_workers", "pin_memory", "prefetch_factor", "timeout", "worker_init_fn")
         self._batches = DataLoader(
             _WholeBatches(loader, seed),
@@ -64,7 +65,9 @@ class BatchSource:
                     sampler.set_epoch(epoch)
                 yield from self._loader.batch_sampler or ()
 
-        return self._load(islice(indices(), step, None), step)
+        # A second call goes on with the first one's: an InfiniteSampler cannot start again.
+        self._endless = self._endless or islice(indices(), step, None)
+        return self._load(self._endless, step)
 
     def close(self) -> None:
         del self._batches  # which ends kept workers

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from cmt_dense.engine import batches, ranks
 from cmt_dense.engine.accumulation import train_step_in_parts
+from cmt_dense.engine.bookmark import Bookmark
 from cmt_dense.engine.checkpoints import Checkpoints
 from cmt_dense.engine.divergence import Diverged, LossWatch, require_finite
 from cmt_dense.engine.stopping import StopRequest
@@ -31,11 +32,13 @@ class ResumableLoop:
     saved: Path | None = None  # the newest checkpoint
     position = 0  # the steps behind it in this epoch
     left_out = 0  # the schedule's steps that `budget` has passed over, and not made up
+    _is_returning = False  # passing over steps on the way to where `_go_back` aims
     device_flags: Sequence[str] = ()  # to repeat on resuming
 
     # mmengine's.
     runner: Any
     dataloader: DataLoader
+    stop_training: bool
     _iter: int
     _max_iters: int
     _decide_current_val_interval: Any
@@ -53,7 +56,10 @@ class ResumableLoop:
                 self._time_evaluation_if_due()
                 if self._iter and not self.position:
                     self._evaluate_if_due()  # a checkpoint is written before its evaluation
+                start = Bookmark(self) if self.budget else None
                 self._train()
+                while start and self._go_back(start):
+                    self._train()
         except Diverged as fault:
             good = f"The last good checkpoint is {self.saved}" if self.saved else "None was saved"
             raise UserError(
@@ -76,6 +82,20 @@ class ResumableLoop:
 
     def _where(self) -> str:
         return f"after step {self._iter} of {self._max_iters}"
+
+    def _go_back(self, start: Bookmark) -> bool:
+        """If steps were left out and yet much time is left, the schedule's end is run again."""
+        budget, steps, behind = self.budget, 0, self._iter - start.step
+        if budget and self.left_out > 0 and not self.stop_training and is_main_process():
+            steps = round(budget.spare_share(self._estimate_evaluation) * self._max_iters)
+        (steps,) = ranks.greatest(min(steps, self.left_out, behind))
+        if steps <= 0:
+            return False
+        self.runner.logger.info(f"There is time left, so the schedule goes back by {steps} steps")
+        start.go_back()
+        self._to_skip, self._is_returning = behind - steps, True
+        self.left_out -= behind
+        return True
 
     def _advance(self, source: batches.Batches, index: int) -> bool:
         """Takes the schedule's next step, or passes over it. False once `source` is empty."""
@@ -135,7 +155,7 @@ class ResumableLoop:
             logged = train_step_in_parts(runner.model, batch, runner.optim_wrapper, parts)
         else:
             logged = runner.model.train_step(batch, optim_wrapper=runner.optim_wrapper)
-        self._unsaved += 1
+        self._unsaved, self._is_returning = self._unsaved + 1, False
         self._watch.add(logged, batch, self._where())
         return logged
 
@@ -171,6 +191,7 @@ class ResumableLoop:
             return
         if not self._is_finished():
             is_allowed = self.budget is None or self.budget.allows_evaluation()
+            is_allowed = is_allowed and not self._is_returning
             if self.runner.has_evaluated() or ranks.greatest(not is_allowed)[0]:
                 return
         if self._unsaved:
@@ -182,11 +203,15 @@ class ResumableLoop:
             self.budget.add_evaluation(time.monotonic() - started)
 
     def _time_evaluation_if_due(self) -> None:
-        runner, budget = self.runner, self.budget
-        if not budget or runner.val_loop is None or self._stop.signal:
-            return
-        if budget.should_time_evaluation(self.left_out):
-            budget.time_evaluation(lambda: estimate_passes(runner.model, runner.val_dataloader))
+        budget = self.budget
+        if budget and not self._stop.signal and budget.should_time_evaluation(self.left_out):
+            budget.time_evaluation(self._estimate_evaluation)
+
+    def _estimate_evaluation(self) -> float:
+        runner = self.runner
+        return (
+            0 if runner.val_loop is None else estimate_passes(runner.model, runner.val_dataloader)
+        )
 
     def _raise_interrupted(self) -> None:
         command = shlex.join(

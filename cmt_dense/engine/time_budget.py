@@ -14,6 +14,7 @@ _WINDOW = 50  # steps
 _WINDOW_SHARE = 0.05  # of the budget, where steps are slow
 _EVALUATION_SHARE = 0.1  # the most of the time that evaluations before the last may take
 _SMALL_SHARE = 0.03  # of the budget, which is not worth timing the evaluation again for
+_SPARE_SHARE = 0.08  # of the budget, which is worth going back into the schedule for
 _TIMED_BATCHES = 6
 _SCORING = 1.15  # for the metric's own time, until an evaluation has shown it
 _MARGIN = 1.2
@@ -62,7 +63,7 @@ class TimeBudget:
         step_seconds = (starts[-1] - starts[0]) / (len(starts) - 1)
         # Half a step is held back, so that the last one ends in time.
         pace = steps_left * step_seconds / max(left - step_seconds / 2, step_seconds / 2)
-        least = 0 if left_out else 1
+        least = 0 if left_out > 0 else 1
         self._owed += max(pace, least)
         stride = min(max(int(self._owed), least), steps_left)
         self._owed -= stride
@@ -81,6 +82,19 @@ class TimeBudget:
         self._passes = estimate()
         self._evaluating += self.spent - before
         self._left_when_timed = self._training_left()
+
+    def spare_share(self, estimate: Callable[[], float]) -> float:
+        """After the last evaluation: the share of the budget that could still go to training.
+
+        That is most of the evaluation's reserve, if the machine was busy when it was timed.
+        """
+        least = _SPARE_SHARE * self.seconds
+        if self.seconds - self.spent < least:
+            return 0
+        self.time_evaluation(estimate)
+        self._step_starts.clear()
+        self._steps = 0
+        return left / self.seconds if (left := self._training_left()) >= least else 0
 
     def allows_evaluation(self) -> bool:
         return self._evaluating + self.evaluation_seconds <= _EVALUATION_SHARE * self.spent

@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from cmt_dense.cli.train import duration
 from cmt_dense.compat.checkpoint import read_checkpoint
 from cmt_dense.engine import loops, time_budget
+from cmt_dense.engine.work_dir import last_checkpoint
 from tests import exports, published
 from tests.helpers import (
     cli,
@@ -27,6 +28,13 @@ from tests.helpers import (
 )
 
 EVERY_STEP = "default_hooks = dict(logger=dict(interval=1))\n"
+BY_STEPS = """
+train_cfg = dict(_delete_=True, type="IterBasedTrainLoop", max_iters=80, val_interval=80)
+train_dataloader = dict(sampler=dict(type="InfiniteSampler"))
+param_scheduler = [dict(type="CosineAnnealingLR", by_epoch=False, end=80)]
+default_hooks["checkpoint"] = dict(by_epoch=False, interval=20)
+log_processor = dict(by_epoch=False)
+"""
 STILL = ("--cfg-options", "optim_wrapper.optimizer.lr=0")
 
 
@@ -130,6 +138,29 @@ def test_max_time_runs_the_whole_schedule_in_fewer_steps(recovers, shapes, monke
     assert warning in capsys.readouterr().out.splitlines()[-2]
     assert cli("test", "run") == 0
     assert warning in Path("run/test/report.html").read_text()
+
+
+@pytest.mark.parametrize("counts_steps", [False, True])
+def test_time_that_the_last_evaluation_did_not_need_goes_to_training(
+    counts_steps, shapes, monkeypatch
+):
+    taken, learn = [], loops.ResumableLoop._learn
+    monkeypatch.setattr(loops.ResumableLoop, "_learn", lambda *a: taken.append(20) or learn(*a))
+    monkeypatch.setattr(time_budget.TimeBudget, "spent", property(lambda _: sum(taken)))
+    # The machine is busy until the first of the last evaluations.
+    is_free = Path("run/metrics.json").exists
+    monkeypatch.setattr(loops, "estimate_passes", lambda *_: 1 if is_free() else 250)
+    config = tiny_config(".", extra=EVERY_STEP + BY_STEPS * counts_steps)
+    length = () if counts_steps else ("--epochs", 40)
+    flags = ("--data", shapes, "--image-size", 64, 64, "--work-dir", "run", "--max-time", "10m")
+    assert cli("train", config, *flags, *length) == 0
+    assert 560 <= sum(taken) <= 600
+    rates = [row["lr"] for row in logged_steps("run")]
+    (again,) = [n for n in range(len(rates) // 4, len(rates)) if rates[n] > 2 * rates[n - 1]]
+    assert max(rates[again - 1], rates[-1]) < 1e-4 < 4e-4 < rates[again] < 9e-4
+    meta = read_checkpoint(last_checkpoint(Path("run")))["meta"]
+    ours = meta["cmt_dense"]
+    assert (meta["iter"], ours["finished"], ours["left_out"]) == (80, True, 80 - len(taken))
 
 
 def test_an_option_that_nothing_reads_is_named_at_the_start_and_at_the_end(shapes, capsys):
