@@ -96,7 +96,7 @@ def _listed_in_index(folder: Path) -> list[tuple[str, str]]:
         names |= {None if index["task"] == "semantic" else RESULTS_FILE}
     except (ValueError, LookupError):
         return []
-    # Release 0.1.0 kept no digests. It wrote the index last, so a newer file has been edited.
+    # An older index has no digests. It was written last, so a newer file has been edited.
     latest = path.stat().st_mtime + _SAME_MOMENT_SECONDS
     present = (name for name in names if name and (folder / name).is_file())
     return [(n, _digest(folder / n)) for n in present if (folder / n).stat().st_mtime <= latest]
