@@ -15,8 +15,9 @@ def install() -> None:
 
 
 def pixel_accuracy(logits: Tensor, labels: Tensor, ignore_index: int | None = None) -> Tensor:
-    counted = torch.ones_like(labels, dtype=torch.bool)
-    if ignore_index is not None:
+    if ignore_index is None:
+        counted = torch.ones_like(labels, dtype=torch.bool)
+    else:
         counted = labels != ignore_index
     right, tiny = (logits.max(dim=1).indices == labels) & counted, torch.finfo(torch.float32).eps
     return (100 * (right.sum() + tiny) / (counted.sum() + tiny))[None]

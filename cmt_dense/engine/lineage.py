@@ -9,6 +9,7 @@ from mmengine.config import Config
 
 from cmt_dense.data.choice import image_files
 from cmt_dense.data.image_check import look_alikes, thumbnails_of
+from cmt_dense.data.once import once
 from cmt_dense.data.problems import Problem, summarise
 from cmt_dense.engine.atomic import write_atomically
 from cmt_dense.engine.data_checks import Note, split_of
@@ -24,6 +25,8 @@ def check_lineage(cfg: Config, source: str | None, record: Record) -> list[Note]
     if (inherited := _inherited(source, record)) is None:
         text = "does not record its training images, and they are gone, so val may hold some"
         return [Note(f"{source} {text}")]
+    if not len(inherited):
+        return []
     files, asked = _thumbnails(cfg, "val")
     seen = [Problem(INHERITED_LEAK, str(files[n])) for n in look_alikes(inherited, asked)]
     return [Note(summarise(seen))] if seen else []
@@ -43,7 +46,8 @@ def _inherited(source: str | None, record: Record) -> np.ndarray | None:
     """None if a run of ours wrote `source`, but what it saw is not known."""
     if source is None or record.config is None:
         return thumbnails_of([])[1]
-    return _seen_by(Path(source), record.config)
+    parent = record.config
+    return once((SEEN_FILE, source), lambda: _seen_by(Path(source), parent))
 
 
 def _seen_by(checkpoint: Path, cfg: Config) -> np.ndarray | None:
