@@ -71,8 +71,12 @@ def quick_train(config, data, work_dir, *flags, epochs=1):
     return cli("train", config, "--data", data, "--work-dir", work_dir, *size, *flags)
 
 
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
 def metrics_of(work_dir):
-    return json.loads(Path(work_dir, "metrics.json").read_text())
+    return read(Path(work_dir, "metrics.json"))
 
 
 def logged_steps(work_dir):

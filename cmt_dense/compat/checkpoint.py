@@ -22,6 +22,7 @@ from mmengine.logging import HistoryBuffer
 from mmengine.runner import checkpoint as mmengine_checkpoint
 
 from cmt_dense.errors import UserError
+from cmt_dense.failures import is_out_of_memory
 
 _DOWNLOAD_TIMEOUT_SECONDS = 30
 
@@ -60,12 +61,12 @@ def _read_file(filename: str | Path, map_location: Any = "cpu") -> Any:
         _require_checksums(path)
         with torch.serialization.safe_globals(_allowed_globals()):
             checkpoint = torch.load(path, map_location=map_location, weights_only=True)
-    except (DamagedCheckpoint, MemoryError, torch.OutOfMemoryError):
+    except (DamagedCheckpoint, torch.OutOfMemoryError):
         raise
     except PermissionError as error:
         raise UserError(f"{path}: {error.strerror}") from error
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        if "can't allocate memory" in str(error):
+        if is_out_of_memory(error):
             raise
         if culprit := re.search(r"GLOBAL (\S+)", str(error)):
             raise UserError(

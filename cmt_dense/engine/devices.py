@@ -6,6 +6,7 @@ from mmengine.device import get_device
 
 from cmt_dense.engine.config_tree import dicts_in, is_classifier, is_semantic, type_name
 from cmt_dense.errors import UserError, warn
+from cmt_dense.failures import first_line
 
 _POOLING_HEADS = ("PSPHead", "UPerHead", "APCHead", "DMHead", "ANNHead")
 
@@ -37,7 +38,7 @@ def usable_device(
         if is_tried or not torch.get_device_module(device).is_available():
             torch.empty(0, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0].partition(". ")[0]
+        reason = first_line(error).partition(". ")[0]
         raise UserError(f"--device {name}: cannot be used here ({reason})") from error
     return device
 

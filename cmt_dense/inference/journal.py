@@ -13,7 +13,7 @@ import numpy as np
 
 from cmt_dense.data.patch import Patch
 from cmt_dense.data.predictions import Classification, Detections, Prediction, Segmentation
-from cmt_dense.inference.ledger import Ledger, append_line, read_lines
+from cmt_dense.inference.ledger import Ledger, append_line, files_named_in, read_lines
 from cmt_dense.inference.sources import Source
 
 
@@ -48,8 +48,8 @@ class Journal:
         size = self._rows.stat().st_size
         for key, line in zip(keys, read_lines(self._file), strict=False):
             entry = Entry(*line)
-            names = {image.get(kind) for image in entry.images for kind in ("mask", "picture")}
-            is_intact = entry.rows_end <= size and all(map(self._ledger.owns, filter(None, names)))
+            names = files_named_in(entry.images)
+            is_intact = entry.rows_end <= size and all(map(self._ledger.owns, names))
             if key is None or entry.key != key or not is_intact:
                 break
             self.entries.append(entry)

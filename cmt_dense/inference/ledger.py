@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -72,6 +72,11 @@ class Ledger:
         return {name: self._current[name] for name in names}
 
 
+def files_named_in(images: Iterable[Mapping[str, Any]]) -> set[str]:
+    """`images` are rows of the index."""
+    return {image[kind] for image in images for kind in ("mask", "picture") if image.get(kind)}
+
+
 def append_line(path: Path, value: Any) -> None:
     # The line break comes first, to end a line that a kill has cut short.
     with path.open("a", encoding="utf-8") as file:
@@ -92,13 +97,14 @@ def _listed_in_index(folder: Path) -> list[tuple[str, str]]:
         index = json.loads(path.read_bytes())
         if "files" in index:
             return list(index["files"].items())
-        names = {image.get(kind) for image in index["images"] for kind in ("mask", "picture")}
-        names |= {None if index["task"] == "semantic" else RESULTS_FILE}
+        names = files_named_in(index["images"])
+        if index["task"] != "semantic":
+            names.add(RESULTS_FILE)
     except (ValueError, LookupError):
         return []
     # An older index has no digests. It was written last, so a newer file has been edited.
     latest = path.stat().st_mtime + _SAME_MOMENT_SECONDS
-    present = (name for name in names if name and (folder / name).is_file())
+    present = (name for name in names if (folder / name).is_file())
     return [(n, _digest(folder / n)) for n in present if (folder / n).stat().st_mtime <= latest]
 
 

@@ -10,11 +10,7 @@ from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from tests.helpers import cli, contents, edited_copy, metrics_of
-
-
-def read(path):
-    return json.loads(Path(path).read_text())
+from tests.helpers import cli, contents, edited_copy, metrics_of, read
 
 
 def write_video(path, image, frames):

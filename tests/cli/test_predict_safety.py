@@ -14,8 +14,8 @@ from PIL import Image
 
 from cmt_dense import Predictor
 from cmt_dense.engine.work_dir import locked
-from tests.cli.test_predict import read, write_video
-from tests.helpers import cli, contents
+from tests.cli.test_predict import write_video
+from tests.helpers import cli, contents, read
 from tests.mishaps import finish, start
 
 

@@ -3,7 +3,6 @@
 Each folder here was written by store.py, under the commit that it is named for. Never rewrite one.
 """
 
-import json
 import re
 import shutil
 import zipfile
@@ -14,7 +13,7 @@ import pytest
 from PIL import Image
 
 from cmt_dense.engine.work_dir import last_checkpoint
-from tests.helpers import cli, contents, metrics_of
+from tests.helpers import cli, contents, metrics_of, read
 from tests.released.store import movement
 
 STORED = sorted(path.parent for path in Path(__file__).parent.glob("*/*/results.json"))
@@ -33,10 +32,6 @@ class Stored:
 @pytest.fixture(params=STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
 def stored(request):
     return Stored(request.param)
-
-
-def read(path):
-    return json.loads(Path(path).read_text())
 
 
 def assert_same_figures(found, expected, tolerance):

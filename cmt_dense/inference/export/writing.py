@@ -21,6 +21,7 @@ from cmt_dense.engine.data_options import require_data
 from cmt_dense.engine.matches import USUAL_THRESHOLD, validated_threshold
 from cmt_dense.engine.tasks import in_scope, quietly
 from cmt_dense.errors import UserError
+from cmt_dense.failures import first_line
 from cmt_dense.inference.export.checking import Agreement, compare
 from cmt_dense.inference.export.graphs import INPUTS, OUTPUTS, PROBES, WholeModel
 from cmt_dense.inference.export.operators import trace
@@ -96,7 +97,7 @@ def _traced(whole: WholeModel, trained: TrainedModel, example: np.ndarray) -> on
     try:
         model = trace(whole, torch.from_numpy(example), INPUTS, {**outputs, **PROBES})
     except (RuntimeError, TypeError) as error:
-        reason = str(error).partition("\n")[0][:300]
+        reason = first_line(error)[:300]
         raise UserError(f"{trained.cfg.filename}: cannot be exported ({reason})") from error
     del model.graph.output[len(outputs) :]
     facts = {"task": trained.task, "classes": json.dumps(trained.classes)}
