@@ -49,7 +49,9 @@ def _explain_setting(error: BaseException) -> str | None:
         frame
         for frame, _ in walk_tb(error.__traceback__)
         if frame.f_code.co_name.startswith("build_")
-        and frame.f_globals.get("__name__", "").startswith(("mmengine.", "cmt_dense.engine.runner"))
+        and frame.f_globals.get("__name__", "").startswith(
+            ("mmengine.", "cmt_dense.engine.loop.runner")
+        )
     ]
     if not builders:
         return None

@@ -14,7 +14,11 @@ from PIL import Image
 
 from cmt_dense.cli import main
 from cmt_dense.compat.checkpoint import read_checkpoint
-from cmt_dense.engine.work_dir import last_checkpoint
+from cmt_dense.data.splits.split import ObjectSplit
+from cmt_dense.engine.options.training import apply_options, load_for_training
+from cmt_dense.flags.commands import TrainOptions
+from cmt_dense.runs.record import RunRecord
+from cmt_dense.runs.work_dir import last_checkpoint
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
@@ -129,3 +133,14 @@ def log_of(work_dir):
 
 def last_weights(work_dir):
     return read_checkpoint(last_checkpoint(Path(work_dir)))["state_dict"]
+
+
+def configured(config, **flags):
+    """What `train` makes of a config and its flags, but for --epochs and --resume."""
+    setup = load_for_training(options := TrainOptions(config, **flags))
+    apply_options(setup, options, RunRecord())
+    return setup
+
+
+def read_coco(path, masks=False):
+    return ObjectSplit.from_config(path, "", None).read(masks)

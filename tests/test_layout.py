@@ -2,8 +2,8 @@ import ast
 
 from tests.helpers import ROOT
 
-ORDER = ["errors", "failures", "shipped", "compat", "viz", "models", "data", "engine", "inference"]
-ORDER += ["analysis", "cli"]
+ORDER = ["errors", "failures", "shipped", "writing", "compat", "flags", "viz", "models", "data"]
+ORDER += ["runs", "tasks", "engine", "inference", "analysis", "demo", "cli"]
 
 
 def imported_parts(path):

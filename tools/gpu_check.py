@@ -11,7 +11,8 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 def main() -> int:
     sys.path.insert(0, str(CHECKOUT))
     from cmt_dense.analysis.gpu_check.report import check
-    from cmt_dense.cli.train import duration
+    from cmt_dense.flags.declaring import for_argparse
+    from cmt_dense.flags.values import duration
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -25,7 +26,11 @@ def main() -> int:
         help="by default, work_dirs/gpu_check.md",
     )
     parser.add_argument(
-        "--max-time", type=duration, default=8 * 60, metavar="TIME", help="by default, 8m"
+        "--max-time",
+        type=for_argparse(duration),
+        default=8 * 60,
+        metavar="TIME",
+        help="by default, 8m",
     )
     options = parser.parse_args()
     try:

@@ -5,8 +5,8 @@ from typing import Any
 
 from mmengine.config import Config
 
-from cmt_dense.engine.tasks import build_model, quietly
 from cmt_dense.errors import UserError
+from cmt_dense.tasks.building import build_model, quietly
 
 _HEADS = ("decode_head", "auxiliary_head", "panoptic_head", "rpn_head", "bbox_head", "head")
 

@@ -16,11 +16,11 @@ from statistics import median
 import numpy as np
 from pycocotools.coco import COCO
 
-from cmt_dense.analysis.memory import PeakMemory
-from cmt_dense.data.checks import check_objects
-from cmt_dense.data.layout import find_split
+from cmt_dense.analysis.speed.memory import PeakMemory
+from cmt_dense.data.checks.objects import check_objects, object_tables
 from cmt_dense.data.once import reading_once
-from cmt_dense.data.tables import object_tables, table
+from cmt_dense.data.splits.finding import OBJECTS
+from cmt_dense.viz.tables import table
 
 _COCO_IMAGES, _COCO_ANNOTATIONS = 118_000, 860_000
 _POINTS = 24  # of a polygon, which gives about the bytes of COCO's own file
@@ -63,7 +63,7 @@ def measure(is_ours: bool, folder: Path) -> tuple[float, float]:
     memory, started = PeakMemory("cpu"), time.perf_counter()
     with reading_once(), redirect_stdout(io.StringIO()):
         if is_ours:
-            split = find_split(folder, "train")
+            split = OBJECTS.find(folder)["train"]
             check_objects({"train": split}, images=False)
             object_tables({"train": split.read(masks=True)})
         else:

@@ -15,16 +15,16 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from tqdm import tqdm
 
-from cmt_dense.analysis.layer_outputs import layer_outputs
-from cmt_dense.analysis.resnet import load_resnet
+from cmt_dense.analysis.maps.layer_outputs import layer_outputs
+from cmt_dense.analysis.maps.resnet import load_resnet
+from cmt_dense.analysis.maps.subject import RANDOM, Subject, load_subject
 from cmt_dense.analysis.sizes import usual_size
-from cmt_dense.analysis.subject import RANDOM, Subject, load_subject
 from cmt_dense.data.files import IMAGE_SUFFIXES, files_under
-from cmt_dense.data.images import Size, read_image
-from cmt_dense.data.tables import table
+from cmt_dense.data.media.images import Size, read_image
 from cmt_dense.errors import UserError
 from cmt_dense.models.variants import STRIDES
 from cmt_dense.viz.receptive_fields import FieldPanel, plot_fields
+from cmt_dense.viz.tables import table
 
 SHARES = (0.5, 0.9, 0.99)
 _LARGEST_DEFAULT_SIDE = 512  # each field costs a backward pass for each image

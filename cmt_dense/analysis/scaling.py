@@ -14,18 +14,18 @@ from mmengine.config import Config
 from cmt_dense import shipped
 from cmt_dense.analysis.building import set_backbone_widths
 from cmt_dense.analysis.config_text import assignments, differences, literal
-from cmt_dense.analysis.cost import backbone_cost
+from cmt_dense.analysis.cost.counting import model_cost
 from cmt_dense.analysis.sizes import usual_size
-from cmt_dense.data.tables import table
-from cmt_dense.engine.atomic import write_atomically
-from cmt_dense.engine.config_tree import load_config, type_name
-from cmt_dense.engine.image_size import set_image_size
-from cmt_dense.engine.tasks import is_classifier
-from cmt_dense.engine.training_options import set_pretrained
-from cmt_dense.engine.work_dir import RUN_FILE
+from cmt_dense.engine.options.setup import load_config
+from cmt_dense.engine.options.weights import set_pretrained
 from cmt_dense.errors import UserError
 from cmt_dense.models import CMT, VARIANTS, Arch
 from cmt_dense.models.variants import STRIDES, resolve_arch
+from cmt_dense.runs.config_tree import type_name
+from cmt_dense.runs.work_dir import RUN_FILE
+from cmt_dense.tasks import task_of
+from cmt_dense.viz.tables import table
+from cmt_dense.writing import write_atomically, writing_to
 
 DEFAULT_BASE = "classifier_cmt_s_imagenet"
 _DEPTH, _WIDTH, _RESOLUTION = 1.2, 1.3, 1.15
@@ -79,11 +79,9 @@ def write_scaled_config(
         f"_base_ = {_reference(Path(cfg.filename), out)}\n\n"
         f"{assignments(differences(cfg.to_dict(), changed.to_dict()))}"
     )
-    try:
+    with writing_to(f"--out {out}"):
         out.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(out, text)
-    except OSError as error:
-        raise UserError(f"--out {out}: cannot write there ({error.strerror})") from error
     try:
         load_config(out)
     except UserError as error:
@@ -100,7 +98,7 @@ def scaling_table(scaled: Scaled) -> str:
     for arch, name in [(scaled.arch, f"φ = {scaled.phi:g}"), *names.items()]:
         with torch.device("meta"):
             backbone = CMT(arch)
-        cost = backbone_cost(backbone, [arch.native_size] * 2)
+        cost = model_cost(backbone, [arch.native_size] * 2).total
         lists = (", ".join(map(str, values)) for values in (arch.widths, arch.depths))
         rows.append([name, arch.stem_width, *lists, arch.native_size])
         rows[-1] += [f"{cost.parameters / 1e6:,.2f}", f"{cost.macs / 1e9:,.2f}"]
@@ -140,9 +138,9 @@ def _scale_config(cfg: Config, phi: float, source: str | Path) -> Scaled:
     if cfg.model.get("init_cfg") and type_name(cfg.model.init_cfg) == "Pretrained":
         cfg.model.init_cfg = None
     # A detector's or a segmenter's image size is set by its data, and not by its backbone.
-    if is_classifier(cfg) and (size := usual_size(cfg)):
+    if not task_of(cfg).is_dense and (size := usual_size(cfg)):
         ratio = arch.native_size / base.native_size
-        set_image_size(cfg, [round(side * ratio) for side in size])
+        task_of(cfg).set_image_size(cfg, [round(side * ratio) for side in size])
     return Scaled(phi, base, arch)
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from mmengine.config import Config
 
-from cmt_dense.data.images import Size
-from cmt_dense.engine.config_tree import dicts_in, is_semantic, type_name
-from cmt_dense.engine.image_size import resize_step
+from cmt_dense.data.media.images import Size
+from cmt_dense.runs.config_tree import dicts_in, type_name
+from cmt_dense.tasks.image_size import resize_step
 
 Window = tuple[int, int, int, int]  # left, top, right, bottom
 
@@ -18,7 +18,7 @@ def usual_size(cfg: Config) -> Size | None:
         return (crop, crop) if isinstance(crop, int) else (crop[0], crop[1])
     # A segmenter's scale, such as 2048×512, is only a bound. Papers count at the training crop.
     crop = (cfg.model.get("data_preprocessor") or {}).get("size")
-    if is_semantic(cfg) and crop and not _slides(cfg.model.get("test_cfg")):
+    if crop and not _slides(cfg.model.get("test_cfg")):
         return crop[1], crop[0]
     resize = resize_step(cfg)
     return (max(resize["scale"]), min(resize["scale"])) if resize else None

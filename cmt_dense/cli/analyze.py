@@ -6,9 +6,13 @@ from pathlib import Path
 from shlex import quote
 from typing import Any
 
-from cmt_dense.cli.common import add_cfg_options, add_image_size, positive_int, seed
 from cmt_dense.errors import UserError
+from cmt_dense.flags.declaring import add_flags, for_argparse
+from cmt_dense.flags.shared import ConfigOptions, DeviceOptions
+from cmt_dense.flags.values import positive_int, seed
+from cmt_dense.writing import writing_to
 
+_COUNT = for_argparse(positive_int)
 # Each analysis is imported when it runs, so that --help need not load mmdet.
 
 _MODEL_HELP = "a work directory, a checkpoint, a config, or a variant: ti, xs, s or b"
@@ -28,14 +32,14 @@ def _add_cost(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "config", help="a config file or name, a work directory, or a variant: ti, xs, s or b"
     )
-    add_image_size(parser, help="by default, the config's")
-    add_cfg_options(parser)
+    add_flags(parser, ConfigOptions, ["image_size"], help="by default, the config's")
+    add_flags(parser, ConfigOptions, ["cfg_options"])
 
 
 def _cost(**options: Any) -> None:
     """Parameters and MACs, by stage and by part, beside the paper's formulas."""
     from cmt_dense.analysis.cost import config_cost
-    from cmt_dense.analysis.cost_tables import cost_tables
+    from cmt_dense.analysis.cost.tables import cost_tables
 
     print(cost_tables(config_cost(**options)))
 
@@ -67,12 +71,17 @@ def _add_receptive_field(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--samples",
-        type=positive_int,
+        type=_COUNT,
         default=8,
         metavar="N",
         help="the most images to average over; by default, 8",
     )
-    add_image_size(parser, help="by default, the config's, cut to 512 512 at most")
+    add_flags(
+        parser,
+        ConfigOptions,
+        ["image_size"],
+        help="by default, the config's, cut to 512 512 at most",
+    )
     parser.add_argument(
         "--resnet",
         default="50",
@@ -82,7 +91,7 @@ def _add_receptive_field(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--attention-heads", action="store_true", help="also each head of a stage's last block"
     )
-    parser.add_argument("--seed", type=seed, default=0, metavar="N")
+    parser.add_argument("--seed", type=for_argparse(seed), default=0, metavar="N")
 
 
 def _receptive_field(out: Path, **options: Any) -> None:
@@ -103,12 +112,15 @@ def _add_attention(parser: argparse.ArgumentParser) -> None:
         metavar=("X", "Y"),
         help="from the top left of the image as it is displayed; by default, its centre",
     )
-    add_image_size(
-        parser, help="the size that the image is scaled to fit; by default, the config's"
+    add_flags(
+        parser,
+        ConfigOptions,
+        ["image_size"],
+        help="the size that the image is scaled to fit; by default, the config's",
     )
     parser.add_argument(
         "--block",
-        type=positive_int,
+        type=_COUNT,
         metavar="N",
         help="of each stage, from 1; by default, and in a stage with fewer, the last",
     )
@@ -127,8 +139,8 @@ def _add_model(parser: argparse.ArgumentParser, picture: str) -> None:
     parser.add_argument(
         "--checkpoint", metavar="FILE|URL", help="weights for a config: whole, or a backbone's"
     )
-    parser.add_argument("--device", help="by default, cuda if there is one, or else cpu")
-    add_cfg_options(parser)
+    add_flags(parser, DeviceOptions, help="by default, cuda if there is one, or else cpu")
+    add_flags(parser, ConfigOptions, ["cfg_options"])
     default = Path("work_dirs", "analyze", picture)
     parser.add_argument(
         "--out", type=Path, default=default, metavar="FILE.png", help=f"by default, {default}"
@@ -142,11 +154,9 @@ def _check_picture_path(out: Path) -> None:
 
 def _report(result: Any, out: Path) -> None:
     print(result.table())
-    try:
+    with writing_to(f"--out {out}"):
         out.parent.mkdir(parents=True, exist_ok=True)
         result.picture().save(out)
-    except OSError as error:
-        raise UserError(f"--out {out}: cannot write there ({error.strerror})") from error
     print(f"The picture: {out}")
 
 

@@ -7,31 +7,23 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from cmt_dense.analysis.settings import PEERS, RIVALS, Settings
-from cmt_dense.cli.common import add_image_size, positive_int
+from cmt_dense.analysis.speed.settings import PEERS, RIVALS, Settings
 from cmt_dense.errors import UserError
-from cmt_dense.models import VARIANTS
+from cmt_dense.flags.declaring import add_flags
+from cmt_dense.flags.shared import ConfigOptions
+from cmt_dense.writing import writing_to
 
 _SIZES = [[512, 512], [1344, 800]]
 _MODES = ["inference", "train"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    defaults = Settings()
-    parser.add_argument("--arch", choices=list(VARIANTS), default=defaults.arch)
-    add_image_size(
-        parser, action="append", help="may be repeated; by default, 512 512 and 1344 800"
-    )
-    parser.add_argument("--batch-size", type=positive_int, default=defaults.batch_size, metavar="N")
+    add_flags(parser, Settings)
+    sizes = "may be repeated; by default, 512 512 and 1344 800"
+    add_flags(parser, ConfigOptions, ["image_size"], action="append", help=sizes)
     parser.add_argument(
         "--mode", nargs="+", choices=_MODES, default=_MODES, help="by default, both"
     )
-    parser.add_argument("--detector", action="store_true", help="time whole RetinaNets")
-    parser.add_argument("--compile", action="store_true", help="torch.compile every backbone")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=defaults.device)
-    parser.add_argument("--amp", choices=["fp16", "bf16"], help="by default, float32")
-    parser.add_argument("--threads", type=positive_int, default=defaults.threads, metavar="N")
-    parser.add_argument("--repeats", type=positive_int, default=defaults.repeats, metavar="N")
     parser.add_argument(
         "--against",
         nargs="*",
@@ -56,16 +48,14 @@ def run(
     image_size: list[list[int]] | None,
     **options: Any,
 ) -> None:
-    from cmt_dense.analysis import benchmark
+    from cmt_dense.analysis.speed import benchmark
     from cmt_dense.viz.benchmark import plot_benchmark
 
     plot = out.with_name(f"{out.stem}.png")
     if out.is_dir() or out == plot:
         raise UserError(f"--out {out}: must name a JSON file")
-    try:
+    with writing_to(f"--out {out}"):
         out.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"--out {out}: cannot write there ({error.strerror})") from error
     rows, cases = [], {}
     for kind, (width, height) in product(mode, image_size or _SIZES):
         settings = Settings(mode=kind, image_size=(width, height), **options)

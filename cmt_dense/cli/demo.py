@@ -3,7 +3,9 @@
 import argparse
 from pathlib import Path
 
-from cmt_dense.cli.common import add_device, print_outcome
+from cmt_dense.cli.common import print_outcome
+from cmt_dense.flags.declaring import add_flags
+from cmt_dense.flags.shared import DeviceOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,13 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--work-dir", type=Path, metavar="DIR", help="by default, a new folder under work_dirs/"
     )
-    add_device(parser)
+    add_flags(parser, DeviceOptions)
 
 
 def run(work_dir: Path | None, task: str, device: str | None) -> None:
     # Imported here, so that --help need not load mmdet.
-    from cmt_dense.engine.demo import DEMOS, run_demo
+    from cmt_dense.demo import DEMOS, run_demo
 
-    folder, metrics = run_demo(work_dir, task, device)
-    print_outcome(folder, metrics)
-    print(f"Predictions on unseen images: {folder / DEMOS[task].sheet}")
+    print_outcome(outcome := run_demo(work_dir, task, device))
+    print(f"Predictions on unseen images: {outcome.folder / DEMOS[task].sheet}")

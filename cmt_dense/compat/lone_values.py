@@ -1,27 +1,31 @@
-"""Lets a batch of one image through a pooled branch, as in PSPNet, UPerNet and DeepLab.
+"""Lets BatchNorm take a batch with one value per channel, which PyTorch refuses in training.
 
-Such a batch gives BatchNorm one value per channel, which PyTorch refuses. Can go when mmseg's
-pooled branches cope with it.
+One image gives such a batch in CMT's last stage if it is 32×32 or less, and at any size in the
+pooled branch of PSPNet, UPerNet and DeepLab. Can go when PyTorch copes with it.
 """
 
+from functools import partial
+
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 
+def _forward(norm: _BatchNorm, input: Tensor) -> Tensor:
+    if norm.training and norm.track_running_stats and input.numel() == norm.num_features:
+        statistics = norm.running_mean, norm.running_var
+        return F.batch_norm(input, *statistics, norm.weight, norm.bias, eps=norm.eps)
+    return _BatchNorm.forward(norm, input)
+
+
+class BatchNorm(nn.BatchNorm2d):
+    """Normalises such a batch by its running statistics."""
+
+    forward = _forward
+
+
 def tolerate_lone_values(model: nn.Module) -> None:
-    """Such a batch is then normalised by the running statistics."""
+    """Does the same for the stock layers of `model`. SyncBatchNorm has other devices' values."""
     for norm in model.modules():
-        # SyncBatchNorm has the other devices' values too.
-        if isinstance(norm, _BatchNorm) and not isinstance(norm, nn.SyncBatchNorm):
-            norm.register_forward_pre_hook(_pause)
-            norm.register_forward_hook(_resume, always_call=True)
-
-
-def _pause(norm: _BatchNorm, inputs: tuple[Tensor, ...]) -> None:
-    if norm.training and inputs[0].numel() == norm.num_features:
-        vars(norm).update(training=False, _paused=True)
-
-
-def _resume(norm: _BatchNorm, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    if vars(norm).pop("_paused", False):
-        norm.training = True
+        if isinstance(norm, _BatchNorm) and type(norm).forward is _BatchNorm.forward:
+            vars(norm)["forward"] = partial(_forward, norm)

@@ -96,3 +96,16 @@ def read_lines(path: Path) -> list[str]:
         return [line.strip() for line in read_bytes(path).decode("utf-8-sig").splitlines()]
     except UnicodeError as error:
         raise UserError(f"{path}: not UTF-8 text. Save it as UTF-8") from error
+
+
+def split_folders(
+    root: Path, patterns: tuple[str, ...], among: set[Path] | None = None
+) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for folder in (path for pattern in patterns for path in sorted(root.glob(pattern))):
+        parts = folder.relative_to(root).parts
+        split = split_named_in("/".join(parts))
+        is_wanted = folder.is_dir() if among is None else folder in among
+        if split and is_wanted and all(map(is_data, parts)):
+            found.setdefault(split, folder)
+    return found

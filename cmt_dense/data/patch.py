@@ -7,7 +7,8 @@ import cv2
 import numpy as np
 from pycocotools import mask as rle
 
-from cmt_dense.data.images import Size
+from cmt_dense.data.labels.annotations import compressed
+from cmt_dense.data.media.images import Size
 
 
 class Patch(NamedTuple):
@@ -24,12 +25,7 @@ class Patch(NamedTuple):
 
     @classmethod
     def from_coco(cls, mask: Any, size: Size) -> Self:
-        """From polygons, or from RLE of either kind."""
-        if isinstance(mask, list):
-            mask = rle.merge(rle.frPyObjects(mask, *size[::-1]))
-        elif isinstance(mask["counts"], list):
-            mask = rle.frPyObjects(mask, *size[::-1])
-        return cls.of(rle.decode(mask))
+        return cls.of(rle.decode(compressed(mask, size)))
 
     @classmethod
     def joined(cls, patches: Sequence["Patch"]) -> Self:

@@ -1,15 +1,15 @@
 """What a model makes of one image, for each task, and its picture. Labels take the same forms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from cmt_dense.data.images import Size
-from cmt_dense.data.mask_labels import IGNORED
+from cmt_dense.data.labels.mask_labels import IGNORED
+from cmt_dense.data.media.images import Size
 from cmt_dense.data.patch import Patch
 from cmt_dense.viz.boxes import Box, draw_boxes
 from cmt_dense.viz.colours import colour_of
@@ -20,6 +20,15 @@ _MOST_CAPTIONS = 200
 _PIXELS_PER_CAPTION = 5000  # in a denser crowd, a legend takes their place
 _WHOLE_LEGEND = 20  # with more classes, it names only those in the picture
 _MASK_OPACITY = 0.4
+
+
+class Tile(NamedTuple):
+    box: tuple[int, int, int, int]  # left, top, right, bottom
+    core: tuple[float, float, float, float]  # what no other tile has farther from its edges
+    overlap: tuple[float, float]  # the least that its neighbours share, across and down
+
+    def crop(self, image: np.ndarray) -> np.ndarray:
+        return image[self.box[1] : self.box[3], self.box[0] : self.box[2]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +90,21 @@ class Detections:
         patches = None if self.patches is None else [self.patches[row] for row in rows]
         return replace(self, patches=patches, **arrays)
 
+    def rows(self, category_ids: Sequence[int]) -> Iterator[dict[str, Any]]:
+        """In COCO's format for results."""
+        assert self.scores is not None
+        for n, (left, top, right, bottom) in enumerate(self.boxes.tolist()):
+            row: dict[str, Any] = {
+                "category_id": category_ids[self.labels[n]],
+                "bbox": [left, top, right - left, bottom - top],
+                "score": float(self.scores[n]),
+            }
+            if self.patches is not None:
+                row["segmentation"] = self.patches[n].to_coco(self.size)
+            if self.mask_scores is not None:
+                row["mask_score"] = float(self.mask_scores[n])
+            yield row
+
     def resized(self, size: Size) -> Self:
         x, y = size[0] / self.size[0], size[1] / self.size[1]
         patches = None if self.patches is None else [p.scaled(x, y) for p in self.patches]
@@ -113,6 +137,7 @@ class Detections:
 class Segmentation:
     classes: Sequence[str]
     labels: np.ndarray  # [height, width], of indices into `classes`
+    certainty: np.ndarray | None = None  # each label's probability; kept for tiles alone
 
     def draw(self, image: np.ndarray, side: int | None = None) -> Image.Image:
         picture = self.paint(image, side)
@@ -148,6 +173,18 @@ class Classification:
     def top(self, count: int = 5) -> list[int]:
         """The likeliest labels, in order."""
         return np.argsort(-self.scores, kind="stable")[:count].tolist()
+
+    def rows(self, category_ids: Sequence[int]) -> Iterator[dict[str, Any]]:
+        """The one row of predictions.json."""
+        top = [
+            {
+                "category_id": category_ids[n],
+                "name": self.classes[n],
+                "score": float(self.scores[n]),
+            }
+            for n in self.top()
+        ]
+        yield {**top[0], "top": top}
 
     def draw(self, image: np.ndarray, side: int | None = None) -> Image.Image:
         likeliest = {n: f"{self.classes[n]} {self.scores[n]:.0%}" for n in self.top(3)}

@@ -7,34 +7,35 @@ from zipfile import BadZipFile
 import numpy as np
 from mmengine.config import Config
 
-from cmt_dense.data.choice import image_files
-from cmt_dense.data.image_check import look_alikes, thumbnails_of
+from cmt_dense.data.checks.images import look_alikes, thumbnails_of
 from cmt_dense.data.once import once
 from cmt_dense.data.problems import Problem, summarise
-from cmt_dense.engine.atomic import write_atomically
-from cmt_dense.engine.data_checks import Note, split_of
-from cmt_dense.engine.record import Record
+from cmt_dense.engine.data_checks import LEAKED
 from cmt_dense.errors import UserError
+from cmt_dense.runs.checkpoint_info import CheckpointInfo
+from cmt_dense.runs.record import Note
+from cmt_dense.tasks import task_of
+from cmt_dense.writing import write_atomically
 
 SEEN_FILE = "trained_on.npz"
-INHERITED_LEAK = "Val images that the starting weights were trained on, which flatter the score"
+_INHERITED_LEAK = "Val images that the starting weights were trained on, which flatter the score"
 
 
-def check_lineage(cfg: Config, source: str | None, record: Record) -> list[Note]:
-    """`record` is that of `source`, the checkpoint that the run starts from."""
-    if (inherited := _inherited(source, record)) is None:
+def check_lineage(cfg: Config, start: CheckpointInfo) -> list[Note]:
+    """`start` is the checkpoint that the run starts from."""
+    if (inherited := _inherited(start)) is None:
         text = "does not record its training images, and they are gone, so val may hold some"
-        return [Note(f"{source} {text}")]
+        return [Note(f"{start.source} {text}")]
     if not len(inherited):
         return []
     files, asked = _thumbnails(cfg, "val")
-    seen = [Problem(INHERITED_LEAK, str(files[n])) for n in look_alikes(inherited, asked)]
-    return [Note(summarise(seen))] if seen else []
+    seen = [Problem(_INHERITED_LEAK, str(files[n])) for n in look_alikes(inherited, asked)]
+    return [Note(summarise(seen)), LEAKED] if seen else []
 
 
-def write_lineage(cfg: Config, source: str | None, record: Record) -> None:
+def write_lineage(cfg: Config, start: CheckpointInfo) -> None:
     seen = _thumbnails(cfg, "train")[1]
-    if (inherited := _inherited(source, record)) is not None and len(inherited):
+    if (inherited := _inherited(start)) is not None and len(inherited):
         distinct = {each.tobytes(): each for each in (*inherited, *seen)}
         seen = np.stack(list(distinct.values()))
     if len(seen):
@@ -42,11 +43,11 @@ def write_lineage(cfg: Config, source: str | None, record: Record) -> None:
         write_atomically(Path(cfg.work_dir, SEEN_FILE), packed.getvalue())
 
 
-def _inherited(source: str | None, record: Record) -> np.ndarray | None:
-    """None if a run of ours wrote `source`, but what it saw is not known."""
-    if source is None or record.config is None:
+def _inherited(start: CheckpointInfo) -> np.ndarray | None:
+    """None if a run of ours wrote it, but what it saw is not known."""
+    if start.setup is None:
         return thumbnails_of([])[1]
-    parent = record.config
+    source, parent = start.source, start.setup.cfg
     return once((SEEN_FILE, source), lambda: _seen_by(Path(source), parent))
 
 
@@ -64,5 +65,5 @@ def _seen_by(checkpoint: Path, cfg: Config) -> np.ndarray | None:
 
 
 def _thumbnails(cfg: Config, phase: str) -> tuple[list[Path], np.ndarray]:
-    split = split_of(cfg, phase)
-    return thumbnails_of([] if split is None else image_files(split))
+    split = task_of(cfg).split_of(cfg, phase)
+    return thumbnails_of([] if split is None else split.files())

@@ -10,10 +10,11 @@ from mmengine.config import Config
 from mmengine.logging import print_log
 
 from cmt_dense.compat.checkpoint import DamagedCheckpoint
-from cmt_dense.engine import work_dir
-from cmt_dense.engine.config_tree import dicts_in
-from cmt_dense.engine.record import Record
 from cmt_dense.errors import UserError
+from cmt_dense.runs import work_dir
+from cmt_dense.runs.checkpoint_info import CheckpointInfo
+from cmt_dense.runs.config_tree import dicts_in
+from cmt_dense.runs.record import RunSize, Setup
 
 # Backbone settings that a resumed run may change.
 _FREE = ("init_cfg", "with_cp")
@@ -21,8 +22,8 @@ _LENGTHS = ("max_epochs", "max_iters")
 _FEW_IMAGES = 0.05  # removing a bad image must not cost the run
 
 
-def checkpoint_to_resume(cfg: Config, resume: str | None) -> str | None:
-    folder = Path(cfg.work_dir)
+def checkpoint_to_resume(cfg: Config, asked: object) -> str | None:
+    folder, resume = Path(cfg.work_dir), str(asked) if asked else None
     if resume is None and cfg.get("resume"):
         resume = cfg.get("load_from") or "auto"
     if resume == "auto":
@@ -38,20 +39,24 @@ def checkpoint_to_resume(cfg: Config, resume: str | None) -> str | None:
     return resume
 
 
-def record_to_resume(checkpoint: str) -> Record:
+def read_resumable(checkpoint: str) -> CheckpointInfo:
     try:
-        record = Record.of(checkpoint)
+        info = CheckpointInfo.of(checkpoint)
     except DamagedCheckpoint as error:
         raise UserError(f"{error}. {_way_back(Path(checkpoint))}") from error
-    _require_resumable(checkpoint, record)
-    return record
+    if "iter" not in info.meta or "best" in info.progress:
+        raise UserError(
+            f"{checkpoint}: holds weights, but not the state of a run to resume. "
+            "To start a new run from them, pass --finetune"
+        )
+    return info
 
 
 def _way_back(damaged: Path) -> str:
     intact = {}
     for path in work_dir.numbered_checkpoints(damaged.parent):
         with suppress(UserError):
-            intact[Record.of(path).meta.get("iter", 0)] = path
+            intact[CheckpointInfo.of(path).meta.get("iter", 0)] = path
     if not intact:
         return "No other checkpoint of the run can be resumed"
     step = max(intact)
@@ -59,23 +64,15 @@ def _way_back(damaged: Path) -> str:
     return f"{intact[step].name}, of step {step}, is intact. To go on:\n  {shlex.join(words)}"
 
 
-def _require_resumable(checkpoint: str, record: Record) -> None:
-    if "iter" not in record.meta or "best" in record.ours:
-        raise UserError(
-            f"{checkpoint}: holds weights, but not the state of a run to resume. "
-            "To start a new run from them, pass --finetune"
-        )
-
-
-def require_same_run(cfg: Config, checkpoint: str, record: Record) -> None:
+def require_same_run(setup: Setup, size: RunSize, start: CheckpointInfo) -> None:
     """A checkpoint restores its own schedule, and a forgotten flag would change the run unseen."""
-    folder, stored = Path(checkpoint).parent, record.config
+    folder, stored = Path(start.source).parent, start.setup
     if stored is None and (folder / work_dir.RUN_FILE).is_file():
-        stored = work_dir.read_run_config(folder)
+        stored = Setup.of(work_dir.read_run_config(folder))
     if stored is None:
         return
-    now, before = _identity(cfg, cfg), _identity(stored, cfg)
-    old, new = (stored.get("run_size") or cfg.run_size)["images"], cfg.run_size["images"]
+    now, before = (_identity(each, setup.cfg, size) for each in (setup, stored))
+    old, new = (stored.record.run_size or size)["images"], size["images"]
     if abs(new - old) > _FEW_IMAGES * old:
         now["training set"], before["training set"] = new, old
     elif new != old:
@@ -89,11 +86,11 @@ def require_same_run(cfg: Config, checkpoint: str, record: Record) -> None:
         )
 
 
-def _identity(cfg: Config, current: Config) -> dict[str, Any]:
+def _identity(setup: Setup, current: Config, size: RunSize) -> dict[str, Any]:
     """What a stored config does not record is taken to be as in the `current` one."""
+    cfg, size = setup.cfg, setup.record.run_size or size
     backbone = cfg.model.get("backbone", {})
     data = list(dicts_in(cfg.train_dataloader))
-    size = cfg.get("run_size") or current.run_size
     seed = cfg.get("randomness", {}).get("seed")
     scales_rate = bool((cfg.get("auto_scale_lr") or {}).get("enable"))
     return {
@@ -101,7 +98,7 @@ def _identity(cfg: Config, current: Config) -> dict[str, Any]:
         "image size or augmentation": [part["pipeline"] for part in data if "pipeline" in part],
         "schedule": [cfg.get("param_scheduler"), *map(cfg.train_cfg.get, _LENGTHS)],
         "total batch size": cfg.train_dataloader.get("batch_size", 1) * size["processes"],
-        "val split": cfg.get("holdout"),
+        "val split": setup.record.holdout,
         "seed": current.randomness["seed"] if seed is None else seed,
         "optimizer": [cfg.optim_wrapper.get("optimizer"), scales_rate],
         "backbone": {name: value for name, value in backbone.items() if name not in _FREE},

@@ -16,17 +16,16 @@ from cmt_dense import __version__
 from cmt_dense.compat.ops.missing import MissingOperatorError
 from cmt_dense.data.predictions import Prediction
 from cmt_dense.data.problems import printable
-from cmt_dense.engine.matches import USUAL_THRESHOLD, validated_threshold
 from cmt_dense.errors import UserError
 from cmt_dense.failures import explain
-from cmt_dense.inference import passes
-from cmt_dense.inference.identities import identify
-from cmt_dense.inference.journal import digest_of
-from cmt_dense.inference.outputs import Outputs, Recall, Result, Summary
+from cmt_dense.flags.shared import ModelOptions
 from cmt_dense.inference.sources import Input, Source, list_sources
 from cmt_dense.inference.tiles import Tiling
 from cmt_dense.inference.trained import TrainedModel
+from cmt_dense.inference.writers.journal import digest_of
+from cmt_dense.inference.writers.outputs import Outputs, Recall, Result, Summary
 from cmt_dense.models.backbone import fuse_backbones
+from cmt_dense.runs.checkpoint_info import USUAL_THRESHOLD
 
 _MUCH_LARGER = 3  # on a side, than the typical training image
 
@@ -62,17 +61,16 @@ class Predictor:
             raise UserError(f"--threshold {threshold}: must be from 0 to 1")
         if scale is not None and not tile:
             raise UserError("--scale resizes tiles, so it needs --tile. Or pass --image-size")
-        self.trained = trained = TrainedModel(
-            work_dir,
-            checkpoint,
-            device=device,
+        options = ModelOptions(
+            checkpoint=checkpoint,
             image_size=image_size,
             max_objects=max_objects,
             cfg_options=cfg_options,
         )
+        self.trained = trained = TrainedModel(work_dir, options, device)
         fuse_backbones(trained.model)
-        self.task, self.classes = trained.task, trained.classes
-        self.validated_threshold = validated_threshold(trained.checkpoint, trained.record)
+        self.task, self.classes = trained.task.name, trained.classes
+        self.validated_threshold = trained.validated_threshold
         choices = (threshold, self.validated_threshold, USUAL_THRESHOLD)
         self.threshold = next(choice for choice in choices if choice is not None)
         self.tiling = None
@@ -102,8 +100,10 @@ class Predictor:
     ) -> Summary:
         """Writes what `cmt-dense predict` does. Results take their ids from `data` or the run's."""
         sources = list_sources(inputs, Outputs.earlier_folders(Path(out)))
-        identities = identify(self.trained, sources, Path(data) if data else None)
-        sources = list(map(identities.labelled, sources))
+        trained, files = self.trained, [s.path for s in sources if s.path and not s.is_video]
+        folder = Path(data) if data else None
+        identities = trained.task.identify(trained.setup, trained.classes, files, folder)
+        sources = [replace(s, labelled=identities.labelled_size(s.path)) for s in sources]
         outputs = Outputs(Path(out), self.trained, identities, pictures, self.threshold)
         return outputs.write(sources, partial(self._results, progress=progress), self._method())
 
@@ -151,19 +151,16 @@ class Predictor:
 
     def _run(self, image: np.ndarray, name: str) -> Prediction:
         trained, tiling = self.trained, self.tiling
-        if self.task == "classification":
-            return passes.classify(trained, image)
         if tiling is None:
             self._advise_tiles(image, name)
-        if self.task == "semantic":
-            return tiling.segment(trained, image) if tiling else passes.segment(trained, image)
-        found = tiling.detect(trained, image) if tiling else passes.detect(trained, image)
-        return replace(found, threshold=self.threshold)
+        found = tiling.predict(trained, image) if tiling else trained.predict(image)
+        return replace(found, threshold=self.threshold) if trained.task.has_threshold else found
 
     def _advise_tiles(self, image: np.ndarray, name: str) -> None:
-        typical, (height, width) = self.trained.setting("typical_image"), image.shape[:2]
-        is_larger = typical and max(width, height) >= _MUCH_LARGER * max(typical)
-        if is_larger and not self._has_advised_tiles:
+        typical, (height, width) = self.trained.setup.record.typical_image, image.shape[:2]
+        if typical is None or self._has_advised_tiles:
+            return
+        if max(width, height) >= _MUCH_LARGER * max(typical):
             self._has_advised_tiles = True
             tqdm.write(
                 f"{printable(name)} is {width} by {height}, and is shrunk to fit a model trained "

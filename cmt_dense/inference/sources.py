@@ -11,9 +11,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from cmt_dense.data.files import IMAGE_SUFFIXES, files_under, folded
-from cmt_dense.data.images import MAX_PIXELS, Size, read_image, to_eight_bits
+from cmt_dense.data.media.images import MAX_PIXELS, Size, read_image, to_eight_bits
+from cmt_dense.data.media.video import VIDEO_SUFFIXES, count_frames, read_frames
 from cmt_dense.errors import UserError
-from cmt_dense.inference.video import VIDEO_SUFFIXES, count_frames, read_frames
 
 Input = str | os.PathLike | np.ndarray | Image.Image
 

@@ -1,76 +1,87 @@
 """A trained model, ready to run, with the pipeline that it was evaluated through."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from mmengine.config import Config
 from mmengine.dataset import Compose
 from mmengine.registry import DATASETS
 
 from cmt_dense.compat.checkpoint import read_checkpoint
-from cmt_dense.data.load_image import LoadImage
-from cmt_dense.engine.anchors import use_anchors
-from cmt_dense.engine.config_tree import datasets_in, dicts_in, type_name
-from cmt_dense.engine.devices import usable_device
-from cmt_dense.engine.head_size import size_heads
-from cmt_dense.engine.image_size import image_size_of, set_image_size
-from cmt_dense.engine.max_objects import set_max_objects
-from cmt_dense.engine.record import Record
-from cmt_dense.engine.tasks import build_model, in_scope, task_of
-from cmt_dense.engine.trained_run import config_and_checkpoint
+from cmt_dense.data.datasets.load_image import LoadImage
+from cmt_dense.engine.options.data import require_data
+from cmt_dense.engine.options.devices import usable_device
+from cmt_dense.engine.options.setup import setup_and_checkpoint
 from cmt_dense.errors import UserError
+from cmt_dense.flags.declaring import StrPath
+from cmt_dense.flags.shared import ModelOptions
 from cmt_dense.models.weights import fitting_weights
+from cmt_dense.runs.checkpoint_info import CheckpointInfo
+from cmt_dense.runs.config_tree import datasets_in, dicts_in, type_name
+from cmt_dense.tasks import task_of
+from cmt_dense.tasks.building import build_model, in_scope, quietly
+from cmt_dense.tasks.wiring import LABEL_READERS, size_heads
 
 Batch = dict[str, list[Any]]
+Scale = tuple[float, float]
 
-_LABEL_READERS = ("LoadAnnotations", "LoadMask", "LoadPanopticAnnotations")
 _RESIZERS = ("Resize", "FixScaleResize", "FixShapeResize", "ResizeShortestEdge")
 
 
 class TrainedModel:
     """`source` is a work directory, a checkpoint in one, or a config that `checkpoint` fits."""
 
-    def __init__(
-        self,
-        source: str | Path,
-        checkpoint: str | Path | None = None,
-        *,
-        device: str | None = None,
-        image_size: Sequence[int] | None = None,
-        max_objects: int | None = None,
-        cfg_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.cfg, self.checkpoint = config_and_checkpoint(source, checkpoint, cfg_options)
+    def __init__(self, source: StrPath, options: ModelOptions, device: str | None = None) -> None:
+        setup, self.checkpoint = setup_and_checkpoint(
+            source, options.checkpoint, options.cfg_options
+        )
+        self.setup, self.cfg, self.task = setup, setup.cfg, task_of(setup.cfg)
         self.device = usable_device(device, self.cfg)
-        cfg, contents = self.cfg, read_checkpoint(self.checkpoint)
-        self.task = task_of(cfg)
-        self.record = Record.within(contents, self.checkpoint)
-        self.metainfo = dict(self.record.metainfo or _stock_metainfo(cfg))
+        cfg, task, contents = self.cfg, self.task, read_checkpoint(self.checkpoint)
+        info, image_size = CheckpointInfo.within(contents, self.checkpoint), options.image_size
+        self.validated_threshold = info.validated_threshold()
+        self.metainfo = dict(info.metainfo or _stock_metainfo(cfg))
         self.classes = tuple(map(str, self.metainfo["classes"]))
-
-        if self.record.config is not None:  # which --data and --image-size may have changed
+        if info.setup is not None:  # which --data and --image-size may have changed
             size_heads(cfg, len(self.classes))
-            use_anchors(cfg, self.record.setting("fitted_anchors"))
+            setup.record = info.record.over(setup.record)
+            task.restore(setup, info.record)
             if image_size is None and not Path(source).is_dir():
-                image_size = image_size_of(self.record.config)
-        if image_size is not None and tuple(image_size) != image_size_of(cfg):
-            set_image_size(cfg, image_size)
-        if max_objects is not None:
-            set_max_objects(cfg, max_objects)
+                image_size = task.image_size(info.setup.cfg)
+        if image_size is not None and tuple(image_size) != task.image_size(cfg):
+            task.set_image_size(cfg, image_size)
+        if options.max_objects is not None:
+            task.set_max_objects(cfg, options.max_objects)
         self.model = build_model(cfg)
         state = fitting_weights(self.model, contents, self.checkpoint)
         self.model.load_state_dict(self.model.state_dict() | state)
         self.model.to(self.device).eval()
-        self._pipelines: dict[tuple[float, float] | None, Compose] = {}
+        self._pipelines: dict[Scale | None, Compose] = {}
 
-    def setting(self, name: str) -> Any:
-        """Of the run that wrote the checkpoint."""
-        return self.record.setting(name) or self.cfg.get(name)
+    def predict(self, image: np.ndarray, scale: Scale | None = None) -> Any:
+        """At the image's own size. A `scale` makes the image a tile."""
+        batch, size = self.prepare(image, scale), (image.shape[1], image.shape[0])
+        packed = {key: values[0] for key, values in batch.items()}
+        self.task.limit_memory(self.cfg, len(self.classes), packed)
+        with torch.no_grad():
+            (sample,) = self.model.test_step(batch)
+        return self.task.read(sample, size, self.classes, self.model, scale is not None)
 
-    def prepare(self, image: np.ndarray, scale: tuple[float, float] | None = None) -> Batch:
+    def training_set(self) -> Any:
+        """None if its files are gone."""
+        with suppress(UserError, OSError, LookupError, AttributeError):
+            require_data(self.setup, ["train"])
+            with quietly(logging.WARNING), in_scope(self.cfg):
+                return DATASETS.build(self.cfg.train_dataloader.dataset)
+        return None
+
+    def prepare(self, image: np.ndarray, scale: Scale | None = None) -> Batch:
         """A batch of one RGB image, resized as in evaluation, or else by `scale` on each axis."""
         if scale is not None:  # a side keeps one pixel
             scale = (max(scale[0], 1 / image.shape[1]), max(scale[1], 1 / image.shape[0]))
@@ -82,12 +93,12 @@ class TrainedModel:
     def test_steps(self) -> list[Any]:
         """Of the test pipeline, without those that read labels."""
         dataset = next(part for part in dicts_in(self.cfg.test_dataloader) if "pipeline" in part)
-        steps = [s for s in deepcopy(dataset["pipeline"]) if type_name(s) not in _LABEL_READERS]
+        steps = [s for s in deepcopy(dataset["pipeline"]) if type_name(s) not in LABEL_READERS]
         if type_name(steps[0]) != "LoadImageFromFile":
             raise UserError(f"{self.cfg.filename}: its test pipeline does not load image files")
         return steps
 
-    def _pipeline(self, scale: tuple[float, float] | None) -> Compose:
+    def _pipeline(self, scale: Scale | None) -> Compose:
         steps = self.test_steps()
         load = LoadImage(steps.pop(0).get("to_float32", False))
         if scale is not None:
@@ -102,7 +113,7 @@ class TrainedModel:
 def _stock_metainfo(cfg: Config) -> Mapping[str, Any]:
     """For a checkpoint that does not name its classes."""
     if cfg.get("published_weights"):
-        from cmt_dense.data.class_dataset import imagenet_names  # which needs the extra
+        from cmt_dense.data.datasets.classes import imagenet_names
 
         return {"classes": imagenet_names()}
     for dataset in datasets_in(cfg.test_dataloader):

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from mmcv.cnn import build_norm_layer
 from torch import Tensor, nn
 
+from cmt_dense.compat.lone_values import BatchNorm
+
 NormConfig = Mapping[str, Any]
 
 _STRIP_ELEMENTS = 2**21
@@ -24,17 +26,6 @@ class ChannelNorm(nn.LayerNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-
-
-class BatchNorm(nn.BatchNorm2d):
-    """Uses its running statistics where a batch has none: a lone image of 32×32 or less."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.training and self.track_running_stats and x.numel() == self.num_features:
-            return F.batch_norm(
-                x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
-            )
-        return super().forward(x)
 
 
 def tolerant_norm(norm_cfg: NormConfig) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Draws labelled boxes, and lays pictures out on a sheet."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
@@ -20,16 +20,16 @@ class Box(NamedTuple):
     caption: str
 
 
-def draw_boxes(image: Image.Image, boxes: Sequence[Box], zoom: int = 1) -> Image.Image:
-    """A copy of `image`, enlarged by `zoom` before drawing so that small images stay legible."""
-    picture = image.convert("RGB").resize((image.width * zoom, image.height * zoom))
+def draw_boxes(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
+    """On a copy of `image`."""
+    picture = image.convert("RGB")
     canvas = ImageDraw.Draw(picture)
     # Captions must not bury small objects.
-    usual_side = zoom * median([max(box.xywh[2:]) for box in boxes] or [0])
+    usual_side = median([max(box.xywh[2:]) for box in boxes] or [0])
     font_size = int(min(max(11, min(min(picture.size) / 32, usual_side / 4)), _LARGEST_FONT))
     captions = []
     for box in boxes:
-        x, y, width, height = (zoom * value for value in box.xywh)
+        x, y, width, height = box.xywh
         # Thick enough for a large picture, without filling a small box.
         line_width = round(max(2, min(font_size / 8, width / 30, height / 30)))
         colour = colour_of(box.label)
@@ -66,6 +66,10 @@ def titled(picture: Image.Image, title: str) -> Image.Image:
     title, font = lettering(title, 12)
     ImageDraw.Draw(sheet).text((2, _TITLE_HEIGHT // 2), title, "black", font, anchor="lm")
     return sheet
+
+
+def side_by_side(pictures: Mapping[str, Image.Image]) -> Image.Image:
+    return contact_sheet([titled(pictures[title], title) for title in pictures], len(pictures))
 
 
 def contact_sheet(pictures: Sequence[Image.Image], columns: int) -> Image.Image:

@@ -12,10 +12,10 @@ _LINE_HEIGHT = 28
 
 
 def draw_masks(
-    image: Image.Image, masks: Iterable[tuple[np.ndarray, int]], opacity: float = 0.6, zoom: int = 1
+    image: Image.Image, masks: Iterable[tuple[np.ndarray, int]], opacity: float = 0.6
 ) -> Image.Image:
-    """A copy of `image`, enlarged by `zoom`, with each (boolean mask, label) pair painted on."""
-    picture = image.convert("RGB").resize((image.width * zoom, image.height * zoom))
+    """A copy of `image`, with each (boolean mask, label) pair painted on."""
+    picture = image.convert("RGB")
     for mask, label in masks:
         cover = Image.fromarray((mask * 255 * opacity).astype(np.uint8))
         picture.paste(colour_of(label), mask=cover.resize(picture.size, Image.Resampling.NEAREST))

@@ -3,14 +3,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from cmt_dense import CMT
-from cmt_dense.analysis.cost import (
-    BLOCK_PARTS,
-    backbone_cost,
-    config_cost,
-    detector_cost,
-    model_cost,
-)
-from cmt_dense.analysis.naive import NaiveCMT
+from cmt_dense.analysis.building import build
+from cmt_dense.analysis.cost import config_cost, model_cost
+from cmt_dense.analysis.cost.counting import BLOCK_PARTS
+from cmt_dense.analysis.speed.naive import NaiveCMT
+from cmt_dense.engine.options.setup import load_config
 from tests.helpers import TINY, cli
 
 
@@ -34,7 +31,7 @@ def test_attention_is_counted_by_the_papers_formula():
     ("name", "millions", "gmac"), [("retinanet", 34.0, 231), ("mask_rcnn", 44.5, 249)]
 )
 def test_detectors_are_near_the_papers_figures_without_attention(name, millions, gmac):
-    cost = detector_cost(f"{name}_cmt_s_coco")
+    cost = model_cost(build(load_config(f"{name}_cmt_s_coco")), (1280, 800)).total
     assert cost.parameters / 1e6 == pytest.approx(millions, rel=0.02)
     assert (cost.macs - cost.attention_macs) / 1e9 == pytest.approx(gmac, rel=0.03)
 
@@ -77,3 +74,7 @@ def test_the_command_prints_any_configs_parts(config, capsys):
     printed = capsys.readouterr().out
     assert "decode_head" in printed
     assert ("IRFFN" in printed) == ("slides" in printed) == ("cmt" in config)
+
+
+def backbone_cost(backbone, size):
+    return model_cost(backbone, size).total

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cmt_dense.analysis.scaling import scale_arch
-from cmt_dense.engine.config_tree import load_config
-from cmt_dense.engine.image_size import image_size_of
+from cmt_dense.engine.options.setup import load_config
 from cmt_dense.models import VARIANTS
+from cmt_dense.tasks import task_of
 from tests.helpers import cli, metrics_of, quick_train
 
 
@@ -39,7 +39,7 @@ def test_a_scaled_config_trains(base, data, figure, request):
 def test_a_scaled_classifier_takes_its_size_and_drops_the_published_weights(capsys):
     assert cli("analyze", "scale", "--phi", 2, "--out", "new.py") == 0
     cfg, text = load_config("new.py"), Path("new.py").read_text()
-    assert (image_size_of(cfg), cfg.published_weights) == ((288, 288), None)
+    assert (task_of(cfg).image_size(cfg), cfg.published_weights) == ((288, 288), None)
     assert cli("analyze", "scale", "--phi", 1, "--out", "new.py") == 2
     assert "--overwrite" in capsys.readouterr().err
     assert Path("new.py").read_text() == text

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from cmt_dense.analysis import contenders
-from cmt_dense.analysis.benchmark import Result, table
-from cmt_dense.analysis.peers import stock_peer, tuned
-from cmt_dense.analysis.settings import PEERS
+from cmt_dense.analysis.speed import contenders
+from cmt_dense.analysis.speed.benchmark import Result, table
+from cmt_dense.analysis.speed.peers import stock_peer, tuned
+from cmt_dense.analysis.speed.settings import PEERS
 from tests.helpers import cli
 
 
@@ -61,7 +61,7 @@ def test_ratios_are_of_medians():
 def test_peak_memory_counts_from_its_creation(device):
     script = f"""
 import torch
-from cmt_dense.analysis.memory import PeakMemory
+from cmt_dense.analysis.speed.memory import PeakMemory
 torch.ones(300_000_000, dtype=torch.uint8, device={device!r})
 memory = PeakMemory({device!r})
 torch.ones(100_000_000, dtype=torch.uint8, device={device!r})

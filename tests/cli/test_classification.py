@@ -11,11 +11,11 @@ from scipy.io import savemat
 from torchvision import transforms
 
 from cmt_dense import Predictor, UserError
-from cmt_dense.data.class_dataset import CIFARS
-from cmt_dense.data.class_folder import find_class_splits
-from cmt_dense.engine.config_tree import load_config
-from cmt_dense.engine.tasks import build_model
+from cmt_dense.data.datasets.classes import CIFARS
+from cmt_dense.data.splits.finding import CLASSES
+from cmt_dense.engine.options.setup import load_config
 from cmt_dense.models.weights import fitting_weights
+from cmt_dense.tasks.building import build_model
 from tests import published
 from tests.helpers import cli, last_weights, log_of, metrics_of, quick_train, serving, tiny_config
 
@@ -144,4 +144,4 @@ def test_flowers_trains_on_train_and_val_and_scores_test(tmp_path):
 
 def test_boxes_are_not_taken_for_classes(shapes):
     with pytest.raises(UserError, match="like a set of boxes or masks"):
-        find_class_splits(shapes)
+        CLASSES.find(shapes)

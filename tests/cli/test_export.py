@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from cmt_dense import Predictor
-from cmt_dense.inference.export import export, graphs
+from cmt_dense.inference.export import export, families
 from tests.helpers import ROOT, cli, metrics_of, quick_train, tiny_config
 
 
@@ -101,8 +101,9 @@ def test_the_example_in_the_manual_runs_without_pytorch(detector, shapes):
 
 
 def test_a_file_that_fails_its_check_does_not_replace_the_old_one(segmenter, monkeypatch, capsys):
-    right = graphs._labels
-    monkeypatch.setattr(graphs, "_labels", lambda *arguments: right(*arguments) + 1)
+    right = families.FAMILIES["EncoderDecoder"]
+    wrong = right._replace(answer=lambda *arguments: (right.answer(*arguments)[0] + 1,))
+    monkeypatch.setitem(families.FAMILIES, "EncoderDecoder", wrong)
     Path("out").mkdir()
     Path("out/model.onnx").write_text("old")
     assert cli("export", segmenter, "--out", "out/model.onnx") == 2

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from cmt_dense.engine.matches import Matches
-from cmt_dense.engine.report_labels import _add_confusions
+from cmt_dense.tasks.confusions import add_confusions
+from cmt_dense.tasks.objects.matches import Matches
 from cmt_dense.viz.report import Page
 from tests.helpers import cli, edited_copy, metrics_of, quick_train, tiny_config
 
@@ -78,7 +78,7 @@ def test_a_class_name_stays_text(reader, shapes, tmp_path):
 
 def test_rows_of_the_matrix_are_labels_and_columns_predictions():
     page = Page("", {})
-    _add_confusions(page, ["a", MARKUP], np.array([[6, 2], [0, 2]]), "pixels")
+    add_confusions(page, ["a", MARKUP], np.array([[6, 2], [0, 2]]), "pixels")
     assert page.tables[0].rows == [
         ["a", "75.00", "75.00", "100.00", "8"],
         [MARKUP, "50.00", "100.00", "50.00", "2"],

@@ -9,8 +9,11 @@ from mmengine.registry import DefaultScope
 from mmseg.registry import DATASETS
 from PIL import Image
 
-from cmt_dense.engine.config_tree import load_config
-from cmt_dense.engine.data_options import set_data
+from cmt_dense.data.splits.choice import HoldoutOptions
+from cmt_dense.engine.options.data import set_data
+from cmt_dense.engine.options.setup import load_config
+from cmt_dense.flags.shared import RunOptions
+from cmt_dense.runs.record import Setup
 from tests.helpers import (
     PRECISIONS,
     SHARED_DATA,
@@ -137,7 +140,7 @@ def test_ade20k_is_read_as_mmseg_reads_it():
     sample = SHARED_DATA / "ade20k_sample"
     stock, ours = (load_config("transposed_cmt_s_ade20k") for _ in range(2))
     stock.test_dataloader.dataset.data_root = str(sample)
-    set_data(ours, sample, {"test": "val"})
+    set_data(Setup.of(ours), RunOptions(data=sample), {"test": "val"}, HoldoutOptions())
     with DefaultScope.overwrite_default_scope("mmseg"):
         both = [DATASETS.build(cfg.test_dataloader.dataset) for cfg in (stock, ours)]
     labels = [[data[n]["data_samples"].gt_sem_seg.data for n in range(3)] for data in both]

@@ -230,7 +230,9 @@ def test_a_read_only_run_is_tested_elsewhere(run, monkeypatch, capsys):
 
 
 def test_running_out_of_memory_gets_a_message(run, shapes, monkeypatch, capsys):
-    monkeypatch.setattr("cmt_dense.models.stem.Stem.forward", lambda *_: torch.empty(2**50))
+    monkeypatch.setattr(
+        "cmt_dense.models.backbone.stem.Stem.forward", lambda *_: torch.empty(2**50)
+    )
     assert quick_train(tiny_config("."), shapes, "run") == 2
     assert "--accumulate" in capsys.readouterr().err
     assert cli("test", run, "--work-dir", "out") == 2
@@ -238,7 +240,7 @@ def test_running_out_of_memory_gets_a_message(run, shapes, monkeypatch, capsys):
 
 
 def test_a_bug_keeps_its_traceback(run, monkeypatch):
-    monkeypatch.setattr("cmt_dense.models.stem.Stem.forward", lambda *_: 1 / 0)
+    monkeypatch.setattr("cmt_dense.models.backbone.stem.Stem.forward", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         cli("test", run, "--work-dir", "out")
 

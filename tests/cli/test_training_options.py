@@ -1,6 +1,5 @@
 """--finetune, --accumulate, --max-time, --max-objects, and what a run leaves to look at."""
 
-import argparse
 import json
 import shutil
 import sys
@@ -11,10 +10,10 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from cmt_dense.cli.train import duration
 from cmt_dense.compat.checkpoint import read_checkpoint
-from cmt_dense.engine import loops, time_budget
-from cmt_dense.engine.work_dir import last_checkpoint
+from cmt_dense.engine.loop import loops, time_budget
+from cmt_dense.flags.values import duration
+from cmt_dense.runs.work_dir import last_checkpoint
 from tests import exports, published
 from tests.helpers import (
     cli,
@@ -194,7 +193,7 @@ def test_durations():
     texts = ("90", "90s", "1.5m", "2min", "1h30m", "1:30:00", "2d")
     assert [duration(text) for text in texts] == [90, 90, 90, 120, 5400, 5400, 172800]
     for text in ("", "0", "1h30", "1:30", "-5m", "soon"):
-        with pytest.raises(argparse.ArgumentTypeError):
+        with pytest.raises(ValueError, match="must be a time"):
             duration(text)
 
 

@@ -10,7 +10,7 @@ from tests.helpers import ROOT
 READY = """
 from mmengine.registry import MODELS
 from mmengine.runner import CheckpointLoader
-assert MODELS.get("CMT").__module__ == "cmt_dense.models.backbone"
+assert MODELS.get("CMT").__module__ == "cmt_dense.models.backbone.cmt"
 assert CheckpointLoader._get_checkpoint_loader("a.pth").__module__ == "cmt_dense.compat.checkpoint"
 """
 

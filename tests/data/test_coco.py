@@ -7,11 +7,10 @@ from mmengine.registry import DefaultScope
 from pycocotools import mask as rle
 
 from cmt_dense import UserError
-from cmt_dense.data.coco_dataset import CocoDataset
-from cmt_dense.data.coco_file import read_coco
-from cmt_dense.data.layout import Split, find_split
+from cmt_dense.data.datasets.objects import CocoDataset
+from cmt_dense.data.splits.finding import OBJECTS
 from tests.engine.test_coco_metric import score
-from tests.helpers import edited_copy
+from tests.helpers import edited_copy, read_coco
 
 
 def document():
@@ -50,8 +49,8 @@ def test_unusable_annotations_are_skipped_and_listed():
     assert len(read(contents).annotations) == 2
     coco = read(contents, masks=True)
     assert [a["segmentation"] for a in coco.annotations] == [[[1, 2, 11, 2, 11, 7]]]
-    assert len(coco.skipped) == 3
-    assert all("a.jpg" in line for line in coco.skipped)
+    assert len(coco.problems) == 5  # two bad polygons, and the three objects
+    assert all("a.jpg" in problem.message for problem in coco.problems)
 
 
 @pytest.mark.parametrize(
@@ -101,13 +100,14 @@ def test_invalid_json_is_located():
     ],
 )
 def test_layouts(tmp_path, annotations, images):
-    expected = Split(tmp_path / "annotations" / annotations, tmp_path / images)
-    expected.annotations.parent.mkdir()
-    expected.annotations.write_text(json.dumps(document()))
-    expected.images.mkdir(parents=True)
-    assert find_split(Path(), "val") == expected
-    with pytest.raises(UserError, match="found no train split"):
-        find_split(Path(), "train")
+    file, folder = tmp_path / "annotations" / annotations, tmp_path / images
+    file.parent.mkdir()
+    file.write_text(json.dumps(document()))
+    folder.mkdir(parents=True)
+    found = OBJECTS.find(Path())
+    assert {name: (each.path, each.images) for name, each in found.items()} == {
+        "val": (file, folder)
+    }
 
 
 def dataset(folder, classes, **options):

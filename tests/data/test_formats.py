@@ -11,11 +11,15 @@ from mmengine.registry import DefaultScope
 from PIL import Image
 
 from cmt_dense import UserError
-from cmt_dense.data.layout import find_splits
-from cmt_dense.data.report import check_data
-from cmt_dense.engine.coco_metric import CocoMetric
-from cmt_dense.engine.config_tree import load_config
-from cmt_dense.engine.data_options import set_data
+from cmt_dense.data.checks.report import check_data
+from cmt_dense.data.splits.choice import HoldoutOptions
+from cmt_dense.data.splits.finding import OBJECTS
+from cmt_dense.engine.options.data import set_data
+from cmt_dense.engine.options.setup import load_config
+from cmt_dense.flags.commands import CheckOptions
+from cmt_dense.flags.shared import RunOptions
+from cmt_dense.runs.record import Setup
+from cmt_dense.tasks.objects.metric import CocoMetric
 from tests import exports
 from tests.engine.test_coco_metric import feed
 from tests.helpers import SHARED_DATA, contents, needs_real_data, quick_train, tiny_config
@@ -30,7 +34,7 @@ def recipe():
 
 def seen(recipe, data):
     """By phase and pixels: each image's named boxes, as the config's data set gives them."""
-    set_data(recipe, data, PHASES)
+    set_data(Setup.of(recipe), RunOptions(data=data), PHASES, HoldoutOptions())
     found = {}
     for phase in PHASES:
         with DefaultScope.overwrite_default_scope("mmdet"):
@@ -60,7 +64,7 @@ def test_an_export_with_splits(export, shapes, recipe):
     export(shapes, data := Path("my train data é"))
     before = contents(data)
     assert_same(seen(recipe, data), seen(recipe, shapes))
-    (only,) = check_data(data).problems
+    (only,) = check_data(CheckOptions(data)).problems
     assert only.kind.startswith("Classes with no object in val")
     assert only.message.endswith(": triangle")
     assert contents(data) == before
@@ -79,7 +83,7 @@ def test_an_export_without_splits_is_split_alike_in_every_format(export, shapes,
 
 def test_yolo_polygons_become_masks(shapes):
     exports.ultralytics_polygons(shapes, Path("data"))
-    found, expected = (find_splits(d)["val"].read(masks=True) for d in (Path("data"), shapes))
+    found, expected = (OBJECTS.find(d)["val"].read(masks=True) for d in (Path("data"), shapes))
     for ours, theirs in zip(found.annotations, expected.annotations, strict=True):
         np.testing.assert_allclose(ours["segmentation"], theirs["segmentation"], atol=1e-3)
         assert ours["area"] == pytest.approx(theirs["area"], rel=0.01)
@@ -89,7 +93,7 @@ def test_yolo_names_stay_text_and_an_image_without_a_file_is_background(shapes):
     exports.ultralytics(shapes, Path("data"))
     Path("data/data.yaml").write_text("train: images/train\nval: images/val\nnames: [no, 007, 1e3]")
     Path("data/labels/val/0001.txt").rename("data/labels/val/stray.txt")
-    coco = find_splits(Path("data"))["val"].read()
+    coco = OBJECTS.find(Path("data"))["val"].read()
     assert list(coco.category_ids) == ["no", "007", "1e3"]
     assert (len(coco.images), {a["image_id"] for a in coco.annotations}) == (3, {2, 3})
     assert [Path(problem.message).name for problem in coco.problems] == ["stray.txt"]
@@ -110,7 +114,7 @@ def test_a_bad_yolo_line_is_named(line, message, shapes):
     exports.ultralytics(shapes, Path("data"))
     Path("data/labels/val/0002.txt").write_bytes(f"\ufeff0\t.5 .5 .1 .1 \r\n\r\n{line}".encode())
     with pytest.raises(UserError, match=f"val/0002.txt: line 3 {message}"):
-        find_splits(Path("data"))["val"].read()
+        OBJECTS.find(Path("data"))["val"].read()
 
 
 VOC = """<annotation><filename>stale.jpg</filename><size><width>0</width><height>0</height></size>
@@ -123,7 +127,7 @@ def test_voc_as_tools_write_it():
     exports.write("data/a.xml", VOC)
     for name in ("a.JPG", "unlabelled.jpg"):
         Image.new("RGB", (40, 30)).save(Path("data", name))
-    coco = find_splits(Path("data"))["all"].read()
+    coco = OBJECTS.find(Path("data"))["all"].read()
     assert coco.images == [{"id": 1, "file_name": "a.JPG", "width": 40, "height": 30}]
     assert coco.category_ids == {"R&D": 1}
     assert [(a["bbox"], a["iscrowd"]) for a in coco.annotations] == [([3, 2, 9.5, 7], 1)]
@@ -142,21 +146,21 @@ def test_a_bad_voc_file_is_named(text, message):
     exports.write("data/a.xml", text)
     Image.new("RGB", (40, 30)).save("data/a.jpg")
     with pytest.raises(UserError, match=f"a.xml: {message}"):
-        find_splits(Path("data"))["all"].read()
+        OBJECTS.find(Path("data"))["all"].read()
 
 
 def test_two_exports_in_one_folder_are_ambiguous_until_one_is_named(shapes):
     exports.whole_coco(shapes, Path("data"))
     shutil.copy("data/result.json", "data/result (1).json")
     with pytest.raises(UserError, match=r"could be its labels.*--data FILE.json"):
-        find_splits(Path("data"))
-    assert len(find_splits(Path("data/result.json"))["all"].read().images) == 8
+        OBJECTS.find(Path("data"))
+    assert len(OBJECTS.find(Path("data/result.json"))["all"].read().images) == 8
 
 
 def test_a_lost_image_is_not_taken_from_another_split(shapes):
     exports.roboflow_coco(shapes, Path("data"))
     Path("data/valid/0002.png").unlink()
-    (problem,) = (each for each in check_data(Path("data")).problems if each.fatal)
+    (problem,) = (each for each in check_data(CheckOptions(Path("data"))).problems if each.fatal)
     assert problem.message.endswith(f"lists 0002.png, which is not in {Path.cwd()}/data/valid")
 
 
@@ -183,10 +187,10 @@ def real_export(name):
     ],
 )
 def test_a_real_export_keeps_every_object_and_trains(name, kinds, count, tmp_path):
-    whole = find_splits(SHARED_DATA / "exports" / name)["all"]
+    whole = OBJECTS.find(SHARED_DATA / "exports" / name)["all"]
     assert len(whole.read().annotations) == count
     for kind in kinds:
-        settings = {"ann_file": str(whole.annotations)}
+        settings = {"ann_file": str(whole.path)}
         assert truth_as_predictions(settings, list(whole.read().category_ids), kind) == 1
     assert quick_train(tiny_config(tmp_path), real_export(name), "run") == 0
 
@@ -194,7 +198,7 @@ def test_a_real_export_keeps_every_object_and_trains(name, kinds, count, tmp_pat
 @needs_real_data
 def test_what_is_particular_to_the_real_exports(capsys):
     def read(name):
-        return find_splits(SHARED_DATA / "exports" / name)["all"].read()
+        return OBJECTS.find(SHARED_DATA / "exports" / name)["all"].read()
 
     assert read("labelstudio_windows").labelled_classes()[0] == "Chair"
     assert "facade" in read("roboflow_polygons").labelled_classes()

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cmt_dense import UserError
-from cmt_dense.data.holdout import Holdout
+from cmt_dense.data.splits.holdout import Holdout
 
 
 def draw(names, seed=0, share=0.2):

@@ -12,10 +12,11 @@ from mmengine.registry import DefaultScope
 from PIL import ExifTags, Image, ImageOps
 
 from cmt_dense import UserError
-from cmt_dense.data.coco_dataset import CocoDataset
+from cmt_dense.data.checks.report import check_data
+from cmt_dense.data.datasets.objects import CocoDataset
 from cmt_dense.data.files import MAX_COCO_BYTES
-from cmt_dense.data.images import read_image
-from cmt_dense.data.report import check_data
+from cmt_dense.data.media.images import read_image
+from cmt_dense.flags.commands import CheckOptions
 
 GREY = np.arange(0, 240, 6, dtype=np.uint8)[None].repeat(24, 0)
 RGB = np.dstack([GREY, GREY[:, ::-1], GREY // 2])
@@ -91,7 +92,7 @@ def test_boxes_land_on_the_objects_of_a_rotated_photo(orientation, size, box, sa
     rows, columns = np.nonzero(sample["img"][..., 0] > 128)
     bright = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
     assert bright == sample["instances"][0]["bbox"]
-    assert said in check_data(Path("data")).text()
+    assert said in check_data(CheckOptions(Path("data"))).text()
 
 
 def test_floating_point_pixels_are_refused():
@@ -119,10 +120,11 @@ CAPPED = """
 import re, resource, sys
 from pathlib import Path
 from cmt_dense import UserError
-from cmt_dense.data.coco_file import read_coco
-from cmt_dense.data.images import read_image
-from cmt_dense.data.mask_file import read_mask
+from cmt_dense.data.formats import coco
+from cmt_dense.data.media.images import read_image
+from cmt_dense.data.media.masks import read_mask
 
+read_coco = lambda path: coco.FORMAT.read(path, None)
 in_use = 1024 * int(re.search(r"VmSize:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**27,) * 2)
 for read, name in zip([read_image, read_image, read_mask, read_coco, read_coco], sys.argv[1:]):
@@ -146,3 +148,23 @@ def test_files_past_the_limits_are_refused_under_a_memory_cap():
     assert all("over the limit of 268,435,456 pixels" in line for line in lines[:3])
     assert "over the limit of 8,192 MiB" in lines[3]
     assert "too large for the memory" in lines[4]
+
+
+def test_pillows_limit_is_raised_for_our_reading_alone(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    Image.new("RGB", (40, 30)).save("a.png")
+    assert read_image(Path("a.png")).shape == (30, 40, 3)
+    with pytest.raises(Image.DecompressionBombError):
+        Image.open("a.png")
+
+
+def test_importing_the_reader_leaves_pillows_limit_and_its_warning():
+    script = """
+import warnings
+from PIL import Image
+before = Image.MAX_IMAGE_PIXELS
+import cmt_dense.data.checks.report
+assert Image.MAX_IMAGE_PIXELS == before
+assert Image.DecompressionBombWarning not in [each[2] for each in warnings.filters]
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -10,7 +10,7 @@ from mmseg.registry import DATASETS
 from PIL import Image
 
 from cmt_dense import UserError
-from cmt_dense.engine.training import TrainOptions, configure
+from tests.helpers import configured
 
 FIRST = Path("data/masks/val/0001.png")
 
@@ -29,7 +29,7 @@ def rewrite(change):
 
 def read(config="transposed_cmt_s_ade20k", **flags):
     """The classes, and the first validation mask as the model gets it."""
-    cfg = configure(config, TrainOptions(data=Path("data"), **flags))
+    cfg = configured(config, data=Path("data"), **flags).cfg
     with DefaultScope.overwrite_default_scope("mmseg"):
         dataset = DATASETS.build(cfg.val_dataloader.dataset)
     classes = dataset.metainfo["classes"]
@@ -107,7 +107,9 @@ def test_ways_to_give_names(words, truth):
 )
 def test_the_log_says_how_the_masks_are_read(flags, reading, truth, monkeypatch):
     lines = []
-    monkeypatch.setattr("cmt_dense.data.mask_dataset.print_log", lambda text, _: lines.append(text))
+    monkeypatch.setattr(
+        "cmt_dense.data.datasets.masks.print_log", lambda text, _: lines.append(text)
+    )
     read(**flags)
     assert reading in lines[0]
 
@@ -170,7 +172,7 @@ def as_jpeg():
 def test_a_fault_is_named_before_training(spoil, message, truth):
     spoil()
     with pytest.raises(UserError, match=message):
-        configure("transposed_cmt_ti_small", TrainOptions(data=Path("data"), classes=["4"]))
+        configured("transposed_cmt_ti_small", data=Path("data"), classes=["4"])
 
 
 @pytest.mark.parametrize(
@@ -266,7 +268,7 @@ def test_roboflows_masks_lie_beside_their_images(truth):
 def test_masks_without_a_split_get_one(folders, masks):
     for old, new in zip(("images", "masks"), folders, strict=True):
         shutil.copytree(masks / old / "train", Path("data", new))
-    cfg = configure("transposed_cmt_ti_small", TrainOptions(data=Path("data")))
+    cfg = configured("transposed_cmt_ti_small", data=Path("data")).cfg
     with DefaultScope.overwrite_default_scope("mmseg"):
         both = [DATASETS.build(cfg[f"{phase}_dataloader"].dataset) for phase in ("train", "val")]
     train, val = ({data.get_data_info(n)["img_path"] for n in range(len(data))} for data in both)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cmt_dense.data.coco_file import read_coco
+from tests.helpers import read_coco
 
 
 def test_boxes_fit_the_drawn_shapes(shapes):

@@ -7,8 +7,10 @@ import torch
 from mmdet.models.task_modules import AnchorGenerator
 from torchvision.ops import box_iou
 
-from cmt_dense.engine import anchors
-from cmt_dense.engine.config_tree import dicts_in, load_config
+from cmt_dense.engine.options.setup import load_config
+from cmt_dense.runs.config_tree import dicts_in
+from cmt_dense.runs.record import Setup
+from cmt_dense.tasks.objects import anchors
 from tests.helpers import cli, edited_copy, log_of, quick_train, tiny_config
 
 
@@ -31,9 +33,9 @@ def real_overlap(cfg, boxes):
 @pytest.mark.parametrize("name", ["retinanet_cmt_ti_small", "mask_rcnn_cmt_ti_small"])
 def test_fitted_anchors_overlap_poles_that_the_recipe_misses(name):
     cfg, poles = load_config(name), sizes(10, 130)
-    assert anchors.fit_anchors(cfg, sizes(30, 30)) is None
+    assert anchors.fit_anchors(Setup.of(cfg), sizes(30, 30)) is None
     assert real_overlap(cfg, poles) < 0.35
-    assert "miss 0 of its 100 objects" in anchors.fit_anchors(cfg, poles)
+    assert "miss 0 of its 100 objects" in anchors.fit_anchors(Setup.of(cfg), poles)
     assert real_overlap(cfg, poles) > 0.55
 
 

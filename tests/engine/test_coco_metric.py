@@ -5,9 +5,8 @@ import pytest
 import torch
 from pycocotools import mask as rle
 
-from cmt_dense.data.coco_file import read_coco
-from cmt_dense.engine.coco_metric import CocoMetric
-from tests.helpers import SHARED_DATA, edited_copy, needs_real_data
+from cmt_dense.tasks.objects.metric import CocoMetric
+from tests.helpers import SHARED_DATA, edited_copy, needs_real_data, read_coco
 
 
 def score(ann_file, rows, classes=None, kind="bbox", **options):

@@ -11,13 +11,14 @@ from mmengine.optim import build_optim_wrapper
 from mmengine.registry import DefaultScope
 
 from cmt_dense import UserError
-from cmt_dense.engine import work_dir
-from cmt_dense.engine.config_tree import dicts_in, load_config
-from cmt_dense.engine.image_size import image_size_of
-from cmt_dense.engine.runner import build_runner
-from cmt_dense.engine.training import TrainOptions, configure
+from cmt_dense.engine.loop.runner import build_runner
+from cmt_dense.engine.options.setup import load_config
 from cmt_dense.models import VARIANTS
+from cmt_dense.runs import work_dir
+from cmt_dense.runs.config_tree import dicts_in
 from cmt_dense.shipped import config_names
+from cmt_dense.tasks import task_of
+from tests.helpers import configured
 
 FILES = {"ti": "cmt_tiny.pth", "xs": "cmt_xs.pth", "s": "cmt_small.pth", "b": "cmt_base.pth"}
 DETECTORS = [name for name in config_names() if name.startswith(("retinanet", "mask_rcnn"))]
@@ -33,7 +34,7 @@ def test_a_shipped_detector_takes_a_step(name, shapes):
         assert backbone.init_cfg.checkpoint.endswith(f"/{FILES[backbone.arch]}")
         assert backbone.norm_eval
 
-    cfg = configure(name, TrainOptions(data=shapes, pretrained="none"))
+    cfg = configured(name, data=shapes, pretrained="none").cfg
     assert not cfg.model.backbone.norm_eval
     assert {part["num_classes"] for part in dicts_in(cfg.model) if "num_classes" in part} == {3}
     with DefaultScope.overwrite_default_scope("mmdet"):
@@ -62,8 +63,8 @@ def test_a_shipped_segmenter_takes_a_step_on_one_image(name, masks):
         assert stock.decode_head.num_classes == (150 if name.endswith("ade20k") else 19)
 
     size = (64, 64) if name.endswith("_small") else (128, 64)
-    options = TrainOptions(data=masks, pretrained="none", image_size=size, batch_size=1)
-    cfg = configure(name, options)
+    options = dict(data=masks, pretrained="none", image_size=size, batch_size=1)
+    cfg = configured(name, **options).cfg
     cfg.train_dataloader.update(num_workers=0, persistent_workers=False)
     runner = build_runner(cfg)
     model, wrapper = runner.model, runner.build_optim_wrapper(cfg.optim_wrapper)
@@ -84,10 +85,10 @@ def test_a_shipped_classifier_takes_a_step(name, cells):
     assert f"_cmt_{arch}_" in name
     if name.endswith("_imagenet"):
         assert stock.published_weights.endswith(f"/{FILES[arch]}")
-        assert image_size_of(stock) == (VARIANTS[arch].native_size,) * 2
+        assert task_of(stock).image_size(stock) == (VARIANTS[arch].native_size,) * 2
 
-    options = TrainOptions(data=cells, pretrained="none", image_size=(64, 64), batch_size=2)
-    cfg = configure(name, options)
+    options = dict(data=cells, pretrained="none", image_size=(64, 64), batch_size=2)
+    cfg = configured(name, **options).cfg
     cfg.train_dataloader.update(num_workers=0, persistent_workers=False)
     runner = build_runner(cfg)
     model, wrapper = runner.model, runner.build_optim_wrapper(cfg.optim_wrapper)
@@ -113,22 +114,22 @@ def test_stock_bases_resolve(base):
 
 @pytest.mark.parametrize("name", ["retinanet_cmt_s_coco", "mask_rcnn_cmt_ti_small"])
 def test_image_size_reaches_every_pipeline_once(name):
-    cfg = configure(name, TrainOptions(image_size=(200, 100)))
+    cfg = configured(name, image_size=(200, 100)).cfg
     steps = dicts_in([cfg.train_dataloader, cfg.val_dataloader, cfg.test_dataloader])
     assert {s[k] for s in steps for k in ("scale", "crop_size") if k in s} == {(200, 100)}
 
 
 def test_image_size_moves_a_segmenters_crops_and_windows_with_the_short_side():
-    cfg = configure("dilated_transposed_cmt_s_cityscapes", TrainOptions(image_size=(1024, 512)))
+    cfg = configured("dilated_transposed_cmt_s_cityscapes", image_size=(1024, 512)).cfg
     crops = [step["crop_size"] for step in dicts_in(cfg.train_dataloader) if "crop_size" in step]
     assert crops == [cfg.model.data_preprocessor.size] == [(256, 512)]
     assert cfg.model.test_cfg == dict(mode="slide", crop_size=(256, 512), stride=(170, 342))
 
 
 def test_batch_size_changes_the_rate_only_on_request():
-    cfg = configure("retinanet_cmt_s_coco", TrainOptions(batch_size=4))
+    cfg = configured("retinanet_cmt_s_coco", batch_size=4).cfg
     assert (cfg.train_dataloader.batch_size, cfg.auto_scale_lr.enable) == (4, False)
-    assert configure("retinanet_cmt_s_coco", TrainOptions(auto_scale_lr=True)).auto_scale_lr.enable
+    assert configured("retinanet_cmt_s_coco", auto_scale_lr=True).cfg.auto_scale_lr.enable
 
 
 def test_a_stored_config_comes_back_exactly(tmp_path):

@@ -20,12 +20,11 @@ from cmt_dense.compat.batch_transfer import send_without_waiting
 from cmt_dense.compat.checkpoint import read_checkpoint
 from cmt_dense.compat.device_choice import running_on
 from cmt_dense.compat.seg_accuracy import pixel_accuracy
-from cmt_dense.engine import batches, cuda_settings, divergence, loops, runner
-from cmt_dense.engine.config_tree import load_config
-from cmt_dense.engine.devices import device_for_run
-from cmt_dense.engine.training_config import TrainOptions, configure
+from cmt_dense.engine.loop import batches, cuda_settings, divergence, loops, runner
+from cmt_dense.engine.options.devices import device_for_run
+from cmt_dense.engine.options.setup import load_config
 from cmt_dense.shipped import config_names
-from tests.helpers import TINY, cli, metrics_of, quick_train, tiny_config
+from tests.helpers import TINY, cli, configured, metrics_of, quick_train, tiny_config
 
 
 class NoListIndices(TorchFunctionMode):
@@ -101,7 +100,7 @@ def test_a_segmenters_step_never_waits_for_the_device(base, data, extra, request
             raise Enough
 
     workers = {f"train_dataloader.{name}": 0 for name in ("num_workers", "persistent_workers")}
-    options = TrainOptions(
+    options = dict(
         data=request.getfixturevalue(data),
         pretrained="none",
         image_size=(64, 64),
@@ -109,7 +108,7 @@ def test_a_segmenters_step_never_waits_for_the_device(base, data, extra, request
         cfg_options=workers,
     )
     with running_on(torch.device("meta")):
-        built = runner.build_runner(configure(tiny_config(".", base, extra), options))
+        built = runner.build_runner(configured(tiny_config(".", base, extra), **options).cfg)
         send_without_waiting(built.model.data_preprocessor)
         monkeypatch.setattr(built, "_init_model_weights", lambda: None)  # which logs their means
         monkeypatch.setattr(loops.ResumableLoop, "_save_if_due", count)
@@ -171,7 +170,7 @@ def test_the_logged_pixel_accuracy_is_mmsegs(ignored):
 
 
 def test_labels_are_pinned_with_the_images(masks, monkeypatch):
-    cfg = configure(tiny_config(".", "transposed_cmt_ti_small"), TrainOptions(data=masks))
+    cfg = configured(tiny_config(".", "transposed_cmt_ti_small"), data=masks).cfg
     batch = next(iter(runner.build_runner(cfg).train_dataloader))
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.to("meta"))
     pinned = batches.pin_memory(batches._Parcel(batch)).batch

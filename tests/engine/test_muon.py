@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from cmt_dense.engine.muon import Muon, orthogonalised
+from cmt_dense.engine.loop.muon import Muon, orthogonalised
 
 
 @pytest.mark.parametrize("shape", [(8, 40), (40, 8)])

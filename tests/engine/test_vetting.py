@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from cmt_dense.compat.checkpoint import read_checkpoint
-from cmt_dense.engine.config_tree import load_config
-from cmt_dense.engine.vetting import vet
+from cmt_dense.engine.options.setup import load_config
+from cmt_dense.runs.vetting import vet
 from cmt_dense.shipped import config_names
 from tests.helpers import cli, log_of
 

@@ -1,5 +1,6 @@
 """A faultless stand-in takes the model's place, so every error is the tiling's."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,8 +11,9 @@ from hypothesis.extra.numpy import arrays
 from pycocotools import mask as rle
 
 from cmt_dense.data.patch import Patch
-from cmt_dense.data.predictions import Detections
+from cmt_dense.data.predictions import Detections, Segmentation
 from cmt_dense.inference import tiles
+from cmt_dense.tasks import TASKS
 
 TILING = tiles.Tiling((64, 48), (1, 1), 0.25)
 seeded = settings(max_examples=60, derandomize=True, deadline=None)
@@ -24,6 +26,11 @@ def find_objects(image, with_masks):
     boxes = np.array([patch.box for patch in patches], float).reshape(-1, 4)
     scores, size = 1 - values / 1000, image.shape[::-1]
     return Detections(size, "ab", boxes, values % 2, scores, patches if with_masks else None)
+
+
+def tiled(task, image, predict):
+    task = next(each for each in TASKS if each.name == task)
+    return TILING.predict(SimpleNamespace(task=task, predict=lambda crop, _: predict(crop)), image)
 
 
 def scene(seed):
@@ -40,10 +47,10 @@ def scene(seed):
 
 @pytest.mark.parametrize("with_masks", [False, True])
 @pytest.mark.parametrize("seed", range(6))
-def test_objects_across_seams_come_out_once_and_whole(seed, with_masks, monkeypatch):
-    monkeypatch.setattr(tiles, "detect", lambda _, crop, scale: find_objects(crop, with_masks))
+def test_objects_across_seams_come_out_once_and_whole(seed, with_masks):
     image = scene(seed)
-    found, expected = TILING.detect(None, image), find_objects(image, with_masks)
+    found = tiled("detection", image, partial(find_objects, with_masks=with_masks))
+    expected = find_objects(image, with_masks)
     np.testing.assert_array_equal(found.scores, expected.scores)
     # A tile's own view stands where it misses no more than a sliver.
     sides = np.tile(expected.boxes[:, 2:] - expected.boxes[:, :2], 2)
@@ -52,27 +59,28 @@ def test_objects_across_seams_come_out_once_and_whole(seed, with_masks, monkeypa
         assert (found.mask(row) != expected.mask(row)).sum() <= 0.1 * expected.mask(row).sum()
 
 
-def test_a_long_slanted_mask_is_joined_and_its_neighbour_stays_apart(monkeypatch):
-    monkeypatch.setattr(tiles, "detect", lambda _, crop, scale: find_objects(crop, True))
+def test_a_long_slanted_mask_is_joined_and_its_neighbour_stays_apart():
     rows, columns = np.indices((170, 230))
     image = 2 * (abs(columns - rows - 10) < 4) + 4 * (abs(columns - rows - 22) < 4)
-    found = TILING.detect(None, image)
+    found = tiled("instance", image, partial(find_objects, with_masks=True))
     assert len(found) == 2
     np.testing.assert_array_equal(2 * found.mask(0) + 4 * found.mask(1), image)
 
 
-def test_an_empty_image_has_no_objects(monkeypatch):
-    monkeypatch.setattr(tiles, "detect", lambda _, crop, scale: find_objects(crop, True))
-    assert len(TILING.detect(None, np.zeros((100, 100), int))) == 0
+def test_an_empty_image_has_no_objects():
+    assert (
+        len(tiled("instance", np.zeros((100, 100), int), partial(find_objects, with_masks=True)))
+        == 0
+    )
 
 
-def test_a_pixel_takes_its_label_from_a_tile_that_has_it_well_inside(monkeypatch):
-    def wrong_at_the_edges(_, crop, scale, rated):
-        return np.pad(crop[3:-3, 3:-3], 3, constant_values=99), np.ones(crop.shape)
+def test_a_pixel_takes_its_label_from_a_tile_that_has_it_well_inside():
+    def wrong_at_the_edges(crop):
+        labels = np.pad(crop[3:-3, 3:-3], 3, constant_values=99)
+        return Segmentation(range(100), labels, np.ones(crop.shape))
 
-    monkeypatch.setattr(tiles, "label_pixels", wrong_at_the_edges)
     image = scene(0).astype(np.uint8)
-    found = TILING.segment(SimpleNamespace(classes=range(100)), image)
+    found = tiled("semantic", image, wrong_at_the_edges)
     np.testing.assert_array_equal(found.labels[3:-3, 3:-3], image[3:-3, 3:-3])
 
 
@@ -80,7 +88,7 @@ def test_a_pixel_takes_its_label_from_a_tile_that_has_it_well_inside(monkeypatch
 @given(st.integers(1, 400), st.integers(1, 400), st.floats(0, 0.5))
 def test_tiles_cover_the_image_and_none_is_cut_short(width, height, overlap):
     seen = np.zeros((height, width), bool)
-    for (left, top, right, bottom), _ in tiles.Tiling((64, 48), (1, 1), overlap).tiles(
+    for (left, top, right, bottom), *_ in tiles.Tiling((64, 48), (1, 1), overlap).tiles(
         (width, height)
     ):
         assert seen[top:bottom, left:right].shape == (min(48, height), min(64, width))

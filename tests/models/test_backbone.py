@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from cmt_dense import CMT, UserError
-from cmt_dense.analysis.naive import NaiveCMT
+from cmt_dense.analysis.speed.naive import NaiveCMT
 from tests.helpers import TINY
 
 
@@ -242,7 +242,7 @@ def test_training_keeps_two_wide_maps_of_a_block_and_counts_the_batch_once():
 
 @pytest.mark.parametrize(("small_map", "runs"), [(2 * 48 * 5 * 5, 2), (2 * 48 * 5 * 5 + 1, 1)])
 def test_training_does_not_recompute_a_small_map(monkeypatch, small_map, runs):
-    monkeypatch.setattr("cmt_dense.models.recompute._SMALL_MAP", small_map)
+    monkeypatch.setattr("cmt_dense.models.backbone.recompute._SMALL_MAP", small_map)
     irffn, calls = tiny().stages[3].blocks[0].irffn, []
     irffn.expand_norm.register_forward_pre_hook(lambda *_: calls.append(None))
     irffn(torch.randn(2, 24, 5, 5)).sum().backward()
@@ -251,7 +251,7 @@ def test_training_does_not_recompute_a_small_map(monkeypatch, small_map, runs):
 
 @pytest.mark.parametrize(("small_map", "is_kept"), [(0, False), (2**10, True)])
 def test_training_keeps_the_joined_heads_of_a_small_map_only(monkeypatch, small_map, is_kept):
-    monkeypatch.setattr("cmt_dense.models.recompute._SMALL_MAP", small_map)
+    monkeypatch.setattr("cmt_dense.models.backbone.recompute._SMALL_MAP", small_map)
     backbone, joined, kept = tiny(), [], []
     backbone.stages[3].blocks[0].lmhsa.proj.register_forward_pre_hook(
         lambda _, inputs: joined.append(inputs[0])

@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from cmt_dense import UserError
-from cmt_dense.analysis.naive import NaiveCMT
+from cmt_dense.analysis.speed.naive import NaiveCMT
 from tests.models.test_backbone import tiny
 
 
@@ -27,7 +27,7 @@ def test_a_fused_model_gives_the_same_maps_even_in_strips(
     norm_cfg, size, sharing_blocks, monkeypatch
 ):
     monkeypatch.setattr("cmt_dense.models.layers._STRIP_ELEMENTS", 1)
-    monkeypatch.setattr("cmt_dense.models.attention._LEAST_SHARING_BLOCKS", sharing_blocks)
+    monkeypatch.setattr("cmt_dense.models.backbone.attention._LEAST_SHARING_BLOCKS", sharing_blocks)
     backbone, images = trained_like(norm_cfg=norm_cfg), torch.randn(2, 3, *size).double()
     expected = NaiveCMT(backbone)(images)
     assert backbone.fuse().fuse() is backbone
@@ -36,7 +36,7 @@ def test_a_fused_model_gives_the_same_maps_even_in_strips(
 
 @pytest.mark.parametrize("sharing_blocks", [1, 99])
 def test_a_fused_model_runs_in_bfloat16(sharing_blocks, monkeypatch):
-    monkeypatch.setattr("cmt_dense.models.attention._LEAST_SHARING_BLOCKS", sharing_blocks)
+    monkeypatch.setattr("cmt_dense.models.backbone.attention._LEAST_SHARING_BLOCKS", sharing_blocks)
     backbone, images = trained_like().float().fuse(), torch.randn(1, 3, 96, 64)
     expected = backbone(images)
     with torch.autocast("cpu", torch.bfloat16):

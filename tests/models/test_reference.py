@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cmt_dense import CMT
-from cmt_dense.analysis.naive import NaiveCMT
+from cmt_dense.analysis.speed.naive import NaiveCMT
 from tests import published
 
 PARAMETERS = {"ti": 7_736_546, "xs": 13_429_888, "s": 24_315_960, "b": 43_651_996}

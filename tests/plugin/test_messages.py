@@ -109,7 +109,9 @@ def test_the_right_normalization_or_a_waiver_loads(name, overrides):
 def test_mmsegs_pretrained_names_our_weights_or_is_reported(monkeypatch):
     assert build(*SWAPS["pspnet"], pretrained="a.pth").backbone.init_cfg["checkpoint"] == "a.pth"
     said = []
-    monkeypatch.setattr("cmt_dense.models.backbone.print_log", lambda t, *_, **__: said.append(t))
+    monkeypatch.setattr(
+        "cmt_dense.models.backbone.cmt.print_log", lambda t, *_, **__: said.append(t)
+    )
     assert build(*SWAPS["pspnet"]).backbone.init_cfg is None
     assert "random weights" in said[0]
     assert "resnet50_v1c" in said[0]

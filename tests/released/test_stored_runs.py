@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cmt_dense.engine.work_dir import last_checkpoint
+from cmt_dense.runs.work_dir import last_checkpoint
 from tests.helpers import cli, contents, metrics_of, read
 from tests.released.store import movement
 

@@ -5,8 +5,8 @@ from cmt_dense.viz.boxes import Box, contact_sheet, draw_boxes
 BLACK = (0, 0, 0)
 
 
-def test_a_box_lands_on_its_zoomed_place():
-    picture = draw_boxes(Image.new("L", (50, 50)), [Box((10, 20, 30, 10), 0, "a")], zoom=2)
+def test_a_box_lands_on_its_place():
+    picture = draw_boxes(Image.new("L", (100, 100)), [Box((20, 40, 60, 20), 0, "a")])
     assert picture.size == (100, 100)
     assert BLACK not in (picture.getpixel((20, 50)), picture.getpixel((80, 50)))
     assert picture.getpixel((50, 50)) == picture.getpixel((83, 50)) == BLACK

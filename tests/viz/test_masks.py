@@ -5,10 +5,10 @@ from cmt_dense.viz.colours import colour_of
 from cmt_dense.viz.masks import draw_masks, with_legend
 
 
-def test_a_mask_lands_on_its_zoomed_place():
+def test_a_small_mask_is_stretched_over_the_picture():
     mask = np.zeros((4, 6), bool)
     mask[1, 4] = True
-    picture = np.array(draw_masks(Image.new("L", (6, 4)), [(mask, 2)], opacity=1, zoom=3))
+    picture = np.array(draw_masks(Image.new("L", (18, 12)), [(mask, 2)], opacity=1))
     assert np.array_equal(picture.any(axis=2), mask.repeat(3, 0).repeat(3, 1))
     assert tuple(picture[4, 13]) == ImageColor.getrgb(colour_of(2))
 

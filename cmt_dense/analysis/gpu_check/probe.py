@@ -13,7 +13,7 @@ from mmengine.device import get_device
 from mmengine.hooks import Hook
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from cmt_dense.analysis.memory import PeakMemory
+from cmt_dense.analysis.speed.memory import PeakMemory
 
 _WAITS = ("cudaStreamSynchronize", "cudaEventSynchronize", "cudaDeviceSynchronize")
 

@@ -1,9 +1,8 @@
 """Runs a written file in ONNX Runtime, and holds it to what OpenMMLab computes in PyTorch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -72,11 +71,11 @@ def compare(
         feature_errors.append(
             np.linalg.norm(features - found["features"]) / np.linalg.norm(features)
         )
-        counts.append(_ANSWERS[trained.task][0](found, sample))
+        counts.append(trained.task.agreement(found, sample))
     sizes = [(image.shape[1], image.shape[0]) for image in images]
     agreed, compared = map(int, np.sum(counts, axis=0))
     errors = float(np.max(grey_levels)), float(np.max(feature_errors))
-    return Agreement(sizes, *errors, agreed, compared, _ANSWERS[trained.task][1])
+    return Agreement(sizes, *errors, agreed, compared, trained.task.unit)
 
 
 def open_session(model: bytes, threads: int = 0) -> onnxruntime.InferenceSession:
@@ -84,35 +83,3 @@ def open_session(model: bytes, threads: int = 0) -> onnxruntime.InferenceSession
     options.intra_op_num_threads = threads or torch.get_num_threads()
     options.log_severity_level = 4  # errors are raised anyway
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-
-
-def _objects(found: Mapping[str, np.ndarray], sample: Any) -> tuple[int, int]:
-    expected, agreed = sample.pred_instances.numpy(), 0
-    for row in range(len(expected)):
-        twins = np.flatnonzero(
-            (found["labels"] == expected.labels[row])
-            & (abs(found["scores"] - expected.scores[row]) < 1e-3)
-            & (abs(found["boxes"] - expected.bboxes[row]) < 0.5).all(axis=1)
-        )
-        if len(twins) and "masks" in found:
-            mask = expected.masks[row]
-            agreed += (found["masks"][twins[0]] != mask).sum() <= 2 + 0.02 * mask.sum()
-        else:
-            agreed += len(twins) > 0
-    return agreed, max(len(expected), len(found["labels"]))
-
-
-def _pixels(found: Mapping[str, np.ndarray], sample: Any) -> tuple[int, int]:
-    return (found["labels"] == sample.pred_sem_seg.data[0].numpy()).sum(), found["labels"].size
-
-
-def _scores(found: Mapping[str, np.ndarray], sample: Any) -> tuple[int, int]:
-    return int(np.allclose(found["scores"], sample.pred_score.numpy(), 1e-2, 1e-5)), 1
-
-
-_ANSWERS = {
-    "detection": (_objects, "objects"),
-    "instance": (_objects, "objects"),
-    "semantic": (_pixels, "pixels"),
-    "classification": (_scores, "images"),
-}

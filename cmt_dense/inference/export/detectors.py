@@ -1,26 +1,25 @@
 """What mmdet does after a detector's layers, without its branches on sizes and contents."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cmt_dense.inference.export.intake import sides
 from cmt_dense.inference.export.operators import AlignRegions, Suppress
-
-_KNOWN_PARTS = {
-    "RetinaNet": {"bbox_head": "RetinaHead"},
-    "FasterRCNN": {"rpn_head": "RPNHead", "roi_head": "StandardRoIHead"},
-    "MaskRCNN": {"rpn_head": "RPNHead", "roi_head": "StandardRoIHead"},
-}
 
 Objects = tuple[Tensor, Tensor, Tensor]  # boxes, scores and labels
 
 
-class Frame(NamedTuple):
-    seen: Tensor  # (height, width) of the resized image, without its padding
-    original: Tensor
+class Frame:
+    """An image's sizes, as tensors, so that a trace does not take them for constants."""
+
+    def __init__(self, image: Tensor, resized: Tensor) -> None:
+        self.shapes = resized.shape[2:], image.shape[:2]
+        self.seen = sides(resized)  # (height, width), without the padding
+        self.original = torch._shape_as_tensor(image)[:2]
 
     def clipped(self, boxes: Tensor) -> Tensor:
         return torch.minimum(boxes.clamp(min=0), self.seen.flip(0).repeat(2).float())
@@ -30,21 +29,17 @@ class Frame(NamedTuple):
         return (self.original.float() / self.seen.float()).flip(0).repeat(2)
 
 
-def obstacle(model: Any) -> str | None:
-    parts = _KNOWN_PARTS.get(type(model).__name__, {})
-    if not parts or any(type(getattr(model, p)).__name__ != kind for p, kind in parts.items()):
-        return (
-            f"export takes RetinaNet, Faster R-CNN and Mask R-CNN, not this {type(model).__name__}"
-        )
-    if (kind := model.test_cfg.get("rcnn", model.test_cfg).nms.get("type", "nms")) != "nms":
-        return f"export has plain NMS only, not {kind}"
-    return None
+def nms_obstacle(model: Any) -> str | None:
+    kind = model.test_cfg.get("rcnn", model.test_cfg).nms.get("type", "nms")
+    return None if kind == "nms" else f"export has plain NMS only, not {kind}"
 
 
-def detect(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Tensor, ...]:
-    if not hasattr(model, "roi_head"):
-        boxes, scores, labels, _ = _candidates(model.bbox_head, features, frame)
-        return _best(boxes * frame.to_original, scores, labels, model.test_cfg)
+def one_stage(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Tensor, ...]:
+    boxes, scores, labels, _ = _candidates(model.bbox_head, features, frame)
+    return _best(boxes * frame.to_original, scores, labels, model.test_cfg)
+
+
+def two_stage(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Tensor, ...]:
     boxes, scores, _, levels = _candidates(model.rpn_head, features, frame)
     proposals = _best(boxes, scores, levels, model.test_cfg.rpn)[0]
     boxes, scores, labels = _refined(model.roi_head, features, proposals, frame)

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cmt_dense.engine.config_tree import type_name
 from cmt_dense.errors import UserError
 from cmt_dense.inference.export.operators import Resample
 from cmt_dense.inference.trained import TrainedModel
 from cmt_dense.models.layers import padded
 from cmt_dense.models.normalization import Normalization
+from cmt_dense.runs.config_tree import type_name
 
 
 def sides(tensor: Tensor) -> Tensor:
@@ -28,8 +28,7 @@ class Intake:
         if (normalization := Normalization.of(preprocessor)) is None:
             raise UserError(f"{source}: export cannot reproduce {type(preprocessor).__name__}")
         self.normalization = normalization
-        is_detector = trained.task in ("detection", "instance")
-        self.multiple = preprocessor.pad_size_divisor if is_detector else 1
+        self.multiple = getattr(preprocessor, "pad_size_divisor", 1)
 
     def resized(self, image: Tensor) -> Tensor:
         """From [H, W, RGB] to [1, RGB, h, w], in whole grey levels."""

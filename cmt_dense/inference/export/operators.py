@@ -5,7 +5,6 @@ a proof for every size that depends on the image's contents.
 """
 
 import warnings
-from collections.abc import Mapping
 from io import BytesIO
 from typing import Any
 
@@ -15,10 +14,10 @@ import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
 
+from cmt_dense.tasks.base import Axes
+
 _OPSET = 20
 _ATTENTION = "aten::scaled_dot_product_attention"
-
-Axes = Mapping[str, Mapping[int, str]]  # each tensor's name, and the names of its free axes
 
 
 def trace(module: nn.Module, example: Tensor, inputs: Axes, outputs: Axes) -> onnx.ModelProto:

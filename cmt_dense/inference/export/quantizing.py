@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnxruntime.quantization import QuantType, quantize_static
 
-from cmt_dense.engine.tasks import quietly
+from cmt_dense.tasks.building import quietly
 
 
 def quantized(

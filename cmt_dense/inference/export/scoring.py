@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from mmengine.hooks import Hook
-from mmengine.structures import InstanceData, PixelData
 
-from cmt_dense.data.images import read_image
-from cmt_dense.data.load_image import image_of
-from cmt_dense.engine.tasks import task_of
+from cmt_dense.data.datasets.load_image import image_of
+from cmt_dense.data.media.images import read_image
 from cmt_dense.errors import UserError
 from cmt_dense.inference.export.checking import open_session
+from cmt_dense.tasks import task_of
 
 
 class ExportedModelHook(Hook):
@@ -29,22 +28,16 @@ class ExportedModelHook(Hook):
         self.task, self.dataset = task_of(runner.cfg), runner.test_dataloader.dataset
         facts = self.session.get_modelmeta().custom_metadata_map
         classes = list(map(str, self.dataset.metainfo["classes"]))
-        if (facts.get("task"), json.loads(facts.get("classes", "[]"))) != (self.task, classes):
+        if (facts.get("task"), json.loads(facts.get("classes", "[]"))) != (self.task.name, classes):
             raise UserError(f"{self.path}: was not exported for this run's task and classes")
         runner.cfg.load_from = str(self.path)  # which the report names
         runner.model.test_step = lambda batch: list(map(self._predict, batch["data_samples"]))
 
     def _predict(self, sample: Any) -> Any:
-        if self.task == "classification":
+        if "sample_idx" in sample:  # a classifier's, whose image may have no file
             image = image_of(self.dataset.get_data_info(sample.sample_idx))
         else:
             image = read_image(Path(sample.img_path), tuple(sample.ori_shape[1::-1]))
-        first, *rest = map(torch.from_numpy, self.session.run(None, {"image": image}))
-        if self.task == "classification":
-            return sample.set_pred_score(first).set_pred_label(first.argmax()[None])
-        if self.task == "semantic":
-            sample.pred_sem_seg = PixelData(data=first[None])
-        else:
-            fields = zip(("scores", "labels", "masks"), rest, strict=False)
-            sample.pred_instances = InstanceData(bboxes=first, **dict(fields))
+        found = map(torch.from_numpy, self.session.run(None, {"image": image}))
+        self.task.fill(sample, dict(zip(self.task.outputs, found, strict=True)))
         return sample

@@ -1,8 +1,6 @@
 """Traces a trained model, and puts the file in place once it has passed its check."""
 
 import json
-import logging
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle
@@ -13,67 +11,46 @@ import cv2
 import numpy as np
 import onnx
 import torch
-from mmengine.registry import DATASETS
 
-from cmt_dense.data.load_image import image_of
-from cmt_dense.engine.atomic import replacing
-from cmt_dense.engine.data_options import require_data
-from cmt_dense.engine.matches import USUAL_THRESHOLD, validated_threshold
-from cmt_dense.engine.tasks import in_scope, quietly
+from cmt_dense.data.datasets.load_image import image_of
 from cmt_dense.errors import UserError
 from cmt_dense.failures import first_line
+from cmt_dense.flags.commands import ExportOptions
+from cmt_dense.flags.declaring import StrPath
 from cmt_dense.inference.export.checking import Agreement, compare
-from cmt_dense.inference.export.graphs import INPUTS, OUTPUTS, PROBES, WholeModel
+from cmt_dense.inference.export.graphs import INPUTS, PROBES, WholeModel
 from cmt_dense.inference.export.operators import trace
 from cmt_dense.inference.export.quantizing import quantized
 from cmt_dense.inference.sources import list_sources
 from cmt_dense.inference.trained import TrainedModel
 from cmt_dense.models.backbone import fuse_backbones
+from cmt_dense.runs.checkpoint_info import USUAL_THRESHOLD
+from cmt_dense.writing import replacing, writing_to
 
 _CHECKED_SIZES = ((640, 480), (333, 517), (224, 96))  # none of them is the traced one
 _TRACED_SIZE = (250, 190)
 _PHOTOS = 16
 
 
-def export(
-    work_dir: str | Path,
-    out: str | Path,
-    checkpoint: str | Path | None = None,
-    *,
-    resize: bool = True,
-    int8: bool = False,
-    images: str | Path | None = None,
-    image_size: Sequence[int] | None = None,
-    max_objects: int | None = None,
-    cfg_options: Mapping[str, Any] | None = None,
-) -> Agreement:
-    """`cmt-dense export`. Returns how the float32 model agrees with PyTorch.
-
-    Without `resize`, the file runs each image at the size that it has. `images` is a folder of
-    images to check it on and to calibrate `int8` with; by default, those of the run.
-    """
-    out = Path(out)
+def write_onnx(options: ExportOptions) -> Agreement:
+    """Returns how the float32 model agrees with PyTorch."""
+    out, resize, int8 = Path(options.out), options.resize, options.int8
     if out.suffix != ".onnx" or out.is_dir():
         raise UserError(f"--out {out}: must be a file whose name ends in .onnx")
-    if image_size is not None and not resize:
+    if options.image_size is not None and not resize:
         raise UserError("--image-size and --no-resize contradict each other")
-    options: Any = {
-        "image_size": image_size,
-        "max_objects": max_objects,
-        "cfg_options": cfg_options,
-    }
-    trained, fused = (TrainedModel(work_dir, checkpoint, device="cpu", **options) for _ in range(2))
-    if trained.task == "classification" and not resize:
+    trained, fused = (TrainedModel(options.model, options, "cpu") for _ in range(2))
+    if not (resize or trained.task.is_dense):
         raise UserError("--no-resize: a classifier needs its resize and crop")
     fuse_backbones(fused.model)
     whole = WholeModel(fused, resize)
-    photos = _photos(trained, images)
+    photos = _photos(trained, options.images)
     if int8 and not photos:
         raise UserError("--int8 needs typical images, and the run's are gone. Pass --images DIR")
     blotches = np.random.default_rng(0).integers(0, 256, (4, 12, 12, 3), np.uint8)
     sized = zip(cycle(photos or blotches), (_TRACED_SIZE, *_CHECKED_SIZES))
     example, *checked = (cv2.resize(image, size) for image, size in sized)
-    try:
+    with writing_to(f"--out {out}"):
         out.parent.mkdir(parents=True, exist_ok=True)
         with replacing(out) as partial:
             partial.touch()
@@ -88,21 +65,19 @@ def export(
                 )
                 _require_holds(agreement, trained)
             return agreement
-    except OSError as error:
-        raise UserError(f"--out {out}: cannot write there ({error.strerror})") from error
 
 
 def _traced(whole: WholeModel, trained: TrainedModel, example: np.ndarray) -> onnx.ModelProto:
-    outputs = OUTPUTS[trained.task]
+    outputs = trained.task.outputs
     try:
         model = trace(whole, torch.from_numpy(example), INPUTS, {**outputs, **PROBES})
     except (RuntimeError, TypeError) as error:
         reason = first_line(error)[:300]
         raise UserError(f"{trained.cfg.filename}: cannot be exported ({reason})") from error
     del model.graph.output[len(outputs) :]
-    facts = {"task": trained.task, "classes": json.dumps(trained.classes)}
-    if "boxes" in outputs:
-        threshold = validated_threshold(trained.checkpoint, trained.record)
+    facts = {"task": trained.task.name, "classes": json.dumps(trained.classes)}
+    if trained.task.has_threshold:
+        threshold = trained.validated_threshold
         facts["threshold"] = f"{USUAL_THRESHOLD if threshold is None else threshold}"
     onnx.helper.set_model_props(model, facts)
     return model
@@ -130,17 +105,16 @@ def _failure(trained: TrainedModel, reason: str) -> UserError:
     )
 
 
-def _photos(trained: TrainedModel, folder: str | Path | None) -> list[np.ndarray]:
+def _photos(trained: TrainedModel, folder: StrPath | None) -> list[np.ndarray]:
     """A spread of the training images, so that a score on val owes nothing to the calibration."""
     if folder is not None:
         sources = list_sources([folder])
         return [next(sources[n].frames()) for n in _spread(len(sources))]
-    with suppress(UserError, OSError, LookupError), quietly(logging.WARNING), in_scope(trained.cfg):
-        require_data(trained.cfg, ["train"])
-        dataset = DATASETS.build(trained.cfg.train_dataloader.dataset)
+    dataset: Any = trained.training_set() or []
+    with suppress(UserError, LookupError):
         return [image_of(dataset.get_data_info(n)) for n in _spread(len(dataset))]
     return []
 
 
 def _spread(count: int) -> list[int]:
-    return sorted({n * count // _PHOTOS for n in range(_PHOTOS)})
+    return sorted({n * count // _PHOTOS for n in range(_PHOTOS if count else 0)})

@@ -1,0 +1,1 @@
+"""Loads the model whose receptive fields or attention are drawn, and follows its maps."""

@@ -1,0 +1,1 @@
+"""Times CMT beside its peers."""

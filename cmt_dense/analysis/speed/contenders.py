@@ -1,0 +1,134 @@
+"""The models of a benchmark, each as one step to time."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from cmt_dense.analysis.speed.naive import NaiveCMT
+from cmt_dense.analysis.speed.settings import Settings, peer_of
+from cmt_dense.models import CMT, VARIANTS
+
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, None: None}
+_PRODUCT_SIDE = {"cpu": 2048, "cuda": 8192}
+_OBJECTS = 7  # in an image, as in COCO on average
+
+Step = Callable[[], Any]
+
+
+def build(name: str, settings: Settings) -> Any:
+    # For every model, so that the code which mmdet loads counts as no one's extra memory.
+    from cmt_dense.analysis.speed import peers
+
+    is_training, peer = settings.mode == "train", peer_of(name)
+    if peer is None:
+        backbone: Any = CMT(settings.arch, with_cp=name == "with-cp")
+        widths: Sequence[int] = VARIANTS[settings.arch].widths
+    else:
+        backbone, widths = peers.stock_peer(peer), peers.WIDTHS[peer]
+    backbone.norm_eval = settings.detector  # as in the COCO configs
+    backbone.train(is_training)
+    if name == "naive":
+        backbone = NaiveCMT(backbone)
+    elif peer is not None and not name.endswith("-stock"):
+        peers.tuned(backbone)
+    elif peer is None and not is_training and name != "unfused":
+        backbone.fuse()
+    return _in_retinanet(backbone, widths).train(is_training) if settings.detector else backbone
+
+
+def _in_retinanet(backbone: Any, widths: Sequence[int]) -> Any:
+    from cmt_dense.engine.options.setup import load_config
+    from cmt_dense.tasks.building import build_model, quietly
+
+    cfg = load_config("retinanet_cmt_s_coco", {"model.neck.in_channels": list(widths)})
+    cfg.model.backbone = {"type": torch.nn.Identity}
+    detector = build_model(cfg)
+    with quietly():
+        detector.bbox_head.init_weights()
+    detector.backbone = backbone
+    return detector
+
+
+def model_step(name: str, settings: Settings) -> Step:
+    model = build(name, settings).to(settings.device)
+    if settings.compile:
+        getattr(model, "backbone", model).compile()
+    step = (_detector_step if settings.detector else _backbone_step)(model, settings)
+    return torch.set_grad_enabled(settings.mode == "train")(step)
+
+
+def _backbone_step(backbone: Any, settings: Settings) -> Step:
+    images = _images(settings)
+
+    def step() -> None:
+        backbone.zero_grad()
+        with _autocast(settings):
+            maps = backbone(images)
+        if settings.mode == "train":
+            torch.stack([level.float().square().mean() for level in maps]).sum().backward()
+
+    return step
+
+
+def _detector_step(detector: Any, settings: Settings) -> Step:
+    """From pixels to boxes, or else through the losses to AdamW's update."""
+    from mmdet.testing import demo_mm_inputs
+
+    count, (width, height) = settings.batch_size, settings.image_size
+    batch = demo_mm_inputs(count, [[3, height, width]] * count, [_OBJECTS] * count)
+    optimizer = torch.optim.AdamW(detector.parameters(), 1e-6)
+
+    def step() -> None:
+        with _autocast(settings):
+            if settings.mode != "train":
+                detector.test_step(batch)
+                return
+            losses = detector(**detector.data_preprocessor(batch, True), mode="loss")
+        detector.parse_losses(losses)[0].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def onnx_file(name: str, settings: Settings) -> bytes:
+    """For any image size, as `export` writes it."""
+    from cmt_dense.inference.export.operators import trace
+    from cmt_dense.inference.export.quantizing import quantized
+
+    example, axes = torch.zeros(settings.batch_size, 3, 96, 128), {2: "height", 3: "width"}
+    model = trace(build(name, settings), example, {"images": axes}, {})
+    if name.startswith("int8"):
+        model = quantized(model, [{"images": example.normal_().numpy()}])
+    return model.SerializeToString()
+
+
+def onnx_step(file: bytes, settings: Settings) -> Step:
+    from cmt_dense.inference.export.checking import open_session
+
+    return partial(
+        open_session(file, settings.threads).run, None, {"images": _images(settings).numpy()}
+    )
+
+
+def product_steps(settings: Settings) -> tuple[int, list[Step]]:
+    """The MACs of one large matrix product, and the ways to it, which use different libraries."""
+    side = _PRODUCT_SIDE[settings.device]
+    a, b = torch.randn(2, side, side, device=settings.device, dtype=_DTYPES[settings.amp])
+    as_map = a[None, None].permute(0, 3, 1, 2)
+    return side**3, [
+        partial(F.linear, a, b),
+        partial(F.conv2d, as_map, b[..., None, None], dilation=2),
+    ]
+
+
+def _images(settings: Settings) -> torch.Tensor:
+    width, height = settings.image_size
+    return torch.randn(settings.batch_size, 3, height, width, device=settings.device)
+
+
+def _autocast(settings: Settings) -> torch.autocast:
+    return torch.autocast(settings.device, _DTYPES[settings.amp], settings.amp is not None)

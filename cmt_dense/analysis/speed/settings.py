@@ -1,0 +1,40 @@
+"""What a benchmark can be asked for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cmt_dense.flags.declaring import flag, switch
+from cmt_dense.flags.values import positive_int
+from cmt_dense.models.variants import VARIANTS
+
+PEERS = ("pvtv2-b2", "swin-t", "resnet-50")
+# Each with the modes that it applies to.
+_BOTH = ("inference", "train")
+RIVALS = {
+    "naive": _BOTH,
+    "unfused": ("inference",),
+    "with-cp": ("train",),
+    "onnx": ("inference",),
+    "int8-onnx": ("inference",),
+    **dict.fromkeys(PEERS, _BOTH),
+    **{f"{peer}-stock": _BOTH for peer in PEERS},
+    "pvtv2-b2-onnx": ("inference",),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    arch: str = flag("the variant of CMT", default="s", choices=list(VARIANTS))
+    image_size: Sequence[int] = (1344, 800)  # width, height
+    batch_size: int = flag("by default, 1", "N", positive_int, default=1)
+    mode: str = "inference"  # or "train"
+    detector: bool = switch("time whole RetinaNets")
+    compile: bool = switch("torch.compile every backbone")
+    device: str = flag("by default, cpu", default="cpu", choices=["cpu", "cuda"])
+    amp: str | None = flag("by default, float32", choices=["fp16", "bf16"])
+    threads: int = flag("by default, 1", "N", positive_int, default=1)
+    repeats: int = flag("by default, 3", "N", positive_int, default=3)
+
+
+def peer_of(name: str) -> str | None:
+    return next((peer for peer in PEERS if name.startswith(peer)), None)

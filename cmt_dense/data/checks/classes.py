@@ -1,0 +1,69 @@
+"""Checks and describes images that each have a class."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, zip_longest
+
+from PIL import Image, ImageOps
+
+from cmt_dense.data.checks.description import TILE, Description, Samples, sheet_of, shuffled
+from cmt_dense.data.checks.images import leaks, scan_images
+from cmt_dense.data.formats.class_folders import Example, in_label_order
+from cmt_dense.data.media.images import read_image
+from cmt_dense.data.problems import Problem, printable
+from cmt_dense.data.splits.split import ListedSplit
+from cmt_dense.errors import UserError
+from cmt_dense.viz.tables import table
+
+_UNSEEN = ("Classes with no image in train, which cannot be learned", "Classes that train lacks")
+
+
+def check_classes(splits: Mapping[str, ListedSplit[Example]], images: bool = True) -> list[Problem]:
+    problems: list[Problem] = []
+    files, held = {}, {}
+    for name, split in splits.items():
+        examples, flaws = split.parse()
+        problems += flaws
+        files[name], held[name] = [each.image for each in examples], in_label_order(examples)
+    if "train" in splits:
+        root, known = splits["train"].path, in_label_order(splits["train"].whole())
+        if len(known) < 2:
+            message = f"{root}: has one class, {known[0]}, and a classifier needs two"
+            problems.append(Problem("Too few classes", message, fatal=True))
+        for name in held:
+            for each in sorted({*held[name]} - {*held["train"]}):
+                message = f"{root}: {each} has images in {name}, but none in train"
+                is_fatal = name == "val" and each not in known
+                problems.append(Problem(_UNSEEN[is_fatal], message, is_fatal))
+        kind = "Classes with no image in val, which are left out of the score"
+        lacking = sorted({*held["train"]} - {*held.get("val", known)})
+        problems += [Problem(kind, f"{root}: {each}") for each in lacking]
+    if images:
+        scans, unreadable = scan_images(file for listed in files.values() for file in listed)
+        problems += unreadable
+        for name in files.keys() - {"train"}:
+            problems += leaks(files.get("train", []), files[name], scans)
+    return problems
+
+
+def describe(splits: Mapping[str, ListedSplit[Example]]) -> Description:
+    examples = {name: split.parse()[0] for name, split in splits.items()}
+    counts = [Counter(each.folder for each in listed) for listed in examples.values()]
+    names = in_label_order(each for listed in examples.values() for each in listed)
+    rows: list[list] = [["class", *splits]]
+    rows += [[printable(name), *(count[name] for count in counts)] for name in names]
+    rows += [["(all)", *map(len, examples.values())]]
+    sheet = sheet_of({name: _class_tiles(listed) for name, listed in examples.items()}, shrunk=2)
+    return Description([table(rows)], check_classes(splits), sheet)
+
+
+def _class_tiles(examples: Sequence[Example]) -> Samples:
+    """The classes take turns, so that the rare ones show too."""
+    by_class = defaultdict(list)
+    for example in examples:
+        by_class[example.folder].append(example)
+    for example in filter(None, chain(*zip_longest(*map(shuffled, by_class.values())))):
+        with suppress(UserError):  # the report names it
+            image = Image.fromarray(read_image(example.image))
+            yield ImageOps.pad(image, (TILE // 2, TILE // 2), color="white"), example.folder

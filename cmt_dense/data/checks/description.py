@@ -1,0 +1,40 @@
+"""What `check` shows of any kind of labels: tables, problems, and a sheet of samples."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from PIL import Image
+
+from cmt_dense.data.formats.base import Item
+from cmt_dense.data.problems import Problem
+from cmt_dense.viz.boxes import contact_sheet, titled
+
+Samples = Iterator[tuple[Image.Image, str]]  # each with its labels drawn, and its title
+
+TILE = 400
+_COLUMNS = 4
+_PER_SPLIT = {"train": 8, "all": 12}
+_TRIES = 50
+
+
+class Description(NamedTuple):
+    tables: list[str]
+    problems: list[Problem]
+    sheet: Image.Image | None  # None if no image could be drawn
+    contents: str = ""  # follows the format's name
+
+
+def sheet_of(splits: Mapping[str, Samples], shrunk: int = 1) -> Image.Image | None:
+    """The samples' side is `TILE` over `shrunk`."""
+    tiles = [
+        titled(picture, f"{name}: {title}")
+        for name, samples in splits.items()
+        for picture, title in islice(samples, shrunk**2 * _PER_SPLIT.get(name, _COLUMNS))
+    ]
+    return contact_sheet(tiles, min(shrunk * _COLUMNS, len(tiles))) if tiles else None
+
+
+def shuffled(items: Sequence[Item]) -> list[Item]:
+    return random.Random(0).sample(items, min(_TRIES, len(items)))

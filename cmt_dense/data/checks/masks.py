@@ -1,0 +1,115 @@
+"""Checks and describes images and their masks."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from cmt_dense.data.checks.description import TILE, Description, Samples, sheet_of, shuffled
+from cmt_dense.data.checks.images import Sizes, check_images
+from cmt_dense.data.formats.mask_folders import Pair
+from cmt_dense.data.labels.class_table import Classes
+from cmt_dense.data.labels.mask_classes import decide_labels, published_for
+from cmt_dense.data.labels.mask_labels import IGNORED, Labels
+from cmt_dense.data.labels.mask_survey import Survey, survey
+from cmt_dense.data.media.images import read_image
+from cmt_dense.data.problems import Problem, printable
+from cmt_dense.data.splits.split import ListedSplit
+from cmt_dense.errors import UserError
+from cmt_dense.viz.boxes import fitted
+from cmt_dense.viz.masks import draw_labels, with_legend
+from cmt_dense.viz.tables import table
+
+
+def check_masks(
+    splits: Mapping[str, ListedSplit[Pair]], labels: Labels | None, images: bool = True
+) -> list[Problem]:
+    problems: list[Problem] = []
+    sizes: dict[str, Sizes] = {}
+    surveys = {}
+    for name, split in splits.items():
+        pairs, unpaired = split.parse()
+        problems += unpaired
+        if images:
+            found = surveys[name] = survey(pairs)
+            sizes[name] = {i: found.masks[mask].size for i, mask in pairs if mask in found.masks}
+    whole = Survey.joined(surveys.values())
+    problems += whole.problems
+    if labels is not None:
+        problems += labels.faults(whole.counts(labels.as_colours))
+        if not problems and surveys.keys() >= {"train", "val"}:
+            problems += _absent_classes(splits["train"].path, surveys, labels)
+    return problems + check_images(sizes)
+
+
+def describe(
+    splits: Mapping[str, ListedSplit[Pair]], data: Path, given: Classes | None, ignore: int | None
+) -> Description:
+    pairs = {name: split.parse()[0] for name, split in splits.items()}
+    surveys = {name: survey(listed) for name, listed in pairs.items()}
+    # As in training, the test split has no say in the classes.
+    found = Survey.joined(s for name, s in surveys.items() if name != "test" or len(surveys) == 1)
+    labels, problems = None, []
+    if found.masks:
+        try:
+            first = next(pair for listed in pairs.values() for pair in listed)
+            labels = published_for(first, given, ignore, None)
+            labels = labels or decide_labels(data, found, given, ignore, None)
+        except UserError as error:
+            problems.append(Problem("Classes that cannot be told", str(error), fatal=True))
+    problems += check_masks(splits, labels)
+    tables = [table([["split", "images"], *([name, len(pairs[name])] for name in pairs)])]
+    if labels is None:
+        return Description(tables, problems, None)
+    tables += [printable(labels.describe()), _mask_table(surveys, labels)]
+    shown: set[int] = set()
+    sheet = sheet_of({name: _mask_tiles(listed, labels, shown) for name, listed in pairs.items()})
+    names = {number: labels.classes[number] for number in sorted(shown - {IGNORED})}
+    return Description(tables, problems, with_legend(sheet, names) if sheet else None)
+
+
+def _absent_classes(folder: Path, surveys: Mapping[str, Survey], labels: Labels) -> list[Problem]:
+    names = dict(zip(labels.values, labels.classes, strict=True))
+    held = {
+        split: [
+            names[value] for value in surveys[split].values(labels.as_colours) if value in names
+        ]
+        for split in ("train", "val")
+    }
+    problems = [
+        Problem(
+            "Splits of fewer than two classes, on which a score means nothing",
+            f"{folder}: its {split} masks hold no class but {(held[split] or ['the ignored'])[0]}",
+            fatal=split == "train",
+        )
+        for split in held
+        if len(held[split]) < 2
+    ]
+    kind = "Classes with no pixel in train, which cannot be learned"
+    unseen = (name for name in held["val"] if name not in held["train"])
+    return problems + [Problem(kind, f"{folder}: {name}") for name in unseen]
+
+
+def _mask_table(surveys: Mapping[str, Survey], labels: Labels) -> str:
+    groups = [(name, [value]) for name, value in zip(labels.classes, labels.values, strict=True)]
+    groups += [("(ignored)", list(labels.ignored))] if labels.ignored else []
+    rows: list[list] = [["class", "value"], *([printable(n), labels.listed(v)] for n, v in groups)]
+    for split, found in surveys.items():
+        masks = [counts or {} for _, counts in found.counts(labels.as_colours)]
+        total = sum(sum(counts.values()) for counts in masks) or 1
+        rows[0] += [f"{split} images", f"{split} pixels"]
+        for row, (_, values) in zip(rows[1:], groups, strict=True):
+            pixels = [sum(counts.get(value, 0) for value in values) for counts in masks]
+            row += [np.count_nonzero(pixels), f"{sum(pixels) / total:.2%}"]
+    return table(rows)
+
+
+def _mask_tiles(pairs: Sequence[Pair], labels: Labels, shown: set[int]) -> Samples:
+    for pair in shuffled(pairs):
+        with suppress(UserError):  # the report names it
+            numbers = labels.read(pair.mask)
+            image = Image.fromarray(read_image(pair.image, (numbers.shape[1], numbers.shape[0])))
+            shown.update(np.unique(numbers).tolist())
+            yield draw_labels(fitted(image, TILE), numbers), pair.image.name

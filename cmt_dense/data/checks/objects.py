@@ -1,0 +1,144 @@
+"""Checks and describes boxes and instance masks."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+import numpy as np
+from PIL import Image
+from pycocotools import mask as rle
+
+from cmt_dense.data.checks.description import TILE, Description, Samples, sheet_of, shuffled
+from cmt_dense.data.checks.images import Sizes, check_images
+from cmt_dense.data.labels.annotations import Record, compressed
+from cmt_dense.data.labels.objects import CocoFile
+from cmt_dense.data.media.images import read_image
+from cmt_dense.data.problems import Problem, printable, require_none_fatal
+from cmt_dense.data.splits.split import ObjectSplit
+from cmt_dense.errors import UserError
+from cmt_dense.viz.boxes import Box, draw_boxes, fitted
+from cmt_dense.viz.masks import draw_masks
+from cmt_dense.viz.tables import table
+
+_SMALL, _LARGE = 32, 96  # COCO's bounds, as the side of a square
+_BINS = (0, _SMALL, _LARGE, np.inf)
+COCO_MOST_OBJECTS = 100
+
+
+def check_objects(splits: Mapping[str, ObjectSplit], images: bool = True) -> list[Problem]:
+    """All but the annotations' own flaws, which `Split.parse` lists."""
+    problems: list[Problem] = []
+    sizes: dict[str, Sizes] = {}
+    classes = {}
+    for name, split in splits.items():
+        coco, sizes[name] = split.parse(), {}
+        problems += [problem for problem in coco.problems if problem.fatal]
+        for image, file in zip(coco.images, split.files_of(coco), strict=True):
+            if file is None:
+                message = f"{coco.path}: lists {image['file_name']}, which is not in {split.images}"
+                problems.append(Problem("Missing images", message, fatal=True))
+                continue
+            if file in sizes[name]:
+                problems.append(Problem("Images listed twice", f"{coco.path}: {file}"))
+            sizes[name][file] = (image["width"], image["height"])
+        classes[name] = coco.labelled_classes()
+        if name != "test" and not classes[name] and not any(p.fatal for p in problems):
+            message = f"{coco.path}: its {name} split has no objects"
+            problems.append(Problem("Splits without objects", message, fatal=True))
+    if "train" in splits and "val" in splits:
+        for name, other, kind in (
+            ("val", "train", "Classes with no object in train, which cannot be learned"),
+            ("train", "val", "Classes with no object in val, which are left out of the score"),
+        ):
+            lacking = (each for each in classes[name] if each not in classes[other])
+            problems += [Problem(kind, f"{splits[other].path}: {each}") for each in lacking]
+    return problems + (check_images(sizes) if images else [])
+
+
+def describe(splits: Mapping[str, ObjectSplit]) -> Description:
+    cocos, unreadable = {}, []
+    for name, split in splits.items():
+        try:
+            cocos[name] = split.parse()
+        except UserError as error:
+            unreadable.append(Problem("Files that cannot be read", str(error), fatal=True))
+    if not cocos:
+        require_none_fatal(unreadable)
+    splits, problems = {name: splits[name] for name in cocos}, unreadable
+    has_masks = any(coco.has_masks() for coco in cocos.values())
+    for coco in cocos.values():
+        problems += (coco.with_masks() if coco.has_masks() else coco).problems
+        problems += _crowded(coco)
+    labels: dict[str, int] = {}
+    sheet = sheet_of({name: _object_tiles(split, labels) for name, split in splits.items()})
+    contents = f", with boxes{' and masks' if has_masks else ''}"
+    return Description(object_tables(cocos), problems + check_objects(splits), sheet, contents)
+
+
+def _crowded(coco: CocoFile) -> Iterator[Problem]:
+    kind = f"Images of over {COCO_MOST_OBJECTS} objects, which need --max-objects"
+    counts = Counter(annotation["image_id"] for annotation in coco.annotations)
+    for image in coco.images:
+        if (count := counts[image["id"]]) > COCO_MOST_OBJECTS:
+            yield Problem(kind, f"{coco.path}: {image['file_name']} has {count}")
+
+
+def object_tables(cocos: Mapping[str, CocoFile]) -> list[str]:
+    rows: list[list] = [
+        ["split", "images", "without objects", "objects", "most in one", "median image"]
+    ]
+    counts: dict[str, Counter[str]] = {}
+    sides: dict[str, list[float]] = {}
+    for split, coco in cocos.items():
+        per_image = Counter(annotation["image_id"] for annotation in coco.annotations)
+        sizes = sorted((image["width"], image["height"]) for image in coco.images) or [(0, 0)]
+        rows.append([split, len(coco.images), len(coco.images) - len(per_image)])
+        rows[-1] += [len(coco.annotations), max(per_image.values(), default=0)]
+        rows[-1] += ["{} by {}".format(*sizes[len(sizes) // 2])]
+        names = {number: name for name, number in coco.category_ids.items()}
+        counts[split] = Counter(names[each["category_id"]] for each in coco.annotations)
+        by_id = {number: sides.setdefault(name, []) for number, name in names.items()}
+        for each in coco.annotations:
+            by_id[each["category_id"]].append((each["bbox"][2] * each["bbox"][3]) ** 0.5)
+
+    classes: list[list] = [
+        ["class", *cocos, "size 5%", "median", "95%", "small", "medium", "large"]
+    ]
+    for name, values in sides.items():
+        row = [printable(name), *(counts[split][name] for split in cocos)]
+        if values:
+            row += [f"{side:.0f}" for side in np.percentile(values, (5, 50, 95))]
+            row += [f"{n / len(values):.0%}" for n in np.histogram(values, _BINS)[0]]
+        classes.append(row)
+    note = (
+        "Size is the side of a square of the box's area, in pixels. "
+        f"Small is under {_SMALL}, and large over {_LARGE}."
+    )
+    return [table(rows), f"{table(classes)}\n{note}"]
+
+
+def _object_tiles(split: ObjectSplit, labels: dict[str, int]) -> Samples:
+    coco = split.parse()
+    names = {number: each for each, number in coco.category_ids.items()}
+    for each in coco.category_ids:
+        labels.setdefault(each, len(labels))
+    objects = defaultdict(list)
+    for annotation in coco.annotations:
+        objects[annotation["image_id"]].append(annotation)
+    rows = [(i, file) for i, file in zip(coco.images, split.files_of(coco), strict=True) if file]
+    for image, file in shuffled([row for row in rows if row[0]["id"] in objects] or rows):
+        with suppress(UserError):  # the report names it
+            size = (image["width"], image["height"])
+            picture = fitted(Image.fromarray(read_image(file, size)), TILE)
+            scale = np.array([*picture.size] * 2) / [*size, *size]
+            found = [(each, names[each["category_id"]]) for each in objects[image["id"]]]
+            masks = ((_mask(a, size, scale), labels[n]) for a, n in found if a.get("segmentation"))
+            boxes = [Box((a["bbox"] * scale).tolist(), labels[n], n) for a, n in found]
+            yield draw_boxes(draw_masks(picture, masks, 0.4), boxes), file.name
+
+
+def _mask(annotation: Record, size: tuple[int, int], scale: np.ndarray) -> np.ndarray:
+    mask = annotation["segmentation"]
+    if isinstance(mask, list):  # drawn at the tile's size
+        mask = [(np.reshape(polygon, (-1, 2)) * scale[:2]).ravel().tolist() for polygon in mask]
+    return rle.decode(compressed(mask, np.rint(size * scale[:2]).astype(int).tolist()))

@@ -1,0 +1,56 @@
+"""A folder of images and masks, as an mmseg data set."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mmcv.transforms import BaseTransform
+from mmengine.logging import print_log
+from mmseg.datasets import BaseSegDataset
+
+from cmt_dense.data.datasets.load_image import WithOurImageReader
+from cmt_dense.data.formats import mask_folders
+from cmt_dense.data.formats.mask_folders import Pair
+from cmt_dense.data.labels.mask_labels import Labels
+from cmt_dense.data.splits.split import ListedSplit
+
+
+class MaskFolderDataset(WithOurImageReader, BaseSegDataset):
+    """One split of the folder `data_root`. Its pipeline reads the masks with `LoadMask`.
+
+    `metainfo` holds `classes`, and may hold `mask_values`, each class's value in the masks (by
+    default 0, 1, …), and `mask_ignored`, the values that count for nothing (by default 255).
+    With `mask_colours`, those values are colours, as 0xRRGGBB. `subset`, which --data sets, picks a
+    side of a holdout.
+    """
+
+    def __init__(
+        self, data_root: str, split: str, subset: Mapping[str, Any] | None = None, **options: Any
+    ) -> None:
+        self.split = split
+        self.subset = subset
+        super().__init__(data_root=data_root, **options)
+
+    def load_data_list(self) -> list[dict[str, Any]]:
+        labels = Labels.from_metainfo(self.metainfo)
+        split = ListedSplit[Pair].from_config(
+            mask_folders.FORMAT, self.data_root, self.split, self.subset
+        )
+        pairs, name = split.read(), split.side or split.part
+        print_log(f"{name} split: {len(pairs)} images. {labels.describe()}", "current")
+        return [
+            {"img_path": str(image), "seg_map_path": str(mask), "seg_fields": []}
+            for image, mask in pairs
+        ]
+
+    def get_data_info(self, idx: int) -> dict[str, Any]:
+        return {**super().get_data_info(idx), "labels": Labels.from_metainfo(self._metainfo)}
+
+
+class LoadMask(BaseTransform):
+    """Reads a mask as class numbers. mmseg's loader would wrap 16-bit labels round."""
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        results["gt_seg_map"] = results["labels"].read(Path(results["seg_map_path"]))
+        results["seg_fields"].append("gt_seg_map")
+        return results

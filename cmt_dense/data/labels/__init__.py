@@ -1,0 +1,1 @@
+"""Labels in memory, whichever format they were read from."""

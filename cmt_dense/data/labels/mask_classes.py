@@ -1,0 +1,105 @@
+"""Decides how a folder's masks are read, from the flags, the model and the masks themselves."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from cmt_dense.data.formats.mask_folders import Pair
+from cmt_dense.data.labels.class_table import Classes, ClassTable, find_table
+from cmt_dense.data.labels.mask_labels import (
+    IGNORED,
+    MOST_GUESSED_CLASSES,
+    Labels,
+    choose_labels,
+    published_labels,
+)
+from cmt_dense.data.labels.mask_survey import Survey
+from cmt_dense.data.media.masks import WHITE
+from cmt_dense.errors import UserError
+
+_ASK_FOR_TABLE = "Pass --classes FILE, with a line such as `sky,70,130,180` for each class"
+
+
+def published_for(
+    pair: Pair, classes: Classes | None, ignore: int | None, known: Labels | None
+) -> Labels | None:
+    """ADE20K's or Cityscapes' own labels, unless the flags or the model say otherwise."""
+    published = published_labels(pair)
+    fits_model = published and len((known or published).classes) == len(published.classes)
+    if published and fits_model and classes is None and ignore in (None, published.ignored[0]):
+        return published
+    return None
+
+
+def decide_labels(
+    folder: Path, found: Survey, classes: Classes | None, ignore: int | None, known: Labels | None
+) -> Labels:
+    """The flags come first, then the model's `known` labels, a table in `folder`, and the masks.
+
+    `Labels.faults` then says whether each mask fits the result.
+    """
+    if known and classes in (None, len(known.classes)):
+        if ignore is None or ignore in known.ignored or (known.as_colours and known.ignored):
+            return known
+        classes = list(known.classes)
+    table = find_table(folder) if classes is None else classes
+    if isinstance(table, ClassTable):
+        labels = _from_table(table, found, ignore)
+    elif coloured := found.first_in_colour():
+        labels = _from_colours(coloured, found, has_flags=(classes, ignore) != (None, None))
+    else:
+        labels = _from_indices(found, table, ignore)
+    if known and sorted(known.classes) == sorted(labels.classes):
+        values = dict(zip(labels.classes, labels.values, strict=True))
+        return replace(
+            labels, classes=known.classes, values=tuple(values[n] for n in known.classes)
+        )
+    return labels
+
+
+def _from_indices(found: Survey, classes: Sequence[str] | int | None, ignore: int | None) -> Labels:
+    if clash := found.palette_clash():
+        raise UserError(
+            f"{clash[0]}: gives a colour another palette index than {clash[1]} does, so the "
+            f"indices are not labels. {_ASK_FOR_TABLE}"
+        )
+    values = found.values()
+    labels = choose_labels(values, classes, ignore)
+    if ignore is not None and ignore < labels.values[-1] and labels.values[-1] not in values:
+        from mmengine.logging import print_log  # slow to import, and `check` seldom needs it
+
+        print_log(
+            f"No mask holds {labels.values[-1]}, the value of {labels.classes[-1]!r}. If --classes "
+            f"also names the ignored label {ignore}, leave that name out",
+            "current",
+            level=logging.WARNING,
+        )
+    return labels
+
+
+def _from_table(table: ClassTable, found: Survey, ignore: int | None) -> Labels:
+    names = [name for row, name in enumerate(table.names) if row != ignore]
+    seen = found.values(as_colours=True).keys()
+    is_in_table = bool(seen) and seen <= {*(table.colours or ()), WHITE}
+    if table.colours is None or not (is_in_table or found.first_in_colour()):
+        return _from_indices(found, names, ignore)
+    if not 2 <= len(names) <= IGNORED:
+        raise UserError(f"{table.path}: needs 2 to {IGNORED} classes, not {len(names)}")
+    values = tuple(colour for row, colour in enumerate(table.colours) if row != ignore)
+    # White stands where an index mask has 255.
+    ignored = tuple(colour for colour in (*table.colours, WHITE) if colour not in values)
+    if WHITE in seen and WHITE not in table.colours and len(seen) == 2:
+        raise UserError(f"{table.path}: lacks white, which is one of the masks' two colours")
+    return Labels(tuple(names), values, tuple(dict.fromkeys(ignored)), as_colours=True)
+
+
+def _from_colours(example: Path, found: Survey, has_flags: bool) -> Labels:
+    colours = sorted(found.values(as_colours=True))
+    names = tuple(f"#{colour:06x}" for colour in colours)
+    if has_flags or not 2 <= len(colours) <= MOST_GUESSED_CLASSES:
+        raise UserError(
+            f"{example}: holds colours, and nothing says which class each is. The masks hold "
+            f"{len(colours)}: {', '.join(names[:12])}{', …' * (len(names) > 12)}. {_ASK_FOR_TABLE}"
+        )
+    return Labels(names, tuple(colours), (), as_colours=True)

@@ -1,0 +1,151 @@
+"""Which value in a mask is which class."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count, islice
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from cmt_dense.data.formats.mask_folders import Pair
+from cmt_dense.data.media.masks import read_mask
+from cmt_dense.data.problems import Problem, require_none_fatal
+from cmt_dense.errors import UserError
+
+IGNORED = 255  # the label that mmseg's losses, padding and metrics skip
+_BLACK_AND_WHITE = {0, 255}
+MOST_GUESSED_CLASSES = 100
+
+
+@dataclass(frozen=True)
+class Labels:
+    classes: tuple[str, ...]
+    values: tuple[int, ...]  # each class's value in the masks
+    ignored: tuple[int, ...]
+    as_colours: bool = False  # the values are 0xRRGGBB
+
+    def to_metainfo(self) -> dict[str, Any]:
+        """As a data set's `metainfo`, which every checkpoint then records."""
+        info = {"classes": self.classes, "mask_values": self.values, "mask_ignored": self.ignored}
+        return {**info, "mask_colours": True} if self.as_colours else info
+
+    @classmethod
+    def from_metainfo(cls, metainfo: Mapping[str, Any]) -> Self:
+        classes = tuple(metainfo["classes"])
+        values = tuple(metainfo.get("mask_values", range(len(classes))))
+        ignored = tuple(metainfo.get("mask_ignored", [IGNORED]))
+        return cls(classes, values, ignored, metainfo.get("mask_colours", False))
+
+    def describe(self) -> str:
+        values = [self.listed([value]) for value in self.values]
+        named = [f"{v} is {name!r}" for v, name in zip(values, self.classes, strict=True)]
+        shown = ", ".join(named if len(named) <= 20 else [*named[:3], "…", named[-1]])
+        if self.classes == tuple(values):
+            shown = f"{self.listed(self.values)}, which --classes can name"
+        zero = f"{'Black' if self.as_colours else 'Label 0'} is {'not ' * (0 not in self.values)}"
+        ignored = self.listed(self.ignored) or "none"
+        return f"{len(named)} classes: {shown}. {zero}a class. Ignored: {ignored}"
+
+    def listed(self, values: Sequence[int]) -> str:
+        if not self.as_colours:
+            return _listed(values)
+        return ", ".join(f"#{value:06x}" for value in values[:20]) + ", …" * (len(values) > 20)
+
+    def faults(self, masks: Iterable[tuple[Path, Collection[int] | None]]) -> list[Problem]:
+        """`masks` gives each file's values, or None if it cannot be read in this way."""
+        messages, seen, known = [], {}, {*self.values, *self.ignored}
+        remedy = (
+            "Add it to the colour table" if self.as_colours else "Pass --classes or --ignore-index"
+        )
+        for path, values in masks:
+            seen.update(dict.fromkeys(values or (), path))
+            if values is None:
+                held, wanted = ("indices", "colours")[:: 1 if self.as_colours else -1]
+                messages.append(f"{path}: holds {held}, but the classes are known by {wanted}")
+            elif strays := sorted({*values} - known):
+                messages.append(
+                    f"{path}: holds {self.listed(strays)}, outside the {len(self.classes)} classes "
+                    f"({self.listed(self.values)}) and the ignored label "
+                    f"({self.listed(self.ignored) or 'none'}). {remedy}"
+                )
+        if seen.keys() == _BLACK_AND_WHITE and IGNORED in self.ignored:
+            messages.append(
+                f"{seen[IGNORED]}: the masks hold only 0 and 255, so ignoring 255 would leave one "
+                "class. Pass two --classes, and no --ignore-index"
+            )
+        return [Problem("Masks that do not fit the classes", text, fatal=True) for text in messages]
+
+    def read(self, path: Path) -> np.ndarray:
+        """A mask as class numbers, with 255 where it is ignored."""
+        values = read_mask(path, self.as_colours)
+        numbers = _lookup(self)[values]
+        if numbers.min() < 0:
+            require_none_fatal(self.faults([(path, np.unique(values).tolist())]))
+        return numbers.astype(np.uint8)
+
+
+@lru_cache(maxsize=2)
+def _lookup(labels: Labels) -> np.ndarray:
+    table = np.full(2**24 if labels.as_colours else 2**16, -1, np.int16)
+    table[list(labels.ignored)] = IGNORED
+    table[list(labels.values)] = range(len(labels.values))
+    return table
+
+
+def published_labels(pair: Pair) -> Labels | None:
+    """The labels of ADE20K or Cityscapes, known by the names of their files."""
+    if re.fullmatch(r"ADE_(train|val)_\d{8}", pair.mask.stem):
+        classes = tuple(name.strip() for name in _names_in("ADE20KDataset"))
+        return Labels(classes, tuple(range(1, 151)), (0, IGNORED))
+    if pair.mask.stem.endswith("_gtFine_labelTrainIds"):
+        return Labels(_names_in("CityscapesDataset"), tuple(range(19)), (IGNORED,))
+    if pair.mask.stem.endswith("_gtFine_labelIds"):
+        scored = (7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33)
+        unscored = tuple(value for value in range(34) if value not in scored)
+        return Labels(_names_in("CityscapesDataset"), scored, unscored)
+    return None
+
+
+def _names_in(dataset: str) -> tuple[str, ...]:
+    from mmseg import datasets  # which takes seconds, and which other data does not need
+
+    return tuple(getattr(datasets, dataset).METAINFO["classes"])
+
+
+def choose_labels(
+    found: Mapping[int, Path], classes: Sequence[str] | int | None, ignore_index: int | None
+) -> Labels:
+    """Given classes take the values from 0 up, skipping the ignored one; else each found is one."""
+    size = classes if isinstance(classes, int | None) else len(classes)
+    ignored: tuple[int, ...] = (IGNORED if ignore_index is None else ignore_index,)
+    if found.keys() == _BLACK_AND_WHITE and ignore_index is None and size in (None, 2):
+        values, ignored = sorted(_BLACK_AND_WHITE), ()
+        classes = classes if isinstance(classes, Sequence) else ("background", "foreground")
+    elif size is None:
+        values = sorted(found.keys() - set(ignored))
+        if len(values) > MOST_GUESSED_CLASSES:
+            raise UserError(
+                f"{found[values[-1]]}: the masks hold {len(values)} values, as smoothed or resized "
+                "masks do. If each is a class, say how many there are with --classes"
+            )
+    elif not 2 <= size <= IGNORED:
+        raise UserError(f"--classes: needs 2 to {IGNORED}, the background included, not {size}")
+    else:
+        values = list(islice((value for value in count() if value not in ignored), size))
+    names = classes if isinstance(classes, Sequence) else map(str, values)
+    labels = Labels(tuple(names), tuple(values), ignored)
+    if len(values) < 2 and found.keys() != _BLACK_AND_WHITE:
+        raise UserError(
+            f"{next(iter(found.values())).parent}: the masks hold only {_listed(sorted(found))}, "
+            "which makes fewer than two classes"
+        )
+    return labels
+
+
+def _listed(values: Sequence[int]) -> str:
+    if len(values) > 3 and list(values) == list(range(values[0], values[-1] + 1)):
+        return f"{values[0]} to {values[-1]}"
+    return ", ".join(map(str, values[:20])) + (", …" if len(values) > 20 else "")

@@ -1,0 +1,1 @@
+"""Turns files of images, masks and video into arrays."""

@@ -1,0 +1,1 @@
+"""Finds, chooses and holds out the splits of a data set."""

@@ -1,0 +1,1 @@
+"""Applies a command's options to a config."""

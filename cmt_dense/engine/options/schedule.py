@@ -1,0 +1,96 @@
+"""Fits a learning-rate schedule to another number of epochs, or to a small data set."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cmt_dense.errors import UserError
+from cmt_dense.runs.config_tree import type_name
+
+Scheduler = dict[str, Any]
+
+MAX_WARM_UP_SHARE = 0.1
+_STRETCHABLE = re.compile(
+    r"(Constant|CosineAnnealing|Linear|MultiStep|Poly|QuadraticWarmup|Step)(LR|Momentum)"
+)
+
+
+def fit_schedule(
+    schedulers: Sequence[Mapping[str, Any]], old_epochs: float, epochs: int, steps_per_epoch: int
+) -> list[Scheduler]:
+    """The same curve over `epochs` epochs.
+
+    A stretched schedule is counted in steps, since its decay may fall within an epoch. A warm-up
+    that the config gives in steps is held to a tenth of the run, or a small data set would end
+    before it does.
+    """
+    total = epochs * steps_per_epoch
+    warm_up = next((s["end"] for s in schedulers if _is_warm_up(s)), None)
+    fitted_warm_up = None
+    if warm_up is not None:
+        fitted_warm_up = min(round(warm_up * epochs / old_epochs), int(MAX_WARM_UP_SHARE * total))
+
+    def moved(point: float, by_epoch: bool) -> int:
+        if not by_epoch and point == warm_up and fitted_warm_up is not None:
+            return fitted_warm_up
+        return round(point * (steps_per_epoch if by_epoch else 1) * epochs / old_epochs)
+
+    fitted = []
+    for original in schedulers:
+        scheduler, by_epoch = dict(original), original.get("by_epoch", True)
+        touches_warm_up = not by_epoch and warm_up in (original.get("begin"), original.get("end"))
+        if epochs == old_epochs and not (touches_warm_up and fitted_warm_up != warm_up):
+            fitted.append(scheduler)
+            continue
+        if not _STRETCHABLE.fullmatch(type_name(scheduler)):
+            raise UserError(
+                f"cannot fit a {type_name(scheduler)} schedule to {epochs} epochs of this data. "
+                "Set param_scheduler and train_cfg.max_epochs in the config"
+            )
+        begin = original.get("begin", 0)
+        end = original.get("end", old_epochs * (1 if by_epoch else steps_per_epoch))
+        start = moved(begin, by_epoch)
+        scheduler.pop("convert_to_iter_based", None)
+        scheduler.update(by_epoch=False, begin=start, end=moved(end, by_epoch))
+        # These count from the scheduler's own beginning.
+        for field in ("T_max", "step_size"):
+            if original.get(field) is not None:
+                scheduler[field] = max(1, moved(begin + original[field], by_epoch) - start)
+        if "milestones" in original:
+            scheduler["milestones"] = [
+                max(1, moved(begin + milestone, by_epoch) - start)
+                for milestone in original["milestones"]
+            ]
+        # A ramp of one step would set its starting factor and never lift it.
+        if scheduler["end"] - start >= 2:
+            fitted.append(scheduler)
+    return fitted
+
+
+def fit_runner_schedule(runner: Any, old_length: Mapping[str, Any]) -> Any:
+    """Fits a schedule that was written for the train_cfg `old_length`, and returns it."""
+    schedulers = runner.cfg.get("param_scheduler") or []
+    if isinstance(schedulers, Mapping):
+        schedulers = [schedulers]
+    steps = len(runner.train_dataloader)
+    old_epochs = old_length.get("max_epochs") or old_length["max_iters"] / steps
+    fitted = fit_schedule(schedulers, old_epochs, runner.max_epochs, steps)
+    if fitted != schedulers:
+        runner.cfg.param_scheduler = runner.param_schedulers = fitted or None
+        curve = "; ".join(
+            f"{s['type']} from {s.get('begin', 0)} to {s.get('end', 'the end')}"
+            + (" in epochs" if s.get("by_epoch", True) else "")
+            + (f", decaying at {s['milestones']}" if "milestones" in s else "")
+            for s in fitted
+        )
+        runner.logger.info(f"Schedule fitted to {runner.max_iters} steps: {curve or 'constant'}")
+    return runner.cfg.get("param_scheduler")
+
+
+def _is_warm_up(scheduler: Mapping[str, Any]) -> bool:
+    return (
+        type_name(scheduler).startswith(("Linear", "Constant", "QuadraticWarmup"))
+        and not scheduler.get("by_epoch", True)
+        and scheduler.get("begin", 0) == 0
+        and "end" in scheduler
+    )

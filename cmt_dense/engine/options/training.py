@@ -1,0 +1,86 @@
+"""Applies the options of `train` to a config."""
+
+import os
+from pathlib import Path
+
+from mmengine.config import Config
+
+from cmt_dense.data.splits.choice import HoldoutOptions
+from cmt_dense.engine.loop.runner import has_stock_loop
+from cmt_dense.engine.options.data import forget_classes, set_data
+from cmt_dense.engine.options.precision import require_usable_precision, set_amp
+from cmt_dense.engine.options.setup import load_setup
+from cmt_dense.engine.options.weights import set_finetune, set_pretrained
+from cmt_dense.errors import UserError
+from cmt_dense.flags.commands import TrainOptions
+from cmt_dense.runs.record import RunRecord, Setup
+from cmt_dense.tasks import task_of
+
+
+def load_for_training(options: TrainOptions) -> Setup:
+    """With only the options that say where the run starts and writes."""
+    setup = load_setup(options.config, options.cfg_options)
+    cfg = setup.cfg
+    if not cfg.get("train_cfg"):
+        raise UserError(f"{options.config}: has no train_cfg, so it cannot train")
+    cfg.launcher = options.launcher
+    default = cfg.get("work_dir") or Path("work_dirs", Path(cfg.filename).stem)
+    cfg.work_dir = str(options.work_dir or default)
+    if options.finetune is not None:
+        if options.pretrained is not None:
+            raise UserError("--finetune gives the backbone its weights, so leave out --pretrained")
+        set_finetune(cfg, os.fspath(options.finetune))
+    return setup
+
+
+def apply_options(setup: Setup, options: TrainOptions, start: RunRecord) -> None:
+    """All but `epochs` and `resume`. `start` is of the checkpoint that the run starts from."""
+    cfg, record, task = setup.cfg, setup.record, task_of(setup.cfg)
+    if options.finetune is not None and options.data is not None:
+        forget_classes(setup)
+    holdout = HoldoutOptions(options.split_seed, options.val_share, start.holdout or record.holdout)
+    set_data(setup, options, {"train": "train", "val": "val", "test": "val"}, holdout)
+    if options.pretrained is not None:
+        set_pretrained(cfg, os.fspath(options.pretrained))
+    if options.batch_size is not None:
+        cfg.train_dataloader.batch_size = options.batch_size
+    if options.accumulate is not None:
+        _set_accumulate(setup, options.accumulate)
+    if options.max_time is not None:
+        record.max_time = float(options.max_time)
+    if options.max_objects is not None:
+        task.set_max_objects(cfg, options.max_objects)
+    if options.image_size is not None:
+        task.set_image_size(cfg, options.image_size)
+    if options.seed is not None:
+        cfg.randomness = {**cfg.get("randomness", {}), "seed": options.seed}
+    if options.amp:
+        set_amp(cfg, str(options.amp))
+    require_usable_precision(cfg)
+    if options.auto_scale_lr:
+        _enable_lr_scaling(cfg)
+    if any("anchor_generator" in key for key in options.cfg_options or ()):
+        cfg.fit_anchors = False
+    else:
+        task.restore(setup, start)
+    if (record.max_time or record.accumulate) and not has_stock_loop(cfg):
+        raise UserError("--max-time and --accumulate need one of mmengine's two training loops")
+
+
+def _set_accumulate(setup: Setup, parts: int) -> None:
+    cfg = setup.cfg
+    size = cfg.train_dataloader.get("batch_size", 1)
+    if parts > size:
+        raise UserError(
+            f"--accumulate {parts}: splits each batch, which has only {size} image(s). For a "
+            f"larger batch at the same memory, pass --batch-size {size * parts} too"
+        )
+    if parts > 1 and cfg.optim_wrapper.get("accumulative_counts", 1) > 1:
+        raise UserError("--accumulate: the config's accumulative_counts already joins batches")
+    setup.record.accumulate = parts
+
+
+def _enable_lr_scaling(cfg: Config) -> None:
+    if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
+        raise UserError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config")
+    cfg.auto_scale_lr.enable = True

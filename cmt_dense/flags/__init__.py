@@ -1,0 +1,1 @@
+"""The commands' options, each declared once for the command line and for Python."""

@@ -1,0 +1,111 @@
+"""Each command's options. The fields that are no flags are its positional arguments."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+
+from cmt_dense.flags import values
+from cmt_dense.flags.declaring import StrPath, flag, switch
+from cmt_dense.flags.shared import (
+    DeviceOptions,
+    MaskOptions,
+    ModelOptions,
+    RunOptions,
+    SplitOptions,
+)
+from cmt_dense.flags.values import duration, positive_int
+
+
+@dataclass(frozen=True)
+class CheckOptions(SplitOptions, MaskOptions):
+    data: StrPath
+    _: KW_ONLY
+    task: str | None = flag(
+        "for a folder that could be read in more than one way",
+        choices=["objects", "masks", "classes"],
+    )
+    out: StrPath | None = flag("by default, work_dirs/check/<name of DIR>", "DIR", Path)
+
+
+@dataclass(frozen=True)
+class TrainOptions(SplitOptions, RunOptions):
+    config: StrPath
+    _: KW_ONLY
+    pretrained: StrPath | None = flag("the backbone's starting weights", "FILE|URL|none")
+    finetune: StrPath | None = flag(
+        "start from a trained model; with other classes, its class layers start anew",
+        "WORK_DIR|FILE",
+    )
+    max_time: float | str | None = flag(
+        "fit the whole schedule, and the last evaluation, into a time such as 45m or 1h30m",
+        "TIME",
+        duration,
+    )
+    epochs: int | None = flag("warm-up and decay scale with it", "N", positive_int)
+    batch_size: int | None = flag("per device", "N", positive_int)
+    accumulate: int | None = flag(
+        "pass each batch through the model in N parts, to save memory", "N", positive_int
+    )
+    seed: int | None = flag("by default, a random one", "N", values.seed)
+    amp: bool | str | None = flag(
+        "mixed precision; alone, fp16 on CUDA and bf16 on a CPU",
+        nargs="?",
+        const="auto",
+        choices=["auto", "fp16", "bf16"],
+    )
+    auto_scale_lr: bool = switch("scale the learning rate with the total batch")
+    resume: bool | StrPath | None = flag(
+        "continue a run; alone, from the work directory's last checkpoint",
+        "CHECKPOINT",
+        str,
+        nargs="?",
+        const="auto",
+    )
+
+
+@dataclass(frozen=True)
+class EvaluateOptions(RunOptions):
+    model: StrPath
+    checkpoint: StrPath | None = None
+    _: KW_ONLY
+    split: str | None = flag(
+        "of the data; by default, val. `all` is the whole of an export without splits",
+        choices=["train", "val", "test", "all"],
+    )
+    out: StrPath | None = flag("pickle the detections, or save the masks as PNG", "FILE.pkl|DIR")
+    show: bool = switch("show each result in a window")
+    show_dir: StrPath | None = flag("save each result as a picture", "DIR", str)
+    wait_time: float = flag("seconds per window", "S", float, default=2)
+    tta: bool = switch("test-time augmentation")
+    onnx: StrPath | None = flag("score this export of the run", "FILE", Path)
+
+
+@dataclass(frozen=True)
+class ExportOptions(ModelOptions):
+    model: StrPath
+    out: StrPath
+    _: KW_ONLY
+    resize: bool = flag(
+        "run each image at the size that it has; you then scale it yourself",
+        default=True,
+        action="store_false",
+        spelled="--no-resize",
+    )
+    int8: bool = switch("smaller and faster, and less exact")
+    images: StrPath | None = flag("to check and calibrate on; by default, the run's", "DIR", Path)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictorOptions(DeviceOptions, ModelOptions):
+    tile: bool | int | Sequence[int] = flag(
+        "cut large images into tiles: of SIDE, of W H or, alone, as the training images were",
+        "SIDE",
+        positive_int,
+        default=False,
+        nargs="*",
+    )
+    overlap: float = flag("of tiles; by default, 0.25", "F", float, default=0.25)
+    scale: float | None = flag("resizes tiles; by default, as in training", "F", float)
+    threshold: float | None = flag(
+        "the least score of an object in a picture; by default, the best on validation", "F", float
+    )

@@ -1,0 +1,34 @@
+"""Reads one value of an option. Each function takes a word of a command, or a Python value."""
+
+import math
+import re
+from functools import partial
+
+
+def _whole(value: object, least: int, limit: float, wanted: str) -> int:
+    if not (str(value).isdecimal() and least <= int(str(value)) < limit):
+        raise ValueError(f"must be {wanted}")
+    return int(str(value))
+
+
+positive_int = partial(_whole, least=1, limit=math.inf, wanted="a whole number above 0")
+mask_value = partial(_whole, least=0, limit=2**16, wanted=f"from 0 to {2**16 - 1}")
+seed = partial(_whole, least=0, limit=2**31, wanted=f"from 0 to {2**31 - 1}")
+
+
+def share(value: object) -> float:
+    if not re.fullmatch(r"0?\.\d*[1-9]\d*", str(value)):
+        raise ValueError("must be between 0 and 1, such as 0.2")
+    return float(str(value))
+
+
+def duration(value: object) -> float:
+    """In seconds, from 90, 45m, 1h30m or 1:30:00."""
+    text, number = str(value), r"(\d+(?:\.\d+)?)"
+    match = re.fullmatch(rf"(?:{number}d)?(?:{number}h)?(?:{number}m(?:in)?)?(?:{number}s?)?", text)
+    match = match or re.fullmatch(r"()(\d+):(\d\d):(\d\d)", text)
+    parts = zip(match.groups(), (86400, 3600, 60, 1), strict=True) if match else ()
+    seconds = sum(float(part or 0) * unit for part, unit in parts)
+    if not seconds or re.search(r"[dhmn][\d.]+$", text):  # 1h30 lacks its last unit
+        raise ValueError("must be a time such as 90s, 45m or 1h30m")
+    return seconds

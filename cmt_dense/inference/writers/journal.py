@@ -1,0 +1,125 @@
+"""Records how far a prediction has come, so that the same command goes on from there."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+from zipfile import BadZipFile
+
+import numpy as np
+
+from cmt_dense.data.patch import Patch
+from cmt_dense.data.predictions import Prediction
+from cmt_dense.inference.sources import Source
+from cmt_dense.inference.writers.ledger import Ledger, append_line, files_named_in, read_lines
+
+
+class Entry(NamedTuple):
+    """A source that is done."""
+
+    key: str | None
+    images: list[dict[str, Any]]
+    errors: list[str]
+    rows_end: int  # in bytes
+
+
+class Journal:
+    """`job` stands for all that the results depend on, besides the sources."""
+
+    def __init__(self, ledger: Ledger, job: Any) -> None:
+        self.entries: list[Entry] = []
+        self._ledger, self._job = ledger, job
+        self._file, self._rows = ledger.scratch / "done.jsonl", ledger.scratch / "rows.part"
+
+    def key_of(self, source: Source, identity: Any) -> str | None:
+        """None for pixels in memory, which a later call cannot be told to repeat."""
+        if source.path is None or not source.path.is_file():
+            return None
+        status = source.path.stat()
+        facts = (source.path, source.name, source.stem, source.labelled, identity)
+        return digest_of(self._job, *facts, status.st_size, status.st_mtime_ns, status.st_mode)
+
+    def take_up(self, keys: Iterable[str | None]) -> None:
+        """Keeps the entries for as long as they match `keys`, and their files are intact."""
+        self._rows.touch()
+        size = self._rows.stat().st_size
+        for key, line in zip(keys, read_lines(self._file), strict=False):
+            entry = Entry(*line)
+            names = files_named_in(entry.images)
+            is_intact = entry.rows_end <= size and all(map(self._ledger.owns, names))
+            if key is None or entry.key != key or not is_intact:
+                break
+            self.entries.append(entry)
+        kept = self._file.with_suffix(".part")
+        kept.write_text("".join(f"\n{json.dumps(entry)}" for entry in self.entries))
+        kept.replace(self._file)
+        with self._rows.open("rb+") as rows:
+            rows.truncate(self._rows_end)
+
+    def add_rows(self, rows: Iterable[dict[str, Any]]) -> None:
+        """To a file, since a long video's would not fit in memory."""
+        with self._rows.open("ab") as file:
+            for row in rows:
+                file.write(f"{',' * bool(file.tell())}\n{json.dumps(row)}".encode())
+
+    def add(self, key: str | None, images: list[dict[str, Any]], errors: list[str]) -> None:
+        entry = Entry(key, images, errors, self._rows.stat().st_size)
+        append_line(self._file, entry)
+        self.entries.append(entry)
+        shutil.rmtree(self._ledger.scratch / str(key), ignore_errors=True)
+
+    def copy_rows(self, target: Path) -> None:
+        """Those of the sources that are done, as a JSON list."""
+        with self._rows.open("rb") as rows, target.open("wb") as file:
+            file.write(b"[")
+            shutil.copyfileobj(rows, file)
+            file.seek(1 + self._rows_end)
+            file.write(b"\n]\n")
+            file.truncate()
+
+    def frame(
+        self,
+        key: str,
+        number: int,
+        kind: type,
+        classes: Sequence[str],
+        predict: Callable[[], Prediction],
+    ) -> Prediction:
+        """A video's file cannot be added to, so it is drawn again from predictions kept here."""
+        path = self._ledger.scratch / key / f"{number}.npz"
+        with suppress(OSError, ValueError, EOFError, BadZipFile), path.open("rb") as file:
+            return kind(classes=classes, **_unpacked(dict(np.load(file))))
+        prediction = predict()
+        path.parent.mkdir(exist_ok=True)
+        np.savez_compressed(path, **_packed(prediction))
+        return prediction
+
+    @property
+    def _rows_end(self) -> int:
+        return self.entries[-1].rows_end if self.entries else 0
+
+
+def digest_of(*facts: Any) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+
+
+def _packed(prediction: Prediction) -> dict[str, Any]:
+    fields = {k: v for k, v in vars(prediction).items() if k != "classes" and v is not None}
+    if "patches" in fields:
+        listed = [(*p[:2], p.runs["size"], p.runs["counts"].decode()) for p in fields["patches"]]
+        fields["patches"] = json.dumps(listed)
+    return fields
+
+
+def _unpacked(fields: dict[str, Any]) -> dict[str, Any]:
+    if "patches" in fields:
+        fields["patches"] = [
+            Patch(left, top, {"size": size, "counts": counts.encode()})
+            for left, top, size, counts in json.loads(fields["patches"].item())
+        ]
+    if "size" in fields:
+        fields.update(size=tuple(fields["size"].tolist()), threshold=fields["threshold"].item())
+    return fields

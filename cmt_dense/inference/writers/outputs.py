@@ -1,0 +1,209 @@
+"""Writes predictions into a folder. Each file appears whole, and a stopped run can be taken up."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from cmt_dense.data.media.masks import write_mask
+from cmt_dense.data.media.video import VideoWriter, frame_rate
+from cmt_dense.data.predictions import Prediction, Segmentation
+from cmt_dense.errors import UserError
+from cmt_dense.inference.sources import Source
+from cmt_dense.inference.trained import TrainedModel
+from cmt_dense.inference.writers.journal import Journal
+from cmt_dense.inference.writers.ledger import INDEX_FILE, MARK, RESULTS_FILE, UNFINISHED, Ledger
+from cmt_dense.runs.work_dir import locked
+from cmt_dense.tasks.identities import Identities
+from cmt_dense.writing import writing_to
+
+PICTURES, MASKS = "pictures", "masks"
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    source: Source
+    frame: int | None = None  # of a video, from 0
+    image: np.ndarray | None = None  # RGB
+    prediction: Prediction | None = None
+    error: str | None = None  # why there is no image and no prediction
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    def draw(self) -> Image.Image:
+        if self.prediction is None or self.image is None:
+            raise UserError(str(self.error))
+        return self.prediction.draw(self.image)
+
+
+@dataclass
+class Summary:
+    written: list[Path] = field(default_factory=list)  # files and folders
+    images: list[dict[str, Any]] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    matched: int = 0  # the images that have their ids from `annotations`
+    annotations: Path | None = None
+    taken_up: int = 0  # the inputs that a stopped prediction had done
+
+
+# Given a source, a frame's number and the way to its prediction, it may know that already.
+Recall = Callable[[Source, int, Callable[[], Prediction]], Prediction]
+
+
+@dataclass
+class Outputs:
+    folder: Path
+    trained: TrainedModel
+    identities: Identities
+    pictures: bool
+    threshold: float
+
+    @staticmethod
+    def earlier_folders(folder: Path) -> list[Path]:
+        """Those that an earlier prediction wrote, whose images are no inputs."""
+        return [folder / name for name in filter(Ledger(folder).has_written_in, (PICTURES, MASKS))]
+
+    def write(
+        self,
+        sources: Sequence[Source],
+        predict: Callable[[Sequence[Source], Recall], Iterable[Result]],
+        method: str,
+    ) -> Summary:
+        """`method` stands for the model and its settings: a stopped run's must be the same."""
+        names = [
+            MASKS if self.trained.task.writes_masks else RESULTS_FILE,
+            *[PICTURES] * self.pictures,
+        ]
+        summary = Summary([self.folder / name for name in names])
+        summary.annotations = self.identities.annotations
+        summary.matched = sum("id" in record for record in self.identities.known.values())
+        scratch = self.folder / UNFINISHED
+        with writing_to(self.folder):
+            self._require_free(Ledger(self.folder), names, sources)
+            scratch.mkdir(parents=True, exist_ok=True)
+            with locked(scratch, f"{self.folder}: another prediction is writing there", wait=0):
+                self._ledger = Ledger(self.folder)
+                ids = (list(self.identities.category_ids), repr(self.identities.unused_ids))
+                self._journal = Journal(self._ledger, (method, self.pictures, self.threshold, ids))
+                self._go_on(sources, predict, summary)
+            shutil.rmtree(scratch, ignore_errors=True)
+        return summary
+
+    def _require_free(self, ledger: Ledger, names: list[str], sources: Sequence[Source]) -> None:
+        for name in (*names, INDEX_FILE):
+            path = self.folder / name
+            if name not in (MASKS, PICTURES):
+                ledger.require_replaceable(name)
+            elif not ledger.has_written_in(name) and (not path.is_dir() or any(path.iterdir())):
+                ledger.require_replaceable(name)  # a data set has a masks/ too
+            real = path.resolve()
+            if any(s.path and s.path.resolve().is_relative_to(real) for s in sources):
+                raise UserError(f"{path}: holds an input, which could be lost. Pass another --out")
+        for source in sources:
+            for frame in (
+                range(source.count())
+                if source.is_video and self.trained.task.writes_masks
+                else [None]
+            ):
+                for name in self._files_of(source, frame).values():
+                    ledger.require_replaceable(name)
+
+    def _files_of(self, source: Source, frame: int | None) -> dict[str, str]:
+        stem = source.stem if frame is None else f"{source.stem}/{frame:06}"
+        files = {"mask": f"{MASKS}/{stem}.png"} if self.trained.task.writes_masks else {}
+        if self.pictures:
+            files["picture"] = f"{PICTURES}/{source.stem}.{'mp4' if source.is_video else 'jpg'}"
+        return files
+
+    def _go_on(
+        self, sources: Sequence[Source], predict: Callable[..., Iterable[Result]], summary: Summary
+    ) -> None:
+        journal, known = self._journal, self.identities.known
+        keys = {s: journal.key_of(s, s.path and known.get(s.path)) for s in sources}
+        journal.take_up(keys.values())
+        summary.taken_up = len(journal.entries)
+        for source, entry in zip(sources, journal.entries, strict=False):
+            for _ in entry.images:
+                self.identities.image(source.path, source.name)  # uses up the ids that they took
+
+        def recall(source: Source, number: int, work: Callable[[], Prediction]) -> Prediction:
+            key = keys[source] if source.is_video else None
+            return (
+                journal.frame(key, number, self.trained.task.prediction, self.trained.classes, work)
+                if key
+                else work()
+            )
+
+        try:
+            results = predict(sources[summary.taken_up :], recall)
+            for source, group in groupby(results, lambda result: result.source):
+                journal.add(keys[source], *self._write_source(source, group))
+        finally:
+            if journal.entries:  # or else an earlier prediction's results are worth more
+                self._write_results(summary, is_finished=len(journal.entries) == len(sources))
+
+    def _write_source(
+        self, source: Source, results: Iterable[Result]
+    ) -> tuple[list[dict[str, Any]], list[str]]:
+        images, errors = [], []
+        with ExitStack() as held:
+            video = None
+            for result in results:
+                if result.image is None or result.prediction is None:
+                    errors.append(str(result.error))
+                    continue
+                height, width = result.image.shape[:2]
+                frame = {} if result.frame is None else {"frame": result.frame}
+                image = {
+                    **self.identities.image(source.path, source.name),
+                    **frame,
+                    "width": width,
+                    "height": height,
+                }
+                image |= self._files_of(source, result.frame)
+                if isinstance(result.prediction, Segmentation):
+                    with self._ledger.writing(image["mask"]) as path:
+                        write_mask(path, result.prediction.labels, self.trained.metainfo)
+                else:
+                    origin = {"image_id": image["id"], "file_name": image["file_name"], **frame}
+                    rows = result.prediction.rows(self.identities.category_ids)
+                    self._journal.add_rows(origin | row for row in rows)
+                if self.pictures and (source.path is None or not frame):
+                    with self._ledger.writing(image["picture"]) as path:
+                        result.draw().save(path, quality=92, subsampling=0)
+                elif self.pictures and source.path is not None:
+                    if video is None:
+                        path = held.enter_context(self._ledger.writing(image["picture"]))
+                        video = held.enter_context(
+                            closing(VideoWriter(path, frame_rate(source.path)))
+                        )
+                    video.write(result.draw())
+                images.append({**image, "source": source.path and str(source.path)})
+                if not source.is_video:
+                    break  # asking for more would first predict the next source
+        return images, errors
+
+    def _write_results(self, summary: Summary, is_finished: bool) -> None:
+        summary.images = [image for entry in self._journal.entries for image in entry.images]
+        summary.errors = [error for entry in self._journal.entries for error in entry.errors]
+        if not self.trained.task.writes_masks:
+            with self._ledger.writing(RESULTS_FILE) as path:
+                self._journal.copy_rows(path)
+        index: dict[str, Any] = {"made_by": MARK, "checkpoint": self.trained.checkpoint}
+        index |= {"task": self.trained.task.name, "finished": is_finished}
+        if self.trained.task.has_threshold:
+            index["threshold"] = self.threshold
+        pairs = zip(self.identities.category_ids, self.trained.classes, strict=True)
+        index["categories"] = [{"id": number, "name": name} for number, name in pairs]
+        index |= {"images": summary.images, "errors": summary.errors, "files": self._ledger.files()}
+        with self._ledger.writing(INDEX_FILE) as path:
+            path.write_text(json.dumps(index, indent=1))

@@ -1,0 +1,34 @@
+"""The CMT block."""
+
+from mmcv.cnn.bricks import DropPath
+from torch import Tensor, nn
+
+from cmt_dense.models.backbone.irffn import IRFFN
+from cmt_dense.models.backbone.lmhsa import LMHSA
+from cmt_dense.models.backbone.lpu import LPU
+from cmt_dense.models.backbone.position_bias import BiasFactors
+from cmt_dense.models.layers import ChannelNorm, NormConfig
+
+
+class Block(nn.Module):
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        reduction: int,
+        ffn_ratio: float,
+        drop_path_rate: float,
+        norm_cfg: NormConfig,
+    ) -> None:
+        super().__init__()
+        self.lpu = LPU(width)
+        self.norm1 = ChannelNorm(width, eps=1e-6)
+        self.lmhsa = LMHSA(width, heads, reduction, norm_cfg)
+        self.norm2 = ChannelNorm(width, eps=1e-6)
+        self.irffn = IRFFN(width, ffn_ratio, norm_cfg)
+        self.drop_path = DropPath(drop_path_rate)
+
+    def forward(self, x: Tensor, bias: BiasFactors) -> Tensor:
+        x = self.lpu(x)
+        x = x + self.drop_path(self.lmhsa(self.norm1(x), bias))
+        return x + self.drop_path(self.irffn(self.norm2(x)))

@@ -1,0 +1,249 @@
+"""CMT as an OpenMMLab backbone."""
+
+import logging
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from mmengine.logging import print_log
+from mmengine.model import BaseModule, PretrainedInit, initialize
+from mmengine.registry import MODELS
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from cmt_dense.errors import UserError
+from cmt_dense.models.backbone.irffn import IRFFN
+from cmt_dense.models.backbone.lmhsa import LMHSA
+from cmt_dense.models.backbone.position_bias import BIAS_RESIZES, PositionBias
+from cmt_dense.models.backbone.stage import Stage
+from cmt_dense.models.backbone.stem import Stem
+from cmt_dense.models.layers import NormConfig, padded
+from cmt_dense.models.normalization import Normalization
+from cmt_dense.models.variants import STRIDES, Arch, resolve_arch
+from cmt_dense.models.weights import PUBLISHED_FILES, load_backbone_weights, variant_in
+
+
+@MODELS.register_module()
+class CMT(BaseModule):
+    """The backbone of Guo et al., "CMT: Convolutional Neural Networks Meet Vision Transformers".
+
+    It takes NCHW images of any size, and returns a tuple of maps at strides 4, 8, 16 and 32.
+
+    Args:
+        arch: "ti", "xs", "s", "b", or a dict with the fields of `Arch`.
+        bias_resize: "grid" resizes the bias over its query and key grids; "flat" resizes the
+            [queries, keys] matrix as an image.
+        out_indices: The stages to return. Those after the last one are not built.
+        frozen_stages: -1 freezes nothing, 0 the stem, and n the stem and the first n stages.
+        norm_eval: Keeps BatchNorm's statistics fixed in training.
+        norm_cfg: The layer used wherever the paper has BatchNorm.
+        drop_path_rate: The last block's; it rises linearly from 0.
+        with_cp: Recomputes each block in the backward pass, to save memory.
+        init_cfg: With `type="Pretrained"`, `init_weights()` loads `checkpoint` strictly.
+        pretrained: mmseg's older way to name that checkpoint, or True for the variant's published
+            one. `init_cfg` wins over it. `from_pretrained` builds and loads in one call.
+        check_normalization: Refuses the published weights in a model that normalises its images
+            otherwise than they need.
+    """
+
+    is_init: bool
+    is_fused = False
+    _awaits_weights = False
+    host_normalization: Normalization | None = None  # set when a model takes this backbone
+
+    def __init__(
+        self,
+        arch: str | Mapping[str, Any] | Arch = "s",
+        *,
+        bias_resize: str = "grid",
+        in_channels: int = 3,
+        out_indices: Sequence[int] = (0, 1, 2, 3),
+        frozen_stages: int = -1,
+        norm_eval: bool = False,
+        norm_cfg: NormConfig | None = None,
+        drop_path_rate: float = 0.0,
+        with_cp: bool = False,
+        init_cfg: dict[str, Any] | list[dict[str, Any]] | None = None,
+        pretrained: str | os.PathLike | bool | None = None,
+        check_normalization: bool = True,
+    ) -> None:
+        super().__init__(init_cfg or _init_cfg_for(pretrained, arch))
+        self._awaits_weights = bool(self.init_cfg)
+        self.check_normalization = check_normalization
+        self.arch = resolve_arch(arch)
+        if bias_resize not in BIAS_RESIZES:
+            raise UserError(f"bias_resize must be one of {BIAS_RESIZES}, not {bias_resize!r}")
+        if not (
+            isinstance(out_indices, Sequence) and out_indices and {*out_indices} <= {0, 1, 2, 3}
+        ):
+            raise UserError(f"out_indices must be a list of stages 0 to 3, not {out_indices!r}")
+        if frozen_stages not in range(-1, 5):
+            raise UserError(f"frozen_stages must be from -1 to 4, not {frozen_stages!r}")
+        if not 0 <= drop_path_rate < 1:
+            raise UserError(f"drop_path_rate must be in [0, 1), not {drop_path_rate!r}")
+        self.in_channels = in_channels
+        self.out_indices = tuple(out_indices)
+        self.out_channels = tuple(self.arch.widths[index] for index in out_indices)
+        self.frozen_stages = frozen_stages
+        self.norm_eval = norm_eval
+
+        norm_cfg = norm_cfg or {"type": "BN"}
+        depths = self.arch.depths
+        rates = torch.linspace(0, drop_path_rate, sum(depths), device="cpu").split(list(depths))
+        self.stem = Stem(in_channels, self.arch.stem_width, norm_cfg)
+        self.stages = nn.ModuleList(
+            Stage(self.arch, index, bias_resize, rates[index].tolist(), norm_cfg, with_cp)
+            for index in range(max(out_indices) + 1)
+        )
+        self.apply(_init_for_training_from_scratch)
+        for part in self._frozen_parts():
+            part.requires_grad_(False)
+        self.train()
+
+    @classmethod
+    def from_pretrained(cls, source: str | os.PathLike = "s", **options: Any) -> Self:
+        """With a variant's published weights, or with those of a file or URL, loaded.
+
+        `options` are the constructor's. A file tells its own variant; for another, pass `arch`.
+        """
+        source = os.fspath(source)
+        if source in PUBLISHED_FILES:
+            options, source = {"arch": source, **options}, PUBLISHED_FILES[source]
+        elif "arch" not in options:
+            options["arch"] = variant_in(source, "Pass its arch too")
+        backbone = cls(init_cfg={"type": "Pretrained", "checkpoint": source}, **options)
+        backbone.init_weights()
+        return backbone
+
+    def init_weights(self) -> None:
+        """Applies `init_cfg`. Without one, the constructor's random weights stay."""
+        if self.is_init:
+            return
+        pretrained, others = _sorted_entries(self.init_cfg)
+        initialize(self, others)
+        for entry in pretrained:
+            if not entry.get("checkpoint"):
+                raise UserError(f"init_cfg {dict(entry)} names no checkpoint")
+            inputs = self.host_normalization if self.check_normalization else None
+            load_backbone_weights(self, self.arch, entry["checkpoint"], entry.get("prefix"), inputs)
+        self.is_init = True
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        if images.dim() != 4 or images.shape[1] != self.in_channels:
+            raise UserError(
+                f"CMT takes [batch, {self.in_channels}, height, width], not {list(images.shape)}"
+            )
+        self._warn_if_unloaded()
+        height, width = images.shape[2:]
+        x = padded(images, STRIDES[-1])
+        x = self.stem(x.contiguous(memory_format=torch.channels_last))
+        maps = []
+        for stage, stride in zip(self.stages, STRIDES, strict=False):
+            x = stage(x)
+            maps.append(x[..., : (height + stride - 1) // stride, : (width + stride - 1) // stride])
+        # Necks and heads may call view() on these.
+        return tuple(maps[index].contiguous() for index in self.out_indices)
+
+    def fuse(self) -> Self:
+        """Merges BatchNorms into the convolutions, in place, for inference alone."""
+        if self.training:
+            raise UserError("fuse() is for inference: call eval() first")
+        if not self.is_fused:
+            self._warn_if_unloaded()
+            self.is_fused = True
+            self.requires_grad_(False)
+            for module in list(self.modules()):
+                if isinstance(module, LMHSA | IRFFN):
+                    module.fuse()
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            self._refuse_if_fused("train")
+        super().train(mode)
+        for part in self._frozen_parts():
+            part.eval()
+        if self.norm_eval:
+            for module in self.modules():
+                if isinstance(module, _BatchNorm):
+                    module.eval()
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if not keep_vars:  # which tracers pass, to learn the parameters' names
+            self._refuse_if_fused("be saved")
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._refuse_if_fused("load weights")
+        self._awaits_weights = False
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def _warn_if_unloaded(self) -> None:
+        if self._awaits_weights and not torch.compiler.is_compiling():
+            self._awaits_weights = False
+            for entry in _sorted_entries(self.init_cfg)[0]:
+                warnings.warn(
+                    f"CMT is running on random weights: {entry.get('checkpoint')} is loaded only "
+                    "by init_weights(). Call that first, or build it with CMT.from_pretrained()",
+                    stacklevel=2,
+                )
+
+    def _refuse_if_fused(self, action: str) -> None:
+        if self.is_fused:
+            raise UserError(
+                f"a fused CMT cannot {action}, since its layers are merged. "
+                "Keep the original, and fuse a copy: copy.deepcopy(backbone).fuse()"
+            )
+
+    def _frozen_parts(self) -> list[nn.Module]:
+        return [self.stem, *self.stages][: self.frozen_stages + 1]
+
+
+def fuse_backbones(model: nn.Module) -> None:
+    """Puts a whole model in eval mode, and fuses any CMT in it."""
+    model.eval()
+    for module in list(model.modules()):
+        if isinstance(module, CMT):
+            module.fuse()
+
+
+def _sorted_entries(init_cfg: Any) -> tuple[list[Any], list[Any]]:
+    """Those that load a checkpoint, and the others."""
+    entries = [init_cfg] if isinstance(init_cfg, Mapping) else init_cfg or []
+    loading = [e for e in entries if e.get("type", "Pretrained") in ("Pretrained", PretrainedInit)]
+    return loading, [entry for entry in entries if entry not in loading]
+
+
+def _init_cfg_for(pretrained: Any, arch: Any) -> dict[str, Any] | None:
+    if pretrained is True:
+        if not isinstance(arch, str) or arch not in PUBLISHED_FILES:
+            raise UserError(f"pretrained=True needs an arch of {list(PUBLISHED_FILES)}")
+        pretrained = PUBLISHED_FILES[arch]
+    pretrained = pretrained and os.fspath(pretrained)
+    # Stock mmseg configs name their ResNet's weights outside the backbone, so a swap keeps them.
+    if pretrained and pretrained.startswith(("open-mmlab://", "torchvision://", "mmcls://")):
+        print_log(
+            f"CMT starts from random weights: pretrained={pretrained!r} is another backbone's. "
+            "Name CMT's in the backbone's init_cfg",
+            "current",
+            level=logging.WARNING,
+        )
+        return None
+    return {"type": "Pretrained", "checkpoint": pretrained} if pretrained else None
+
+
+def _init_for_training_from_scratch(module: nn.Module) -> None:
+    if isinstance(module, nn.Linear):
+        nn.init.normal_(module.weight, std=0.02)
+        nn.init.zeros_(module.bias)
+    elif isinstance(module, PositionBias):
+        # The authors' standard normal drowns the scores until long training has decayed it.
+        nn.init.normal_(module.table, std=0.02)
+    elif isinstance(module, IRFFN):
+        # Each block starts near the identity, which short schedules need.
+        gain = getattr(module.project_norm, "weight", None)
+        if gain is not None:
+            nn.init.constant_(gain, 0.1)

@@ -1,0 +1,47 @@
+"""Lightweight multi-head self-attention."""
+
+from torch import Tensor, nn
+
+from cmt_dense.models.backbone import merging
+from cmt_dense.models.backbone.attention import biased_attention
+from cmt_dense.models.backbone.position_bias import BiasFactors
+from cmt_dense.models.backbone.recompute import keeping_one_map
+from cmt_dense.models.layers import NormConfig, build_norm
+
+
+class LMHSA(nn.Module):
+    """Every position attends to a copy of the map that is `reduction` times smaller on a side."""
+
+    def __init__(self, width: int, heads: int, reduction: int, norm_cfg: NormConfig) -> None:
+        super().__init__()
+        self.heads = heads
+        self.reduce = nn.Sequential()
+        if reduction > 1:
+            self.reduce.append(nn.Conv2d(width, width, reduction, reduction, groups=width))
+            self.reduce.append(build_norm(norm_cfg, width))
+        self.q = nn.Linear(width, width)
+        self.k = nn.Linear(width, width)
+        self.v = nn.Linear(width, width)
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, bias: BiasFactors) -> Tensor:
+        tokens = x.permute(0, 2, 3, 1)  # [B, H, W, C]
+        reduced = self.reduce(x).permute(0, 2, 3, 1)  # [B, H / reduction, W / reduction, C]
+        q = self._split_heads(self.q(tokens))
+        k = self._split_heads(self.k(reduced))
+        v = self._split_heads(self.v(reduced))
+        shape = tokens.shape
+
+        def project(heads: Tensor) -> Tensor:
+            return self.proj(heads.transpose(1, 2).reshape(shape)).permute(0, 3, 1, 2)
+
+        # Attention keeps its own output, so the copy that joins the heads need not be kept too.
+        return keeping_one_map(project, self.proj, biased_attention(q, k, v, bias))
+
+    def fuse(self) -> None:
+        if len(self.reduce) == 2 and merging.is_fixed(self.reduce[1]):
+            merging.merge_norm_after(self.reduce[0], self.reduce.pop(1))
+
+    def _split_heads(self, tokens: Tensor) -> Tensor:
+        """[B, H, W, C] to [B, heads, H·W, C / heads]."""
+        return tokens.flatten(1, 2).unflatten(2, (self.heads, -1)).transpose(1, 2)

@@ -1,0 +1,55 @@
+"""One stage: halve the map, then run blocks that share a position bias."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from cmt_dense.models.backbone.attention import shared_by_blocks
+from cmt_dense.models.backbone.block import Block
+from cmt_dense.models.backbone.position_bias import PositionBias
+from cmt_dense.models.backbone.recompute import recomputed
+from cmt_dense.models.layers import ChannelNorm, NormConfig
+from cmt_dense.models.variants import STRIDES, Arch
+
+
+class Stage(nn.Module):
+    def __init__(
+        self,
+        arch: Arch,
+        index: int,
+        bias_resize: str,
+        drop_path_rates: Sequence[float],
+        norm_cfg: NormConfig,
+        with_cp: bool,
+    ) -> None:
+        super().__init__()
+        in_width = (arch.stem_width, *arch.widths)[index]
+        width, heads, reduction = arch.widths[index], arch.heads[index], arch.reductions[index]
+        self.with_cp = with_cp
+        self.downsample = nn.Conv2d(in_width, width, 2, stride=2)
+        self.norm = ChannelNorm(width, eps=1e-5)
+        self.position_bias = PositionBias(
+            heads, arch.native_size // STRIDES[index], reduction, bias_resize
+        )
+        self.blocks = nn.ModuleList(
+            Block(width, heads, reduction, arch.ffn_ratio, rate, norm_cfg)
+            for rate in drop_path_rates
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.norm(self.downsample(x))
+        bias = shared_by_blocks(self.position_bias(*x.shape[2:]), len(self.blocks), x)
+        recompute = self.with_cp and torch.is_grad_enabled()
+        for block in self.blocks:
+            x = recomputed(block, block, x, bias) if recompute else block(x, bias)
+        return _with_channels_last_gradient(x) if x.requires_grad else x
+
+
+def _with_channels_last_gradient(x: Tensor) -> Tensor:
+    """A neck's gradient has the other layout, which would put every block on slow kernels.
+
+    These views cost nothing, and their backward pass copies the gradient into the map's order.
+    """
+    tokens = x.permute(0, 2, 3, 1)
+    return tokens.flatten(1).view_as(tokens).permute(0, 3, 1, 2)

@@ -1,0 +1,30 @@
+"""The convolutional stem, at stride 2."""
+
+from collections import OrderedDict
+
+from torch import Tensor, nn
+
+from cmt_dense.models.backbone.merging import is_fixed
+from cmt_dense.models.backbone.recompute import activate_then
+from cmt_dense.models.layers import NormConfig, build_norm, in_strips, is_eager_cpu_inference
+
+
+class Stem(nn.Sequential):
+    def __init__(self, in_channels: int, width: int, norm_cfg: NormConfig) -> None:
+        layers: OrderedDict[str, nn.Module] = OrderedDict()
+        for number, (channels, stride) in enumerate([(in_channels, 2), (width, 1), (width, 1)], 1):
+            layers[f"conv{number}"] = nn.Conv2d(channels, width, 3, stride, padding=1)
+            layers[f"act{number}"] = nn.GELU()
+            layers[f"norm{number}"] = build_norm(norm_cfg, width)
+        super().__init__(layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        conv1, _, norm1, conv2, _, norm2, conv3, act3, norm3 = self
+
+        def rest(x: Tensor) -> Tensor:
+            return norm3(act3(activate_then(norm2, conv3, activate_then(norm1, conv2, x))))
+
+        x = conv1(x)
+        if is_fixed(norm1) and not norm1.training and is_eager_cpu_inference(x):
+            return in_strips(rest, x, x.shape[1], halo=2)
+        return rest(x)

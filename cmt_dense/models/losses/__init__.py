@@ -1,0 +1,1 @@
+"""Losses that the recipes add to OpenMMLab's."""

@@ -1,0 +1,1 @@
+"""What a run stores: its folder, its config, its record and its checkpoints."""

@@ -1,0 +1,198 @@
+"""What the rest of the package may ask of a task. Nothing else asks which task it has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from mmengine.config import Config
+from PIL import Image
+from torch import Tensor
+
+from cmt_dense.data.media.images import Size
+from cmt_dense.data.predictions import Prediction, Tile
+from cmt_dense.data.problems import Problem
+from cmt_dense.data.splits.finding import LabelKind
+from cmt_dense.data.splits.split import Split
+from cmt_dense.errors import UserError
+from cmt_dense.runs.config_tree import dicts_in
+from cmt_dense.runs.record import RunRecord, Setup
+from cmt_dense.tasks.identities import Identities
+from cmt_dense.tasks.image_size import resize_step, scale_pipelines, typical_size
+from cmt_dense.tasks.wiring import DataRequest, Metainfo, only_dataset
+from cmt_dense.viz.report import Page
+
+Found = TypeVar("Found", bound=Prediction)
+Arrays = Mapping[str, np.ndarray]  # an exported file's outputs, by name
+Axes = Mapping[str, Mapping[int, str]]  # each tensor's name, and the names of its free axes
+Step = dict[str, Any]  # of a pipeline
+
+
+class Figure(NamedTuple):
+    key: str  # in metrics.json
+    title: str  # in the report
+    said: str = ""  # on the console. Those that are said are plotted too
+    digits: int = 2
+
+    def text(self, metrics: Mapping[str, Any]) -> str:
+        return f"{metrics[self.key]:.{self.digits}f}"
+
+
+class Evidence(Protocol):
+    """Gathers what a task adds to the report, while `test` runs."""
+
+    def describe(self, page: Page) -> None: ...
+
+
+class Task(ABC, Generic[Found]):
+    name: str  # as index.json, exported files and `Predictor.task` give it
+    noun: str  # one of its models, in a message
+    scope: str  # the OpenMMLab library that its models come from
+    labels: LabelKind
+    dataset: str  # the type that reads those labels
+    pickler: str  # the metric that writes `test --out`
+    headlines: Sequence[Sequence[Figure]]  # by line. The first one scored picks best.pth
+    prediction: type[Found]
+    outputs: Axes  # of an exported file
+    unit: str  # what `agreement` counts
+    is_dense = True  # it says where things are, so it takes any size, and tiles
+    has_threshold = False  # its predictions have scores, and the low ones are hidden
+    writes_masks = False  # `predict` writes a PNG for each image, in place of rows
+
+    @abstractmethod
+    def claims(self, cfg: Config, model: Any) -> bool:
+        """Whether a config does this task. `model` is its model, without the wrapper of --tta."""
+
+    def require_library(self, source: object) -> None:
+        """Raises if what a config of this task needs is not installed."""
+
+    def patch_library(self) -> None:
+        """Runs before a model is built."""
+
+    def obstacle_on_mps(self, cfg: Config) -> str | None:
+        parts = dicts_in(cfg.model)
+        if self.scope == "mmdet" or any(str(p.get("type")).startswith("mmdet.") for p in parts):
+            return "mmdet cannot index its results on mps"
+        return None
+
+    # Data.
+
+    @abstractmethod
+    def use_data(self, cfg: Config, request: DataRequest) -> None:
+        """Points the config's data sets and metrics at a folder, and sizes its heads."""
+
+    def without_data(self, cfg: Config, phases: Sequence[str], trained_on: Metainfo) -> Path | None:
+        """For a command with no --data. Returns a folder to treat as --data, if there is one."""
+        return None
+
+    def split_of(self, cfg: Config, phase: str) -> Any:
+        """The `Split` that a phase reads, or None if it reads a stock data set, or several."""
+        dataset = only_dataset(cfg, phase)
+        return self._split_read_by(dataset) if dataset.get("type") == self.dataset else None
+
+    @abstractmethod
+    def _split_read_by(self, dataset: Any) -> Split | None: ...
+
+    @abstractmethod
+    def check(self, setup: Setup, splits: Mapping[str, Any], images: bool) -> list[Problem]:
+        """`splits` is by phase. Without `images`, no image is decoded."""
+
+    def fit_to_data(self, setup: Setup, is_resumed: bool) -> None:
+        """Adapts the model to the checked training set, and notes what it will miss."""
+
+    def restore(self, setup: Setup, record: RunRecord) -> None:
+        """Repeats what `fit_to_data` did in the run of `record`."""
+
+    def record_facts(self, setup: Setup, dataset: Any) -> None:
+        """Records what prediction must know about the training set, so that the data can go."""
+        setup.record.typical_image = typical_size(dataset) if self.is_dense else None
+
+    # Options.
+
+    def image_size(self, cfg: Config) -> tuple[int, ...] | None:
+        """What --image-size would have to be to leave the config as it is."""
+        return tuple(resize["scale"]) if (resize := resize_step(cfg)) else None
+
+    def set_image_size(self, cfg: Config, size: Sequence[int]) -> None:
+        scale_pipelines(cfg, size)
+
+    def set_max_objects(self, cfg: Config, count: int) -> None:
+        raise UserError("--max-objects needs a detector with max_per_img in its test_cfg")
+
+    @abstractmethod
+    def mirroring(self, cfg: Config, steps: list[Step], pack: Step) -> tuple[Step, list[Step]]:
+        """For --tta: the model that merges two views, and the steps that follow the mirroring."""
+
+    # Evaluation.
+
+    def figures_in(self, metrics: Mapping[str, Any]) -> list[Figure]:
+        return [figure for line in self.headlines for figure in line if figure.key in metrics]
+
+    def summary(self, metrics: Mapping[str, Any]) -> list[str]:
+        said = ([f for f in line if f.said and f.key in metrics] for line in self.headlines)
+        return [", ".join(f"{f.said} {f.text(metrics)}" for f in line) for line in said if line]
+
+    @abstractmethod
+    def evidence(self, runner: Any, threshold: float | None) -> Evidence | None:
+        """`threshold` is the score that did best on validation, if the run knows it."""
+
+    def folder_of_output(self, out: str) -> Path:
+        """Checks `test --out`."""
+        if not out.endswith((".pkl", ".pickle")):
+            raise UserError(f"--out {out}: must end in .pkl or .pickle")
+        return Path(out).parent
+
+    def keep_output(self, cfg: Config, out: str) -> None:
+        """Applies `test --out`."""
+        holder, key = cfg, "test_evaluator"
+        if "metrics" in cfg.test_evaluator:
+            holder, key = cfg.test_evaluator, "metrics"
+        metrics = holder[key] if isinstance(holder[key], list | tuple) else [holder[key]]
+        holder[key] = [*metrics, {"type": self.pickler, "out_file_path": out}]
+
+    def pictures_folder(self, log_dir: str, show_dir: str) -> Path:
+        """Where the stock scripts put the pictures of --show-dir."""
+        return Path(log_dir, show_dir)
+
+    @abstractmethod
+    def show_with(self, cfg: Config, hook: Any, show_dir: str | None) -> None:
+        """Turns the config's stock visualization hook on."""
+
+    @abstractmethod
+    def compare(
+        self, sample: Any, image: np.ndarray, classes: Sequence[str], side: int, threshold: float
+    ) -> Image.Image:
+        """Draws a tested sample's labels and its prediction."""
+
+    # Prediction.
+
+    def limit_memory(self, cfg: Config, classes: int, packed: dict[str, Any]) -> None:
+        """May have the model answer at less than a huge image's size. `read` enlarges that."""
+
+    @abstractmethod
+    def read(
+        self, sample: Any, size: Size, classes: Sequence[str], model: Any, is_tile: bool
+    ) -> Found:
+        """From what the model gave for an image of this size."""
+
+    def join_tiles(self, views: Iterable[tuple[Tile, Found]], size: Size) -> Found:
+        raise NotImplementedError
+
+    def identify(
+        self, setup: Setup, classes: Sequence[str], files: Sequence[Path], data: Path | None
+    ) -> Identities:
+        """What the labels of the run's data, or of `data`, say about the files to predict on."""
+        if data is not None:
+            raise UserError("--data gives a detector's results their ids; this model needs none")
+        return Identities(range(len(classes)))
+
+    # Export.
+
+    @abstractmethod
+    def agreement(self, found: Arrays, sample: Any) -> tuple[int, int]:
+        """How many of an exported file's answers match PyTorch's, and how many there are."""
+
+    @abstractmethod
+    def fill(self, sample: Any, found: Mapping[str, Tensor]) -> None:
+        """Puts an exported file's answer where the metrics look for the model's."""

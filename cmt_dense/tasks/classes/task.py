@@ -1,0 +1,122 @@
+"""One class for a whole image. Only what runs imports mmpretrain, which is an extra."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmengine.config import Config
+from PIL import Image
+from torch import Tensor
+
+from cmt_dense.compat.environment import require_mmpretrain
+from cmt_dense.data.checks.classes import check_classes
+from cmt_dense.data.formats import class_folders
+from cmt_dense.data.formats.class_folders import Example
+from cmt_dense.data.media.images import Size
+from cmt_dense.data.predictions import Classification
+from cmt_dense.data.problems import Problem
+from cmt_dense.data.splits.finding import CLASSES
+from cmt_dense.data.splits.split import ListedSplit
+from cmt_dense.errors import UserError
+from cmt_dense.runs.config_tree import LOADERS, datasets_in, dicts_in, type_name
+from cmt_dense.runs.record import Setup
+from cmt_dense.tasks.base import Arrays, Axes, Evidence, Figure, Step, Task
+from cmt_dense.tasks.classes.report import ClassEvidence
+from cmt_dense.tasks.image_size import require_usable_size
+from cmt_dense.tasks.wiring import DataRequest, Metainfo
+from cmt_dense.viz.boxes import titled
+
+_FIGURES = (
+    Figure("accuracy/top1", "top-1", "Accuracy: top-1"),
+    Figure("accuracy/top5", "top-5", "top-5"),
+    Figure("accuracy/mean_per_class", "mean per class", "mean per class"),
+)
+_OUTPUTS: Axes = {"scores": {}}
+
+
+class Classifying(Task[Classification]):
+    name, noun, scope, labels = "classification", "classifier", "mmpretrain", CLASSES
+    dataset, pickler = "cmt_dense.ClassFolderDataset", "mmengine.DumpResults"
+    headlines = (_FIGURES,)
+    prediction, outputs, unit = Classification, _OUTPUTS, "images"
+    is_dense = False
+
+    def claims(self, cfg: Config, model: Any) -> bool:
+        return type_name(model) == "ImageClassifier"
+
+    def require_library(self, source: object) -> None:
+        require_mmpretrain(source)
+
+    def use_data(self, cfg: Config, request: DataRequest) -> None:
+        from cmt_dense.tasks.classes.wiring import use_cifar, use_classes
+
+        if not use_cifar(cfg, request.folder, request.splits):
+            use_classes(cfg, request)
+
+    def without_data(self, cfg: Config, phases: Sequence[str], trained_on: Metainfo) -> Path | None:
+        """The one folder that a config reads and whose classes it leaves open."""
+        datasets = datasets_in([cfg[f"{phase}_dataloader"] for phase in phases])
+        roots = {dataset.get("data_root") for dataset in datasets}
+        is_open = all(
+            each["type"] == self.dataset
+            and each["split"] in ("train", "val")
+            and "metainfo" not in each
+            for each in datasets
+        )
+        return Path(*roots) if is_open and len(roots) == 1 and Path(*roots).is_dir() else None
+
+    def _split_read_by(self, dataset: Any) -> ListedSplit[Example]:
+        return ListedSplit.from_config(class_folders.FORMAT, **dataset)
+
+    def check(self, setup: Setup, splits: Mapping[str, Any], images: bool) -> list[Problem]:
+        return check_classes(splits, images)
+
+    def image_size(self, cfg: Config) -> tuple[int, ...] | None:
+        return (side, side) if (side := _crop_side(cfg)) else super().image_size(cfg)
+
+    def set_image_size(self, cfg: Config, size: Sequence[int]) -> None:
+        if (old := _crop_side(cfg)) is None:
+            return super().set_image_size(cfg, size)
+        require_usable_size(size)
+        if size[0] != size[1]:
+            raise UserError(
+                f"--image-size {size[0]} {size[1]}: this classifier takes a square crop"
+            )
+        steps = dicts_in([cfg.get(name) for name in (*LOADERS, "tta_pipeline")])
+        for step in {id(step): step for step in steps}.values():
+            for field in step.keys() & {"scale", "crop_size"}:
+                if isinstance(step[field], int):
+                    step[field] = max(1, step[field] * size[0] // old)
+
+    def mirroring(self, cfg: Config, steps: list[Step], pack: Step) -> tuple[Step, list[Step]]:
+        return {"type": "AverageClsScoreTTA"}, [pack]
+
+    def evidence(self, runner: Any, threshold: float | None) -> Evidence:
+        return ClassEvidence(runner)
+
+    def show_with(self, cfg: Config, hook: Any, show_dir: str | None) -> None:
+        hook.update(enable=True, interval=1, out_dir=show_dir)
+
+    def compare(
+        self, sample: Any, image: np.ndarray, classes: Sequence[str], side: int, threshold: float
+    ) -> Image.Image:
+        picture = Classification(classes, sample.pred_score.cpu().numpy()).draw(image, side)
+        return titled(picture, f"label: {classes[int(sample.gt_label)]}")
+
+    def read(
+        self, sample: Any, size: Size, classes: Sequence[str], model: Any, is_tile: bool
+    ) -> Classification:
+        return Classification(classes, sample.pred_score.float().cpu().numpy())
+
+    def agreement(self, found: Arrays, sample: Any) -> tuple[int, int]:
+        return int(np.allclose(found["scores"], sample.pred_score.numpy(), 1e-2, 1e-5)), 1
+
+    def fill(self, sample: Any, found: Mapping[str, Tensor]) -> None:
+        sample.set_pred_score(found["scores"]).set_pred_label(found["scores"].argmax()[None])
+
+
+def _crop_side(cfg: Config) -> int | None:
+    steps = dicts_in(cfg.get("test_dataloader") or cfg.get("val_dataloader"))
+    sides = (step["crop_size"] for step in steps if type_name(step) == "CenterCrop")
+    return next((side for side in sides if isinstance(side, int)), None)

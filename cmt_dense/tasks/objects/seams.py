@@ -1,0 +1,117 @@
+"""Joins the objects that overlapping tiles found into those of the whole image.
+
+Two tiles see the same pixels where they overlap. So two detections are one object if they agree
+there, however much of it lies outside: it may be larger than a tile.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cmt_dense.data.media.images import Size
+from cmt_dense.data.patch import Patch
+from cmt_dense.data.predictions import Detections, Tile
+
+_SAME = 0.5  # IoU, inside the overlap
+_SLACK = 0.05  # of an object's size, by which it may pass a tile's edge and still count as inside
+
+
+def merge_objects(views: Sequence[tuple[Tile, Detections]], size: Size) -> Detections:
+    """`views` has each tile's detections, in the tile's own pixels."""
+    found = _gathered(views, size)
+    tile_of = np.repeat(np.arange(len(views)), [len(each) for _, each in views])
+    frames, cores = (np.array([tile[n] for tile, _ in views])[tile_of] for n in (0, 1))
+    assert found.scores is not None
+
+    groups = {row: [row] for row in range(len(found))}
+    for _, a, b in sorted(_links(found, [tile for tile, _ in views], tile_of), reverse=True):
+        # What one tile holds to be two objects stays two.
+        if {*tile_of[groups[a]]}.isdisjoint(tile_of[groups[b]]):
+            joined = groups[a] + groups[b]
+            groups.update(dict.fromkeys(joined, joined))
+
+    rows, boxes, patches = [], [], []
+    for group in (np.array(group) for row, group in groups.items() if row == group[0]):
+        pieces = found.boxes[group]
+        union = np.concatenate([pieces[:, :2].min(axis=0), pieces[:, 2:].max(axis=0)])
+        is_central = _holds(cores[group], _centres(pieces)) | _holds(cores[group], _centres(union))
+        if not is_central.any():  # a tile with a better view saw nothing there
+            continue
+        inner = union + _SLACK * np.tile(union[2:] - union[:2], 2) * [1, 1, -1, -1]
+        sees_all = _holds(frames[group], inner)
+        row = group[np.lexsort((found.scores[group], is_central, sees_all))[-1]]
+        rows.append(row)
+        boxes.append(found.boxes[row] if sees_all.any() else union)
+        if found.patches is not None:
+            parts = [found.patches[each] for each in ([row] if sees_all.any() else group)]
+            patches.append(Patch.joined(parts) if len(parts) > 1 else parts[0])
+    merged = replace(found.only(np.array(rows, int)), boxes=np.reshape(boxes, (-1, 4)))
+    return replace(merged, patches=None if found.patches is None else patches).confident(0)
+
+
+def _gathered(views: Sequence[tuple[Tile, Detections]], size: Size) -> Detections:
+    first = views[0][1]
+    arrays: dict[str, Any] = {
+        name: np.concatenate([getattr(each, name) for _, each in views])
+        for name in ("labels", "scores", "mask_scores")
+        if all(getattr(each, name) is not None for _, each in views)
+    }
+    boxes = np.concatenate([each.boxes + tile.box[:2] * 2 for tile, each in views])
+    patches = [p.moved(*tile.box[:2]) for tile, each in views for p in each.patches or ()]
+    has_masks = any(each.patches is not None for _, each in views)
+    return Detections(size, first.classes, boxes, patches=patches if has_masks else None, **arrays)
+
+
+def _links(
+    found: Detections, tiles: Sequence[Tile], tile_of: np.ndarray
+) -> Iterator[tuple[float, int, int]]:
+    """Pairs that may be one object, each after its strength."""
+    assert found.scores is not None
+    frames = np.array([tile.box for tile in tiles])
+    rows = np.split(np.arange(len(found)), np.searchsorted(tile_of, range(1, len(tiles))))
+    for first, frame in enumerate(frames):
+        overlaps = _intersection(frame, frames)
+        for second in np.flatnonzero(_area(overlaps) > 0):
+            if second <= first:
+                continue
+            shared = overlaps[second]
+            ours, theirs = (_intersection(found.boxes[rows[n]], shared) for n in (first, second))
+            common = _area(_intersection(ours[:, None], theirs))
+            agreement = common / np.maximum(_area(ours)[:, None] + _area(theirs) - common, 1e-9)
+            agreement *= found.labels[rows[first], None] == found.labels[rows[second]]
+            for i, j in zip(*np.nonzero(agreement), strict=True):
+                a, b, iou = int(rows[first][i]), int(rows[second][j]), agreement[i, j]
+                # The boxes of a slanted object's pieces differ, where their masks agree.
+                if iou < _SAME and found.patches is not None:
+                    iou = _mask_iou(found.patches[a], found.patches[b], shared)
+                if iou >= _SAME:
+                    yield found.scores[a] * found.scores[b] * iou, a, b
+
+
+def _mask_iou(first: Patch, second: Patch, region: np.ndarray) -> float:
+    both = np.array([first.box, second.box])
+    box = _intersection(np.concatenate([both[:, :2].min(axis=0), both[:, 2:].max(axis=0)]), region)
+    if _area(box) == 0:
+        return 0
+    a, b = first.within(box.tolist()), second.within(box.tolist())
+    return (a & b).sum() / max(1, (a | b).sum())
+
+
+def _intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    corners = np.maximum(a[..., :2], b[..., :2]), np.minimum(a[..., 2:], b[..., 2:])
+    return np.concatenate(corners, axis=-1)
+
+
+def _area(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[..., 2:] - boxes[..., :2]).clip(0).prod(axis=-1)
+
+
+def _centres(boxes: np.ndarray) -> np.ndarray:
+    """As boxes of no size."""
+    return np.tile((boxes[..., :2] + boxes[..., 2:]) / 2, 2)
+
+
+def _holds(outer: np.ndarray, inner: np.ndarray) -> Any:
+    return ((outer[..., :2] <= inner[..., :2]) & (inner[..., 2:] < outer[..., 2:])).all(axis=-1)

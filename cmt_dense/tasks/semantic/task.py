@@ -1,0 +1,140 @@
+"""A class for each pixel."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.config import Config
+from mmengine.structures import PixelData
+from PIL import Image
+from torch import Tensor
+
+from cmt_dense.compat import install_for_mmseg
+from cmt_dense.data.checks.masks import check_masks
+from cmt_dense.data.formats import mask_folders
+from cmt_dense.data.formats.mask_folders import Pair
+from cmt_dense.data.labels.mask_labels import Labels
+from cmt_dense.data.media.images import Size, read_header
+from cmt_dense.data.predictions import Segmentation, Tile
+from cmt_dense.data.problems import Problem
+from cmt_dense.data.splits.finding import MASKS
+from cmt_dense.data.splits.split import ListedSplit
+from cmt_dense.errors import UserError
+from cmt_dense.runs.config_tree import dicts_in, type_name
+from cmt_dense.runs.record import Setup
+from cmt_dense.tasks.base import Arrays, Evidence, Figure, Step, Task
+from cmt_dense.tasks.identities import Identities
+from cmt_dense.tasks.image_size import scale_pipelines
+from cmt_dense.tasks.semantic.labelling import join_labels, label_pixels
+from cmt_dense.tasks.semantic.report import PixelEvidence, compare_labels
+from cmt_dense.tasks.semantic.wiring import DATASET, use_masks
+from cmt_dense.tasks.wiring import LABEL_READERS, DataRequest, only_dataset
+
+_MOST_LOGITS = 2**27  # mmseg enlarges every class's logits to the image's size
+_POOLING_HEADS = ("PSPHead", "UPerHead", "APCHead", "DMHead", "ANNHead")
+_FIGURES = (
+    Figure("mIoU", "mIoU", "mIoU"),
+    Figure("mAcc", "mean accuracy"),
+    Figure("aAcc", "pixel accuracy", "pixel accuracy"),
+)
+_OUTPUTS = {"labels": {0: "height", 1: "width"}}
+
+
+class Segmenting(Task[Segmentation]):
+    name, noun, scope, labels, dataset = "semantic", "segmenter", "mmseg", MASKS, DATASET
+    headlines = (_FIGURES,)
+    prediction, outputs, unit = Segmentation, _OUTPUTS, "pixels"
+    writes_masks = True
+
+    def claims(self, cfg: Config, model: Any) -> bool:
+        return "decode_head" in model
+
+    def patch_library(self) -> None:
+        install_for_mmseg()
+
+    def obstacle_on_mps(self, cfg: Config) -> str | None:
+        if any("pool_scales" in p or type_name(p) in _POOLING_HEADS for p in dicts_in(cfg.model)):
+            return "mps cannot pool a map to a size that does not divide it, as this head does"
+        return super().obstacle_on_mps(cfg)
+
+    def use_data(self, cfg: Config, request: DataRequest) -> None:
+        use_masks(cfg, request)
+
+    def _split_read_by(self, dataset: Any) -> ListedSplit[Pair]:
+        return ListedSplit.from_config(mask_folders.FORMAT, **dataset)
+
+    def check(self, setup: Setup, splits: Mapping[str, Any], images: bool) -> list[Problem]:
+        metainfo = only_dataset(setup.cfg, next(iter(splits))).get("metainfo") or {}
+        labels = Labels.from_metainfo(metainfo) if "classes" in metainfo else None
+        return check_masks(splits, labels, images)
+
+    def set_image_size(self, cfg: Config, size: Sequence[int]) -> None:
+        scale_pipelines(cfg, size, by_short_side=True)
+
+    def mirroring(self, cfg: Config, steps: list[Step], pack: Step) -> tuple[Step, list[Step]]:
+        # Predictions are mirrored back, so the labels must be read after the mirroring.
+        readers = [step for step in steps if type_name(step) in LABEL_READERS]
+        return {"type": "SegTTAModel"}, [*readers, pack]
+
+    def evidence(self, runner: Any, threshold: float | None) -> Evidence:
+        return PixelEvidence(runner)
+
+    def folder_of_output(self, out: str) -> Path:
+        return Path(out)
+
+    def keep_output(self, cfg: Config, out: str) -> None:
+        next(dicts_in(cfg.test_evaluator))["output_dir"] = out
+
+    def pictures_folder(self, log_dir: str, show_dir: str) -> Path:
+        return Path(show_dir, "vis_data", "vis_image")
+
+    def show_with(self, cfg: Config, hook: Any, show_dir: str | None) -> None:
+        hook.update(draw=True, interval=1)
+        if show_dir:
+            cfg.visualizer.save_dir = show_dir
+
+    def compare(
+        self, sample: Any, image: np.ndarray, classes: Sequence[str], side: int, threshold: float
+    ) -> Image.Image:
+        labelled = sample.get("gt_sem_seg")
+        truth = labelled and Segmentation(classes, labelled.data[0].cpu().numpy())
+        found = Segmentation(classes, sample.pred_sem_seg.data[0].cpu().numpy())
+        return compare_labels(image, truth, found, side)
+
+    def limit_memory(self, cfg: Config, classes: int, packed: dict[str, Any]) -> None:
+        if classes * math.prod(packed["data_samples"].ori_shape) > _MOST_LOGITS:
+            packed["data_samples"].set_metainfo({"ori_shape": packed["inputs"].shape[1:]})
+
+    def read(
+        self, sample: Any, size: Size, classes: Sequence[str], model: Any, is_tile: bool
+    ) -> Segmentation:
+        logits = sample.seg_logits.data.float()
+        if len(logits) == 1:  # of a binary head, whose probability this already is
+            logits = torch.cat([torch.full_like(logits, model.decode_head.threshold), logits])
+        return label_pixels(logits, size, classes, rated=is_tile)
+
+    def join_tiles(self, views: Iterable[tuple[Tile, Segmentation]], size: Size) -> Segmentation:
+        return join_labels(views, size)
+
+    def identify(
+        self, setup: Setup, classes: Sequence[str], files: Sequence[Path], data: Path | None
+    ) -> Identities:
+        """A photo of the run's val split is turned as its mask says, as `test` turns it."""
+        identities = super().identify(setup, classes, files, data)
+        real, split = {file.resolve(): file for file in files}, self.split_of(setup.cfg, "test")
+        with suppress(UserError):
+            for image, mask in split.read() if split else ():
+                if file := real.get(image.resolve()):
+                    width, height = read_header(mask).stored
+                    identities.known[file] = {"width": width, "height": height}
+        return identities
+
+    def agreement(self, found: Arrays, sample: Any) -> tuple[int, int]:
+        return (found["labels"] == sample.pred_sem_seg.data[0].numpy()).sum(), found["labels"].size
+
+    def fill(self, sample: Any, found: Mapping[str, Tensor]) -> None:
+        sample.pred_sem_seg = PixelData(data=found["labels"][None])

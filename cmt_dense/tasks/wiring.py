@@ -1,0 +1,85 @@
+"""What every task needs to point a config at its data."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from cmt_dense.data.splits.choice import HoldoutOptions, choose_splits
+from cmt_dense.data.splits.finding import AnySplit, LabelKind
+from cmt_dense.data.splits.holdout import Holdout
+from cmt_dense.data.splits.split import Split
+from cmt_dense.errors import UserError
+from cmt_dense.flags.shared import MaskOptions
+from cmt_dense.runs.config_tree import datasets_in, dicts_in, type_name
+
+Metainfo = Mapping[str, Any]  # OpenMMLab's description of a data set: `classes`, and more
+LABEL_READERS = ("LoadAnnotations", "LoadMask", "LoadPanopticAnnotations")
+_KEPT_DATASET_FIELDS = ("pipeline", "indices", "test_mode", "_scope_")
+
+
+@dataclass
+class DataRequest:
+    folder: Path
+    splits: Mapping[str, str]  # the split that each phase ("train", "val" or "test") reads
+    masks: MaskOptions
+    trained_on: Metainfo  # a checkpoint's classes, which win over the data's own order
+    holdout: HoldoutOptions
+    drawn: Holdout | None = None  # what `choose` set aside
+
+    def choose(self, kind: LabelKind[AnySplit]) -> dict[str, AnySplit]:
+        """By phase."""
+        found, wanted = kind.find(self.folder), self.splits.values()
+        chosen = choose_splits(self.folder, found, wanted, self.holdout, "train" in self.splits)
+        self.drawn = next(filter(None, (chosen[name].holdout for name in wanted)), None)
+        return {phase: chosen[name] for phase, name in self.splits.items()}
+
+
+def only_dataset(cfg: Config, phase: str) -> Any:
+    datasets = datasets_in(cfg.get(f"{phase}_dataloader"))
+    return datasets[0] if datasets and all(d == datasets[0] for d in datasets) else {}
+
+
+def replace_datasets(cfg: Config, phase: str, **fields: Any) -> None:
+    """Each keeps its pipeline."""
+    if not (datasets := datasets_in(cfg[f"{phase}_dataloader"])):
+        raise UserError(f"--data: found no data set that reads files in {cfg.filename}")
+    for dataset in datasets:
+        kept = {field: dataset[field] for field in _KEPT_DATASET_FIELDS if field in dataset}
+        dataset.clear()
+        dataset.update(kept, **fields)
+
+
+def listed_fields(split: Split) -> dict[str, Any]:
+    """Those by which a data set of masks or of classes finds its split."""
+    subset = {"subset": split.subset()} if split.subset() else {}
+    return {"data_root": str(split.path), "split": split.part, **subset}
+
+
+def retype(node: Any, names: Collection[str], new: str) -> None:
+    for part in dicts_in(node):
+        if type_name(part) in names:
+            part["type"] = new
+
+
+def size_heads(cfg: Config, count: int) -> None:
+    for part in dicts_in([cfg.model, cfg.get("data_preprocessor")]):
+        if "num_things_classes" in part:  # mmdet's Mask2Former; COCO files hold things alone
+            old = part["num_things_classes"] + part.get("num_stuff_classes", 0)
+            part.update(num_things_classes=count, num_stuff_classes=0)
+        elif "num_classes" in part:
+            old, part["num_classes"] = part["num_classes"], count
+            is_decode_head = "channels" in part
+            if is_decode_head and old != count:
+                part.pop("out_channels", None)
+        else:
+            continue
+        if old == count:
+            continue
+        for loss in dicts_in(part):
+            weights = loss.get("class_weight")
+            if isinstance(weights, list | tuple) and len(weights) in (old, old + 1):
+                # The old classes' weights mean nothing here. An extra one is for "no object".
+                loss["class_weight"] = [1.0] * count + list(weights[old:])
