@@ -3,9 +3,10 @@
 
 def install() -> None:
     """Applies the adaptations that are process-wide, once mmengine is imported."""
-    from cmt_dense.compat import checkpoint, multimodal, thin_images
+    from cmt_dense.compat import checkpoint, config_bases, multimodal, thin_images
 
     checkpoint.install()
+    config_bases.install()
     multimodal.install()
     thin_images.install()
 
