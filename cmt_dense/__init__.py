@@ -5,18 +5,49 @@ from typing import TYPE_CHECKING, Any
 
 from cmt_dense import compat
 from cmt_dense.compat import deferred, environment, find_loader
-from cmt_dense.errors import UserError
+from cmt_dense.errors import Interrupted, UserError
 from cmt_dense.shipped import config
 
-if TYPE_CHECKING:
-    from cmt_dense.models.backbone import CMT
-
 __version__ = "0.1.0"
-__all__ = ["CMT", "UserError", "config"]
+__all__ = [
+    "CMT",
+    "Classification",
+    "Detections",
+    "Exported",
+    "Interrupted",
+    "Predictor",
+    "Problem",
+    "Report",
+    "Result",
+    "Run",
+    "Segmentation",
+    "Summary",
+    "UserError",
+    "check",
+    "config",
+    "evaluate",
+    "export",
+    "train",
+]
 
-# Configs name these as "cmt_dense.X". They load on first use, so that CMT alone needs no mmdet.
+# Each loads on first use, so that `check` needs no PyTorch, and CMT alone no mmdet.
 _LAZY = {
+    "train": "cmt_dense.engine.training",
+    "Run": "cmt_dense.engine.training",
+    "evaluate": "cmt_dense.engine.evaluation",
+    "check": "cmt_dense.data.checks.report",
+    "Report": "cmt_dense.data.checks.report",
+    "Problem": "cmt_dense.data.problems",
+    "export": "cmt_dense.inference.export.writing",
+    "Exported": "cmt_dense.inference.export.writing",
+    "Predictor": "cmt_dense.inference.predictor",
+    "Detections": "cmt_dense.data.predictions",
+    "Segmentation": "cmt_dense.data.predictions",
+    "Classification": "cmt_dense.data.predictions",
+    "Result": "cmt_dense.inference.writers.outputs",
+    "Summary": "cmt_dense.inference.writers.outputs",
     "CMT": "cmt_dense.models.backbone.cmt",
+    # Configs name these as "cmt_dense.X".
     "BFloat16OptimWrapper": "cmt_dense.compat.bfloat16",
     "Float32RoIExtractor": "cmt_dense.compat.roi_extractor",
     "BalancedLoss": "cmt_dense.models.losses.balanced",
@@ -35,17 +66,52 @@ _LAZY = {
     "GroupedOptimWrapperConstructor": "cmt_dense.engine.loop.optimizer",
     "Muon": "cmt_dense.engine.loop.muon",
     "ProgressHook": "cmt_dense.engine.loop.hooks",
-    "Predictor": "cmt_dense.inference.predictor",
 }
 
+if TYPE_CHECKING:
+    from cmt_dense import models as models
+    from cmt_dense.compat.bfloat16 import BFloat16OptimWrapper as BFloat16OptimWrapper
+    from cmt_dense.compat.roi_extractor import Float32RoIExtractor as Float32RoIExtractor
+    from cmt_dense.data.checks.report import Report, check
+    from cmt_dense.data.datasets.classes import CifarDataset as CifarDataset
+    from cmt_dense.data.datasets.classes import ClassFolderDataset as ClassFolderDataset
+    from cmt_dense.data.datasets.masks import LoadMask as LoadMask
+    from cmt_dense.data.datasets.masks import MaskFolderDataset as MaskFolderDataset
+    from cmt_dense.data.datasets.objects import CocoDataset as CocoDataset
+    from cmt_dense.data.predictions import Classification, Detections, Segmentation
+    from cmt_dense.data.problems import Problem
+    from cmt_dense.engine.evaluation import evaluate
+    from cmt_dense.engine.loop.hooks import ProgressHook as ProgressHook
+    from cmt_dense.engine.loop.muon import Muon as Muon
+    from cmt_dense.engine.loop.optimizer import (
+        GroupedOptimWrapperConstructor as GroupedOptimWrapperConstructor,
+    )
+    from cmt_dense.engine.training import Run, train
+    from cmt_dense.inference.export.writing import Exported, export
+    from cmt_dense.inference.predictor import Predictor
+    from cmt_dense.inference.writers.outputs import Result, Summary
+    from cmt_dense.models.backbone.cmt import CMT
+    from cmt_dense.models.classifier import CMTHead as CMTHead
+    from cmt_dense.models.heads import DilatedConvHead as DilatedConvHead
+    from cmt_dense.models.heads import TransposedConvHead as TransposedConvHead
+    from cmt_dense.models.losses.balanced import BalancedLoss as BalancedLoss
+    from cmt_dense.models.losses.focal import ChunkedFocalLoss as ChunkedFocalLoss
+    from cmt_dense.tasks.classes.metric import Accuracy as Accuracy
+    from cmt_dense.tasks.objects.metric import CocoMetric as CocoMetric
+    from cmt_dense.tasks.semantic.metric import IoUMetric as IoUMetric
+else:
 
-def __getattr__(name: str) -> Any:
-    if name == "models":
-        return import_module("cmt_dense.models")
-    if name not in _LAZY:
-        raise AttributeError(f"module 'cmt_dense' has no attribute {name!r}")
-    environment.require_opencv()
-    return getattr(import_module(_LAZY[name]), name)
+    def __getattr__(name: str) -> Any:
+        if name == "models":
+            return import_module("cmt_dense.models")
+        if name not in _LAZY:
+            raise AttributeError(f"module 'cmt_dense' has no attribute {name!r}")
+        environment.require_opencv()
+        return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def _join_openmmlab() -> None:

@@ -1,11 +1,4 @@
-"""The ways that a command ends early without a traceback, or warns before it has a log."""
-
-import sys
-
-
-def warn(message: str) -> None:
-    """Not through mmengine's current logger, which may still be writing into an earlier run."""
-    print(f"cmt-dense: warning: {message}", file=sys.stderr, flush=True)
+"""The ways that a command ends early without a traceback."""
 
 
 class UserError(ValueError):

@@ -30,7 +30,7 @@ def explain(error: BaseException) -> str | None:
     if isinstance(error, RuntimeError) and re.match(r"DataLoader worker.*signal", str(error)):
         return (
             "a data worker was killed, most likely for lack of memory or of shared memory. Try "
-            f"--cfg-options train_dataloader.num_workers=0 ({first_line(error)})"
+            f"--workers 0 ({first_line(error)})"
         )
     return _explain_setting(error)
 

@@ -1,16 +1,17 @@
 import gc
 import os
-from functools import cache
+import shutil
+from pathlib import Path
 from uuid import uuid4
 
 import pytest
 import torch
-from mmengine.config import utils as config_utils
 from mmengine.device import utils as device_utils
 from mmengine.logging import MMLogger
 
 from cmt_dense.data.shapes import write_shape_masks, write_shapes
-from tests.helpers import quick_train, tiny_config, write_cells
+from tests import shortcuts
+from tests.helpers import ODD_MASK_NAMES, ROOT, quick_train, read, tiny_config, write_cells
 
 
 def pytest_addoption(parser):
@@ -24,8 +25,7 @@ def pytest_configure():
         torch.set_num_threads(1)
     # A test that wants a GPU asks for one. The others then give the same results on any machine.
     device_utils.DEVICE = "cpu"
-    # mmengine parses a hundred YAML files for each "mmdet::" base that a config names.
-    config_utils._get_cfg_metainfo = cache(config_utils._get_cfg_metainfo)
+    shortcuts.take()
 
 
 def pytest_runtest_setup(item):
@@ -98,8 +98,27 @@ def segmenter(masks, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def dilated_segmenter(tmp_path_factory, masks):
+    """It has learned a little, and its classes' names are hard to store."""
+    folder = tmp_path_factory.mktemp("segmenter")
+    config = tiny_config(folder, "dilated_cmt_ti_small", "train_cfg = dict(val_interval=24)")
+    flags = ("--classes", *ODD_MASK_NAMES, "--batch-size", 2)
+    assert quick_train(config, masks, folder / "run", *flags, epochs=15) == 0
+    return folder / "run"
+
+
+@pytest.fixture(scope="session")
 def classifier(cells, tmp_path_factory):
     return _run_of(tmp_path_factory, "classifier_cmt_ti_small", cells)
+
+
+@pytest.fixture
+def learned(request):
+    """A run that scores above zero, for the task in `request.param`, with its data and images."""
+    release = shutil.copytree(ROOT / "tests/released/e833143", Path("release").absolute())
+    results = read(release / request.param / "results.json")
+    data = release / "data" / results["data"]
+    return release / request.param / "run", data, data / results["images"]
 
 
 @pytest.fixture

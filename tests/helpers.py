@@ -144,3 +144,11 @@ def configured(config, **flags):
 
 def read_coco(path, masks=False):
     return ObjectSplit.from_config(path, "", None).read(masks)
+
+
+ODD_MASK_NAMES = ["back / ground", "circle", "三角", "{{ fileDirname }}"]
+
+
+def table_row(printed, name):
+    line = next(line for line in printed.splitlines() if line.startswith(f"| {name} "))
+    return [cell.strip() for cell in line.split("|")[2:-1]]

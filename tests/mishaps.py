@@ -13,6 +13,7 @@ import torch
 from mmengine.hooks import Hook
 
 from cmt_dense import UserError
+from tests import shortcuts
 
 HOOK = "custom_hooks = [dict(type='tests.mishaps.MishapHook')]\n"
 
@@ -56,6 +57,7 @@ def run_alone(arguments, folder, mishap):
     """A command in a process group of its own, with its errors in errors.txt."""
     from cmt_dense.cli import main
 
+    shortcuts.take()
     os.setsid()
     os.chdir(folder)
     os.environ["MISHAP"] = mishap
@@ -85,6 +87,7 @@ if __name__ == "__main__":
     # Under torchrun: several commands for the price of one start.
     from cmt_dense.cli import main
 
+    shortcuts.take()
     for mishap, command in json.loads(sys.argv[1]):
         os.environ["MISHAP"] = mishap
         if status := main([*command, "--launcher", "pytorch"]):

@@ -1,9 +1,11 @@
 import ast
+import re
 
+from cmt_dense.tasks import TASKS
 from tests.helpers import ROOT
 
-ORDER = ["errors", "failures", "shipped", "writing", "compat", "flags", "viz", "models", "data"]
-ORDER += ["runs", "tasks", "engine", "inference", "analysis", "demo", "cli"]
+ORDER = ["errors", "failures", "shipped", "writing", "compat", "flags", "console", "viz"]
+ORDER += ["models", "data", "runs", "tasks", "engine", "inference", "analysis", "demo", "cli"]
 
 
 def imported_parts(path):
@@ -19,8 +21,27 @@ def test_imports_run_one_way():
     edges = {
         (part, imported)
         for part in ORDER
-        for path in (ROOT / "cmt_dense" / part).rglob("*.py")
+        for path in (*ROOT.glob(f"cmt_dense/{part}/**/*.py"), *ROOT.glob(f"cmt_dense/{part}.py"))
         for imported in imported_parts(path)
     }
-    assert ("engine", "data") in edges
+    assert {("engine", "data"), ("shipped", "errors")} <= edges
     assert not {(a, b) for a, b in edges if ORDER.index(b) > ORDER.index(a)}
+
+
+def test_every_part_has_a_place_in_the_order():
+    parts = {path.stem for path in (ROOT / "cmt_dense").iterdir()}
+    assert {part for part in parts if not part.startswith(("_", "py"))} == {*ORDER}
+
+
+def test_nothing_outside_the_tasks_asks_which_task_it_has():
+    names = {task.name for task in TASKS} | {type(task).__name__ for task in TASKS}
+    asking = [
+        f"{path}:{node.lineno}"
+        for path in (ROOT / "cmt_dense").rglob("*.py")
+        if "tasks" not in path.relative_to(ROOT).parts
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.Compare | ast.Match)
+        or getattr(getattr(node, "func", 0), "id", 0) == "isinstance"
+        if names & {*re.findall(r"\w+", ast.unparse(node))}
+    ]
+    assert asking == []

@@ -12,6 +12,7 @@ from cmt_dense.cli import analyze, benchmark, check, demo, export, predict, test
 from cmt_dense.compat.environment import require_opencv, require_torchvision, require_working
 from cmt_dense.errors import Interrupted, UserError
 from cmt_dense.failures import explain
+from cmt_dense.flags.wording import on_command_line
 
 _COMMANDS = {
     "demo": demo,
@@ -43,7 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if module is not check:
             require_working()
             require_torchvision()
-        module.run(**arguments)
+        with on_command_line():
+            module.run(**arguments)
     except Exception as error:
         message = str(error) if isinstance(error, UserError) else explain(error)
         if message is None or os.environ.get("CMT_DENSE_TRACEBACK"):

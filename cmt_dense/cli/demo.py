@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-from cmt_dense.cli.common import print_outcome
 from cmt_dense.flags.declaring import add_flags
 from cmt_dense.flags.shared import DeviceOptions
 
@@ -25,5 +24,5 @@ def run(work_dir: Path | None, task: str, device: str | None) -> None:
     # Imported here, so that --help need not load mmdet.
     from cmt_dense.demo import DEMOS, run_demo
 
-    print_outcome(outcome := run_demo(work_dir, task, device))
-    print(f"Predictions on unseen images: {outcome.folder / DEMOS[task].sheet}")
+    run = run_demo(work_dir, task, device)
+    print(f"Predictions on unseen images: {run.work_dir / DEMOS[task].sheet}")

@@ -1,26 +1,26 @@
-"""Write a trained model as one ONNX file, and check it against PyTorch."""
+"""Write a trained model as one file: .safetensors for cmt-dense, or .onnx for other runtimes."""
 
 import argparse
 from pathlib import Path
-from shlex import quote
 from typing import Any
 
+import cmt_dense
 from cmt_dense.cli.common import MODEL_HELP
-from cmt_dense.compat.environment import require_onnx
 from cmt_dense.flags.commands import ExportOptions
 from cmt_dense.flags.declaring import add_flags
+from cmt_dense.flags.wording import invocation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("work_dir", help=MODEL_HELP)
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE.onnx")
+    parser.add_argument("model", help=MODEL_HELP)
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE.safetensors|FILE.onnx")
     add_flags(parser, ExportOptions)
 
 
-def run(out: Path, **options: Any) -> None:
-    require_onnx("export")
-    from cmt_dense.inference.export import export
-
-    print(f"Checked against PyTorch {export(out=out, **options)}")
+def run(model: str, out: Path, **options: Any) -> None:
+    if agreement := cmt_dense.export(model, out, **options).agreement:
+        print(f"Checked against PyTorch {agreement}")
     print(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB)")
-    print(f"To score it: cmt-dense test {quote(options['work_dir'])} --onnx {quote(str(out))}")
+    if agreement:
+        print(f"To score it: {invocation('test', model, onnx=out)}")
+    print(f"Next: {invocation('predict', out, 'IMAGES')}")

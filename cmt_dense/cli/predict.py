@@ -3,7 +3,7 @@
 import argparse
 import signal
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from cmt_dense.cli.common import MODEL_HELP
 from cmt_dense.data.problems import printable
@@ -32,20 +32,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(
     inputs: list[str],
     out: Path,
-    tile: list[int] | Literal[False],
     no_pictures: bool,
     data: Path | None,
     **options: Any,
 ) -> None:
-    if tile and len(tile) > 2:
-        raise UserError("--tile takes a side, or a width and a height")
     if missing := [given for given in inputs if not Path(given).expanduser().exists()]:
         raise UserError(f"{missing[0]}: no such file or folder")
     # Imported here, so that --help need not load mmdet.
     from cmt_dense.engine.loop.stopping import StopRequest
     from cmt_dense.inference.predictor import Predictor
 
-    predictor = Predictor(tile=True if tile == [] else tile, **options)
+    predictor = Predictor(**options)
     if tiling := predictor.tiling:
         print("Tiles of {} by {}, scaled by {:.3g}".format(*tiling.size, tiling.scale[0]))
     request = StopRequest()

@@ -20,6 +20,8 @@ import torch
 from mmengine.config import ConfigDict
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import checkpoint as mmengine_checkpoint
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load
 
 from cmt_dense.errors import UserError
 from cmt_dense.failures import is_out_of_memory
@@ -46,6 +48,20 @@ def read_checkpoint(source: str | Path, map_location: Any = "cpu") -> Any:
     return _read_file(source, map_location)
 
 
+def safetensors_metadata(path: Path) -> dict[str, str]:
+    if not path.is_file():
+        raise UserError(f"{path}: no such model file")
+    try:
+        path.open("rb").close()  # safetensors would call a forbidden file a missing one
+        with safe_open(path, "pt") as file:
+            return file.metadata() or {}
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror or error}") from error
+    except SafetensorError as error:
+        message = f"{path}: not a safetensors file, or damaged or cut short ({error})"
+        raise DamagedCheckpoint(message) from error
+
+
 def install() -> None:
     """Makes every mmengine load, `--resume` and `load_from` included, use this reader."""
     mmengine_checkpoint.CheckpointLoader.register_scheme("", _read_file, force=True)
@@ -57,6 +73,9 @@ def _read_file(filename: str | Path, map_location: Any = "cpu") -> Any:
     path = Path(filename).expanduser()
     if not path.is_file():
         raise UserError(f"{path}: no such checkpoint file")
+    if path.suffix.lower() == ".safetensors":
+        metadata = safetensors_metadata(path)
+        return {"state_dict": load(path.read_bytes()), "metadata": metadata}
     try:
         _require_checksums(path)
         with torch.serialization.safe_globals(_allowed_globals()):

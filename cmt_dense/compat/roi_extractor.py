@@ -11,6 +11,8 @@ from torch import Tensor
 
 
 class Float32RoIExtractor(SingleRoIExtractor):
+    """mmdet's extractor, with the features in float32 so that the boxes stay exact."""
+
     def forward(
         self, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: float | None = None
     ) -> Tensor:

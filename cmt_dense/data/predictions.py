@@ -135,6 +135,8 @@ class Detections:
 
 @dataclass(frozen=True, eq=False)
 class Segmentation:
+    """A class for each pixel."""
+
     classes: Sequence[str]
     labels: np.ndarray  # [height, width], of indices into `classes`
     certainty: np.ndarray | None = None  # each label's probability; kept for tiles alone
@@ -159,6 +161,8 @@ class Segmentation:
 
 @dataclass(frozen=True, eq=False)
 class Classification:
+    """Each class's probability for a whole image. `name` and `label` are the likeliest's."""
+
     classes: Sequence[str]
     scores: np.ndarray  # each class's probability
 

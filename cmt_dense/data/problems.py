@@ -5,11 +5,14 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from cmt_dense.errors import UserError
+from cmt_dense.flags.wording import invocation
 
 _EXAMPLES = 3
 
 
 class Problem(NamedTuple):
+    """One thing that is wrong with a data set. A fatal one stops `train` and `test`."""
+
     kind: str  # a plural heading, shared by all problems of one cause
     message: str  # begins with the file
     fatal: bool = False
@@ -41,8 +44,9 @@ def require_none_fatal(problems: Iterable[Problem]) -> None:
     if len(fatal) == 1:
         raise UserError(printable(fatal[0].message))
     if fatal:
+        command = invocation("check", "DIR")
         raise UserError(
-            f"the data has {len(fatal)} faults, which `cmt-dense check DIR` lists in full.\n"
+            f"the data has {len(fatal)} faults, which `{command}` lists in full.\n"
             + summarise(fatal)
         )
 

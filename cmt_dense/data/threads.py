@@ -1,13 +1,11 @@
 """Reads many files at once. The decoders release Python's lock."""
 
 import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from tqdm import tqdm
-
+from cmt_dense.console import progress
 from cmt_dense.errors import UserError
 
 Item = TypeVar("Item")
@@ -30,7 +28,7 @@ def each(
 
     pool = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
     try:
-        with tqdm(desc=title, total=len(items), delay=3, mininterval=1, file=sys.stderr) as bar:
+        with progress(title, len(items), "file", delay=3) as bar:
             for start in range(0, len(items), _QUEUED):
                 chunk = items[start : start + _QUEUED]
                 for item, result in zip(chunk, pool.map(attempt, chunk), strict=True):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +9,11 @@ from cmt_dense.data.media.images import read_image
 from cmt_dense.data.shapes import MASK_CLASSES, write_shape_masks, write_shapes
 from cmt_dense.engine.options.devices import device_for_run
 from cmt_dense.engine.options.setup import load_config
-from cmt_dense.engine.training import Outcome, train
+from cmt_dense.engine.training import Run, train
 from cmt_dense.errors import UserError
-from cmt_dense.flags.commands import TrainOptions
+from cmt_dense.flags.commands import TrainOptions as TrainOptions
 from cmt_dense.inference.predictor import Predictor
+from cmt_dense.runs import work_dir
 from cmt_dense.viz.boxes import contact_sheet
 from cmt_dense.viz.masks import with_legend as with_legend
 
@@ -58,17 +58,15 @@ DEMOS = {
 }
 
 
-def run_demo(
-    folder: Path | None = None, task: str = "detection", device: str | None = None
-) -> Outcome:
+def run_demo(folder: Path | None = None, task: str = "detection", device: str | None = None) -> Run:
     """The figures are of images that training never saw."""
-    demo, folder = DEMOS[task], folder or _unused_folder()
+    demo, folder = DEMOS[task], folder or work_dir.unused(Path("work_dirs", "demo"))
     data, results = folder / "data", folder.resolve() / "val"
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder}: not an empty folder. Pass another --work-dir")
     device = str(device_for_run(device, load_config(demo.config), "none"))  # before any writing
     demo.write(data, demo.train_images, demo.val_images, _SIDE)
-    options = TrainOptions(
+    run = train(
         demo.config,
         work_dir=folder,
         data=data,
@@ -80,20 +78,14 @@ def run_demo(
         device=device,
         cfg_options={**demo.cfg_options, demo.results: str(results)},
     )
-    outcome = train(options)
     _save_pictures(folder, demo.sheet, device)
-    return outcome
-
-
-def _unused_folder() -> Path:
-    names = (f"demo_{number}" if number > 1 else "demo" for number in count(1))
-    return next(path for name in names if not (path := Path("work_dirs", name)).exists())
+    return run
 
 
 def _save_pictures(folder: Path, sheet: str, device: str) -> None:
     predictor, pictures = Predictor(folder, device=device), []
     (folder / "pictures").mkdir()
-    split = predictor.trained.task.split_of(predictor.trained.cfg, "val")
+    split = predictor.trained.task.split_of(predictor.trained.setup.cfg, "val")
     for file in split.files()[:_SHOWN]:
         pictures.append(predictor(file).draw(read_image(file), _PICTURE_SIDE))
         pictures[-1].save(folder / "pictures" / file.name)

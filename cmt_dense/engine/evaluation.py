@@ -1,8 +1,7 @@
 """Evaluates a checkpoint."""
 
 import os
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,47 +10,88 @@ from mmengine.config import Config
 from mmengine.hooks import EMAHook, Hook
 from mmengine.model import BaseTTAModel, is_model_wrapper
 
-from cmt_dense.compat.device_choice import running_on
+from cmt_dense.compat.environment import require_onnx
 from cmt_dense.data.once import reading_once
 from cmt_dense.data.splits.choice import HoldoutOptions
 from cmt_dense.engine.data_checks import check_config_data
 from cmt_dense.engine.loop import ranks
 from cmt_dense.engine.loop.hooks import MetricsFileHook
-from cmt_dense.engine.loop.runner import Runner, build_runner
+from cmt_dense.engine.loop.runner import Runner
 from cmt_dense.engine.loop.time_budget import describe_left_out
-from cmt_dense.engine.options.data import set_data, stored_folder
-from cmt_dense.engine.options.devices import device_for_run
+from cmt_dense.engine.options.data import set_data, set_workers, stored_folder
 from cmt_dense.engine.options.setup import setup_and_checkpoint
 from cmt_dense.engine.options.tta import enable_tta
 from cmt_dense.engine.pictures import PicturesHook
-from cmt_dense.engine.report import ReportHook
-from cmt_dense.engine.training import Outcome
+from cmt_dense.engine.report import REPORT_FILE, ReportHook
+from cmt_dense.engine.scope import RunScope, conclude
 from cmt_dense.errors import UserError
+from cmt_dense.flags.calling import takes
 from cmt_dense.flags.commands import EvaluateOptions
 from cmt_dense.flags.declaring import StrPath
+from cmt_dense.flags.wording import invocation
 from cmt_dense.models.backbone import fuse_backbones
 from cmt_dense.models.weights import fitting_weights
 from cmt_dense.runs import work_dir
-from cmt_dense.runs.checkpoint_info import USUAL_THRESHOLD, CheckpointInfo
+from cmt_dense.runs.checkpoint_info import CheckpointInfo
+from cmt_dense.runs.model_card import USUAL_THRESHOLD
+from cmt_dense.runs.model_file import is_model_file
 from cmt_dense.runs.record import Note, Setup
 from cmt_dense.tasks import task_of
 from cmt_dense.writing import require_writable
 
 
-def evaluate(options: EvaluateOptions, hooks: Sequence[Hook] = ()) -> Outcome:
-    setup, weights = setup_and_checkpoint(options.model, options.checkpoint, options.cfg_options)
-    cfg, task = setup.cfg, task_of(setup.cfg)
-    if options.out is not None:
-        require_writable(task.folder_of_output(os.fspath(options.out)), "--out cannot write there")
-    with running_on(device_for_run(options.device, cfg, options.launcher)):
-        ranks.join(options.launcher, cfg.get("env_cfg"))
-        with ranks.stopping_together():
-            with reading_once():
-                setup, threshold = ranks.from_first(lambda: _plan(setup, weights, options))
-                runner = _build(setup, options, threshold, hooks)
-            with closing(runner.visualizer):
-                metrics = runner.test()
-    return Outcome(Path(runner.work_dir), metrics, task.summary(metrics), [])
+@takes(EvaluateOptions)
+def evaluate(options: EvaluateOptions) -> dict[str, float]:
+    """Scores a model, as `cmt-dense test` does, and returns the figures of metrics.json.
+
+    `model` is what `train` returned, a work directory, a checkpoint in one, a .safetensors file,
+    or a config that `checkpoint` fits. The keywords are the command's flags.
+    """
+    with RunScope(options) as scope:
+        scores = MetricsFileHook()
+        hooks = [*_onnx_hooks(options), scores]
+        setup, weights = setup_and_checkpoint(
+            options.model, options.checkpoint, options.cfg_options
+        )
+        if is_model_file(options.model) and options.data is None:
+            raise UserError(f"{options.model}: a model file holds no data. Pass --data DIR")
+        if options.out is not None:
+            folder = task_of(setup.cfg).folder_of_output(os.fspath(options.out))
+            require_writable(folder, "--out cannot write there")
+        scope.join(setup.cfg)
+        with reading_once():
+            setup, threshold = ranks.from_first(lambda: _plan(setup, weights, options))
+            runner = _build(setup, options, scope, threshold, hooks)
+        scope.report(runner, setup.notes)
+        runner.test()
+    caveats = (note.text for note in setup.notes if note.is_caveat)
+    conclude(setup.cfg, scores.latest, caveats, _ways_on(runner, options))
+    return scores.latest
+
+
+def _onnx_hooks(options: EvaluateOptions) -> list[Hook]:
+    if options.onnx is None:
+        return []
+    require_onnx("--onnx")
+    if options.tta or options.image_size or options.max_objects:
+        raise UserError("--onnx: the file fixes what --tta, --image-size and --max-objects set")
+    from cmt_dense.engine.onnx_scoring import ExportedModelHook
+
+    return [ExportedModelHook(Path(options.onnx))]
+
+
+def _ways_on(runner: Runner, options: EvaluateOptions) -> Iterator[str]:
+    folder = Path(runner.cfg.work_dir)
+    yield f"Results are in {folder}"
+    if (folder / REPORT_FILE).is_file():
+        yield f"The report is {folder / REPORT_FILE}"
+    dataset = runner.test_dataloader.dataset
+    first = dataset.get_data_info(0) if hasattr(dataset, "get_data_info") else {}
+    model, checkpoint = (
+        (options.onnx, None) if options.onnx else (options.model, options.checkpoint)
+    )
+    image = first.get("img_path") or "IMAGE"
+    yield f"Next: {invocation('predict', model, image, checkpoint=checkpoint)}"
 
 
 def _plan(setup: Setup, checkpoint: str, options: EvaluateOptions) -> tuple[Setup, float | None]:
@@ -64,6 +104,8 @@ def _plan(setup: Setup, checkpoint: str, options: EvaluateOptions) -> tuple[Setu
     holdout = HoldoutOptions(recorded=info.record.holdout or setup.record.holdout)
     set_data(setup, options, {"test": options.split or "val"}, holdout, info.metainfo)
     task.restore(setup, info.record)
+    if options.workers is not None:
+        set_workers(cfg, options.workers)
     if options.max_objects is not None:
         task.set_max_objects(cfg, options.max_objects)
     check_config_data(setup, ["test"], images=not options.skip_image_check)
@@ -74,8 +116,8 @@ def _plan(setup: Setup, checkpoint: str, options: EvaluateOptions) -> tuple[Setu
         notes.append(Note(f"{checkpoint} is from the middle of its run, at step {step}"))
     if options.out is not None:
         task.keep_output(cfg, os.fspath(options.out))
-    if options.image_size is not None:
-        task.set_image_size(cfg, options.image_size)
+    if options.size is not None:
+        task.set_image_size(cfg, options.size)
     elif info.setup is not None:
         trained, tested = map(task.image_size, (info.setup.cfg, cfg))
         if trained and tested and trained != tested:
@@ -92,14 +134,16 @@ def _plan(setup: Setup, checkpoint: str, options: EvaluateOptions) -> tuple[Setu
 
 
 def _build(
-    setup: Setup, options: EvaluateOptions, threshold: float | None, hooks: Sequence[Hook]
+    setup: Setup,
+    options: EvaluateOptions,
+    scope: RunScope,
+    threshold: float | None,
+    hooks: Sequence[Hook],
 ) -> Runner:
-    cfg, runner = setup.cfg, build_runner(setup.cfg)
+    cfg, runner = setup.cfg, scope.build_runner(setup.cfg)
     runner.test_loop  # noqa: B018 (built now, while the annotations are still parsed)
-    for note in setup.notes:
-        runner.logger.log(note.level, note.text)
     report = ReportHook(setup.notes, threshold)
-    for hook in (_StrictLoadHook(cfg.load_from), _FuseHook(), *hooks, MetricsFileHook(), report):
+    for hook in (_StrictLoadHook(cfg.load_from), _FuseHook(), *hooks, report):
         runner.register_hook(hook, priority="LOWEST")
     if options.show_dir and _draws_pictures_itself(cfg, options):
         folder = task_of(cfg).pictures_folder(runner.log_dir, os.fspath(options.show_dir))

@@ -1,7 +1,6 @@
 """Finds the checkpoint to resume, and makes sure that the run going on is the one it came from."""
 
 import logging
-import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from mmengine.logging import print_log
 
 from cmt_dense.compat.checkpoint import DamagedCheckpoint
 from cmt_dense.errors import UserError
+from cmt_dense.flags.wording import invocation
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.checkpoint_info import CheckpointInfo
 from cmt_dense.runs.config_tree import dicts_in
@@ -60,8 +60,8 @@ def _way_back(damaged: Path) -> str:
     if not intact:
         return "No other checkpoint of the run can be resumed"
     step = max(intact)
-    words = ["cmt-dense", "train", str(damaged.parent), "--resume", str(intact[step])]
-    return f"{intact[step].name}, of step {step}, is intact. To go on:\n  {shlex.join(words)}"
+    command = invocation("train", damaged.parent, resume=intact[step])
+    return f"{intact[step].name}, of step {step}, is intact. To go on:\n  {command}"
 
 
 def require_same_run(setup: Setup, size: RunSize, start: CheckpointInfo) -> None:
@@ -81,8 +81,8 @@ def require_same_run(setup: Setup, size: RunSize, start: CheckpointInfo) -> None
     if changed := [name for name in now if now[name] != before[name]]:
         raise UserError(
             f"{folder}: cannot resume with another {', '.join(changed)}. Repeat the run's "
-            f"options, or use `train {folder} --resume`. To train further on a new schedule, start "
-            f"a new run with --finetune {folder}"
+            f"options, or use `{invocation('train', folder, resume=True)}`. To train further on a "
+            f"new schedule, start a new run with --finetune {folder}"
         )
 
 

@@ -6,29 +6,32 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cmt_dense.compat.checkpoint import is_url
-from cmt_dense.compat.device_choice import running_on
 from cmt_dense.data.once import reading_once
 from cmt_dense.engine.data_checks import check_config_data, write_split
 from cmt_dense.engine.lineage import check_lineage, write_lineage
 from cmt_dense.engine.loop import ranks
 from cmt_dense.engine.loop.checkpoints import take_over_checkpoints
+from cmt_dense.engine.loop.history import headline_scores
 from cmt_dense.engine.loop.hooks import MetricsFileHook, PlotHook
 from cmt_dense.engine.loop.loops import ResumableLoop
-from cmt_dense.engine.loop.runner import Runner, build_runner, has_stock_loop
+from cmt_dense.engine.loop.runner import Runner, has_stock_loop
 from cmt_dense.engine.loop.time_budget import TimeBudget, describe_left_out
-from cmt_dense.engine.options.devices import device_for_run
 from cmt_dense.engine.options.epochs import set_epochs
 from cmt_dense.engine.options.schedule import fit_runner_schedule
-from cmt_dense.engine.options.training import apply_options, load_for_training
+from cmt_dense.engine.options.training import apply_options, load_for_training, set_patience
 from cmt_dense.engine.options.weights import FineTuneHook
 from cmt_dense.engine.resuming import checkpoint_to_resume, read_resumable, require_same_run
+from cmt_dense.engine.scope import RunScope, conclude
 from cmt_dense.errors import UserError
 from cmt_dense.failures import first_line, is_out_of_memory
+from cmt_dense.flags.calling import takes
 from cmt_dense.flags.commands import TrainOptions
+from cmt_dense.flags.wording import has_command_line, invocation, worded
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.checkpoint_info import CheckpointInfo, Progress
 from cmt_dense.runs.record import RunSize, Setup
@@ -36,14 +39,26 @@ from cmt_dense.runs.stored_config import dump_config
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.building import forget_pretrained
 
+_MOST_START_UP_SECONDS = 10
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-class Outcome(NamedTuple):
-    folder: Path
-    metrics: dict[str, Any]  # of the last evaluation
-    summary: list[str]
-    caveats: list[str]  # what a reader of those figures must know
+@dataclass(frozen=True)
+class Run:
+    """A finished training. Pass it wherever a work directory is taken."""
+
+    work_dir: Path
+    metrics: dict[str, float]  # of the last evaluation, as in metrics.json
+    warnings: list[str]  # what a reader of those figures must know
+
+    @property
+    def best_checkpoint(self) -> Path | None:
+        """The weights that scored best on validation, which may be earlier than the last."""
+        path = self.work_dir / work_dir.BEST_FILE
+        return path if path.is_file() else None
+
+    def __fspath__(self) -> str:
+        return str(self.work_dir)
 
 
 class _Plan(NamedTuple):
@@ -55,32 +70,51 @@ class _Plan(NamedTuple):
     is_resumed: bool
 
 
-def train(options: TrainOptions, started: float | None = None) -> Outcome:
-    """`max_time` counts from `started`, a reading of `time.monotonic`; by default, from now."""
-    started = started or time.monotonic()
-    setup = load_for_training(options)
-    cfg, folder = setup.cfg, Path(setup.cfg.work_dir)
-    with _explaining_shortage(folder), ExitStack() as held:
-        held.enter_context(running_on(device_for_run(options.device, cfg, cfg.launcher)))
-        ranks.join(cfg.launcher, cfg.get("env_cfg"))
-        held.enter_context(ranks.stopping_together())
+@takes(TrainOptions)
+def train(options: TrainOptions) -> Run:
+    """Trains a model, as `cmt-dense train` does. The keywords are that command's flags.
+
+    `config` is a config file, the name of a shipped config, or a work directory to resume. Without
+    one, `data` tells the task, and that task's small recipe is used. Without `work_dir`, each
+    call gets a new folder under work_dirs/.
+    """
+    # In a new process, the processor time so far is what the imports took.
+    start_up = min(time.process_time(), _MOST_START_UP_SECONDS) if has_command_line() else 0
+    started = time.monotonic() - start_up
+    with RunScope(options) as scope:
         with reading_once():
-            plan = ranks.from_first(lambda: _plan(setup, options, held))
-            runner = _build(plan, options, started)
-        held.callback(runner.visualizer.close)
+            setup = load_for_training(options)
+            scope.enter_context(_explaining_shortage(Path(setup.cfg.work_dir)))
+            scope.join(setup.cfg)
+            plan = ranks.from_first(lambda: _plan(setup, options, scope))
+            runner = _build(plan, options, scope, started)
         metrics, plot = MetricsFileHook(), PlotHook()
         for hook in (metrics, plot):
             runner.register_hook(hook, priority="LOWEST")
+        scope.report(runner, plan.setup.notes)
         try:
             runner.train()
         finally:
             plot.draw(runner)
-    caveats = [note.text for note in dict.fromkeys(plan.setup.notes) if note.is_caveat]
-    if left_out := getattr(runner.train_loop, "left_out", 0):
+        return _finish(runner, plan.setup, metrics.latest)
+
+
+def _finish(runner: Runner, setup: Setup, metrics: dict[str, Any]) -> Run:
+    loop, lines = runner.train_loop, []
+    caveats = [note.text for note in dict.fromkeys(setup.notes) if note.is_caveat]
+    if left_out := getattr(loop, "left_out", 0):
         caveats.append(describe_left_out(left_out, runner.max_iters))
-    return Outcome(
-        folder, metrics.latest or {}, task_of(cfg).summary(metrics.latest or {}), caveats
-    )
+    run = Run(Path(setup.cfg.work_dir), metrics, list(map(worded, caveats)))
+    if isinstance(loop, ResumableLoop) and loop.is_out_of_patience():
+        lines.append(f"Stopped early, after {loop.patience} evaluation(s) without a better score")
+        runner.logger.info(lines[-1])
+    scores = headline_scores(runner)
+    best = run.best_checkpoint if scores and max(scores) > scores[-1] else None
+    if best:
+        lines.append(f"An earlier evaluation scored better, {max(scores):.3f}: see {best}")
+    lines += [f"Results are in {run.work_dir}", f"Next: {invocation('test', best or run)}"]
+    conclude(setup.cfg, metrics, caveats, lines)
+    return run
 
 
 def _plan(setup: Setup, options: TrainOptions, held: ExitStack) -> _Plan:
@@ -100,6 +134,8 @@ def _plan(setup: Setup, options: TrainOptions, held: ExitStack) -> _Plan:
     stock_length = dict(cfg.train_cfg)
     if options.epochs is not None:
         set_epochs(cfg, options.epochs)
+    if options.patience is not None:
+        set_patience(setup, options)
     check_config_data(setup, ["train", "val"], images=not options.skip_image_check)
     if not options.skip_image_check:
         setup.notes += check_lineage(cfg, start)
@@ -110,7 +146,7 @@ def _plan(setup: Setup, options: TrainOptions, held: ExitStack) -> _Plan:
     return _Plan(setup, stock_length, start, checkpoint is not None)
 
 
-def _build(plan: _Plan, options: TrainOptions, started: float) -> Runner:
+def _build(plan: _Plan, options: TrainOptions, scope: RunScope, started: float) -> Runner:
     setup, stock_length, start, is_resumed = plan
     cfg, record, folder = setup.cfg, setup.record, Path(setup.cfg.work_dir)
     # A copy for this one start. The stored config stays that of the whole run.
@@ -119,7 +155,7 @@ def _build(plan: _Plan, options: TrainOptions, started: float) -> Runner:
     if now.load_from:
         forget_pretrained(now)  # the checkpoint has the weights, so fetch nothing
     checkpoints = take_over_checkpoints(now) if has_stock_loop(cfg) else None
-    runner = build_runner(now)
+    runner = scope.build_runner(now)
     loop = runner.train_loop
     if "max_epochs" in cfg.train_cfg and (options.epochs is not None or options.data is not None):
         cfg.param_scheduler = fit_runner_schedule(runner, stock_length)
@@ -128,7 +164,7 @@ def _build(plan: _Plan, options: TrainOptions, started: float) -> Runner:
     if is_resumed:
         require_same_run(setup, record.run_size, start)
     elif now.load_from:
-        runner.register_hook(FineTuneHook(now.load_from))
+        runner.register_hook(FineTuneHook(now.load_from, start.metainfo.get("classes")))
     runner.val_loop  # noqa: B018 (built now, while the annotations are still parsed)
     if checkpoints is not None:
         runner.register_hook(checkpoints)
@@ -137,7 +173,7 @@ def _build(plan: _Plan, options: TrainOptions, started: float) -> Runner:
         loop.checkpoints, loop.position = checkpoints, progress.get("position", 0)
         loop.saved = Path(start.source) if is_resumed else None
         loop.left_out, loop.parts = progress.get("left_out", 0), record.accumulate or 1
-        loop.device_flags = ("--device", options.device) if options.device else ()
+        loop.device, loop.patience = options.device, record.patience
         if record.max_time:
             loop.budget = TimeBudget(record.max_time, started - progress.get("seconds", 0))
     stored = setup.stored()
@@ -147,8 +183,6 @@ def _build(plan: _Plan, options: TrainOptions, started: float) -> Runner:
         write_split(setup, folder)
         if not options.skip_image_check:
             write_lineage(cfg, start)
-    for note in dict.fromkeys(setup.notes):
-        runner.logger.log(note.level, note.text)
     return runner
 
 

@@ -1,5 +1,6 @@
 """Each command's options. The fields that are no flags are its positional arguments."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from cmt_dense.flags.shared import (
     RunOptions,
     SplitOptions,
 )
-from cmt_dense.flags.values import duration, positive_int
+from cmt_dense.flags.values import duration, positive_float, positive_int
 
 
 @dataclass(frozen=True)
@@ -24,17 +25,20 @@ class CheckOptions(SplitOptions, MaskOptions):
         "for a folder that could be read in more than one way",
         choices=["objects", "masks", "classes"],
     )
-    out: StrPath | None = flag("by default, work_dirs/check/<name of DIR>", "DIR", Path)
+    out: StrPath | None = flag(
+        "for the report; on the command line, by default, work_dirs/check/NAME", "DIR", Path
+    )
 
 
 @dataclass(frozen=True)
 class TrainOptions(SplitOptions, RunOptions):
-    config: StrPath
+    config: StrPath | None = None
     _: KW_ONLY
-    pretrained: StrPath | None = flag("the backbone's starting weights", "FILE|URL|none")
+    pretrained: StrPath | None = flag("the backbone's starting weights", "FILE|URL|none", os.fspath)
     finetune: StrPath | None = flag(
         "start from a trained model; with other classes, its class layers start anew",
         "WORK_DIR|FILE",
+        os.fspath,
     )
     max_time: float | str | None = flag(
         "fit the whole schedule, and the last evaluation, into a time such as 45m or 1h30m",
@@ -42,6 +46,12 @@ class TrainOptions(SplitOptions, RunOptions):
         duration,
     )
     epochs: int | None = flag("warm-up and decay scale with it", "N", positive_int)
+    patience: int | None = flag(
+        "evaluate every epoch, and stop after N evaluations in a row without a better score",
+        "N",
+        positive_int,
+    )
+    lr: float | None = flag("the peak learning rate", "RATE", positive_float)
     batch_size: int | None = flag("per device", "N", positive_int)
     accumulate: int | None = flag(
         "pass each batch through the model in N parts, to save memory", "N", positive_int
@@ -57,7 +67,7 @@ class TrainOptions(SplitOptions, RunOptions):
     resume: bool | StrPath | None = flag(
         "continue a run; alone, from the work directory's last checkpoint",
         "CHECKPOINT",
-        str,
+        os.fspath,
         nargs="?",
         const="auto",
     )
@@ -72,9 +82,11 @@ class EvaluateOptions(RunOptions):
         "of the data; by default, val. `all` is the whole of an export without splits",
         choices=["train", "val", "test", "all"],
     )
-    out: StrPath | None = flag("pickle the detections, or save the masks as PNG", "FILE.pkl|DIR")
+    out: StrPath | None = flag(
+        "pickle the detections, or save the masks as PNG", "FILE.pkl|DIR", os.fspath
+    )
     show: bool = switch("show each result in a window")
-    show_dir: StrPath | None = flag("save each result as a picture", "DIR", str)
+    show_dir: StrPath | None = flag("save each result as a picture", "DIR", os.fspath)
     wait_time: float = flag("seconds per window", "S", float, default=2)
     tta: bool = switch("test-time augmentation")
     onnx: StrPath | None = flag("score this export of the run", "FILE", Path)
@@ -86,17 +98,22 @@ class ExportOptions(ModelOptions):
     out: StrPath
     _: KW_ONLY
     resize: bool = flag(
-        "run each image at the size that it has; you then scale it yourself",
+        "for ONNX: run each image at the size that it has; you then scale it yourself",
         default=True,
         action="store_false",
         spelled="--no-resize",
     )
-    int8: bool = switch("smaller and faster, and less exact")
-    images: StrPath | None = flag("to check and calibrate on; by default, the run's", "DIR", Path)
+    int8: bool = switch("for ONNX: smaller and faster, and less exact")
+    images: StrPath | None = flag(
+        "for ONNX: to check and calibrate on; by default, the run's", "DIR", Path
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictorOptions(DeviceOptions, ModelOptions):
+    batch_size: int = flag(
+        "images or tiles in one pass through the model; by default, 1", "N", positive_int, default=1
+    )
     tile: bool | int | Sequence[int] = flag(
         "cut large images into tiles: of SIDE, of W H or, alone, as the training images were",
         "SIDE",

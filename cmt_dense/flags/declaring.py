@@ -2,11 +2,12 @@
 
 import argparse
 import os
-from collections.abc import Callable, Collection
-from dataclasses import field, fields
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from cmt_dense.compat.environment import require_working
+from cmt_dense.errors import UserError
 
 StrPath = str | os.PathLike[str]
 
@@ -25,6 +26,46 @@ def flag(
 
 def switch(help: str) -> Any:
     return flag(help, default=False, action="store_true")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Holds a Python caller to the rules that argparse holds a command to."""
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if value is each.default or (value is None and each.default is False):
+                object.__setattr__(self, each.name, each.default)
+                continue
+            try:
+                read = _read(value, **each.metadata) if each.metadata else os.fspath(value)
+            except (TypeError, ValueError) as error:
+                raise UserError(f"{each.name}={value!r}: {error}") from None
+            object.__setattr__(self, each.name, read)
+
+
+def _read(value: Any, read: Callable[[Any], Any] | None, settings: Mapping[str, Any]) -> Any:
+    count, action, choices = (settings.get(name) for name in ("nargs", "action", "choices"))
+    if action is KeyValues:
+        if not isinstance(value, Mapping):
+            raise TypeError('must be a dict, such as {"model.backbone.with_cp": True}')
+        return value
+    if action:
+        return bool(value)
+    if count == "?" and isinstance(value, bool):
+        return settings["const"] if value else None
+    if count == "*" and isinstance(value, int | list) and value in (False, True, []):
+        return value != 0  # the flag alone, or not at all
+    if count in (2, "+", "*"):
+        is_many = isinstance(value, Iterable) and not isinstance(value, str)
+        items = list(value) if is_many else [value] * (2 if count == 2 else 1)
+        if count == 2 and len(items) != 2:
+            raise ValueError("must be a side, or (width, height)")
+        return [_read(item, read, {}) for item in items]
+    if choices and value not in choices:
+        raise ValueError(f"must be one of {choices}")
+    return read(value) if read else value
 
 
 def flag_name(name: str) -> str:

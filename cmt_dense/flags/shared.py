@@ -1,24 +1,25 @@
 """The options that several commands take. None leaves the config as it is."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from cmt_dense.flags.declaring import KeyValues, StrPath, flag, switch
-from cmt_dense.flags.values import mask_value, positive_int, seed, share
+from cmt_dense.flags.declaring import KeyValues, Options, StrPath, flag, switch
+from cmt_dense.flags.values import count, mask_value, positive_int, seed, share, word
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeviceOptions:
+class DeviceOptions(Options):
     device: str | None = flag(
-        "such as cpu, cuda, cuda:1 or mps; by default, a GPU that the model can use"
+        "such as cpu, cuda, cuda:1 or mps; by default, a GPU that the model can use", read=str
     )
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConfigOptions:
-    image_size: Sequence[int] | None = flag(
+class ConfigOptions(Options):
+    image_size: int | Sequence[int] | None = flag(
         "the size that images are scaled to fit, keeping their shape; by default, the model's",
         ("W", "H"),
         positive_int,
@@ -36,27 +37,38 @@ class ConfigOptions:
         action=KeyValues,
     )
 
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """`image_size`, as it has been read."""
+        size: Any = self.image_size
+        return size and tuple(size)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(ConfigOptions):
-    checkpoint: StrPath | None = flag("by default, the run's last", "FILE")
+    checkpoint: StrPath | None = flag("by default, the run's last", "FILE", os.fspath)
 
 
 @dataclass(frozen=True, kw_only=True)
-class MaskOptions:
-    classes: Sequence[str] | None = flag(
+class MaskOptions(Options):
+    classes: Sequence[str] | int | StrPath | None = flag(
         "for masks: the names in order of label, their number, or a file of names or colours",
         "NAME",
-        str,
+        word,
         nargs="+",
     )
     ignore_index: int | None = flag(
         "for masks: the unlabelled value; by default, 255", "N", mask_value
     )
 
+    @property
+    def class_words(self) -> list[str] | None:
+        """`classes`, as the words that would follow the flag."""
+        return cast("list[str] | None", self.classes)
+
 
 @dataclass(frozen=True, kw_only=True)
-class SplitOptions:
+class SplitOptions(Options):
     val_share: float | None = flag(
         "for data with no val split: the share to set aside; by default, 0.2", "F", share
     )
@@ -70,6 +82,8 @@ class RunOptions(DeviceOptions, ConfigOptions, MaskOptions):
     skip_image_check: bool = switch(
         "do not decode every image first; for a large set that has passed `check`"
     )
+    workers: int | None = flag("processes that load images; 0 loads them in this one", "N", count)
+    verbose: bool = switch("print the log, in place of the progress bar")
     launcher: str = flag(
         "what started the processes", default="none", choices=["none", "pytorch", "slurm", "mpi"]
     )

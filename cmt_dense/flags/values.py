@@ -1,8 +1,11 @@
 """Reads one value of an option. Each function takes a word of a command, or a Python value."""
 
 import math
+import os
 import re
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 
 def _whole(value: object, least: int, limit: float, wanted: str) -> int:
@@ -12,6 +15,7 @@ def _whole(value: object, least: int, limit: float, wanted: str) -> int:
 
 
 positive_int = partial(_whole, least=1, limit=math.inf, wanted="a whole number above 0")
+count = partial(_whole, least=0, limit=math.inf, wanted="a whole number, 0 or more")
 mask_value = partial(_whole, least=0, limit=2**16, wanted=f"from 0 to {2**16 - 1}")
 seed = partial(_whole, least=0, limit=2**31, wanted=f"from 0 to {2**31 - 1}")
 
@@ -20,6 +24,17 @@ def share(value: object) -> float:
     if not re.fullmatch(r"0?\.\d*[1-9]\d*", str(value)):
         raise ValueError("must be between 0 and 1, such as 0.2")
     return float(str(value))
+
+
+def positive_float(value: Any) -> float:
+    with suppress(ValueError):
+        if 0 < float(value) < math.inf:
+            return float(value)
+    raise ValueError("must be a number above 0, such as 1e-4")
+
+
+def word(value: object) -> str:
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
 
 def duration(value: object) -> float:

@@ -1,90 +1,107 @@
 """Predicts with a trained model, whatever its task."""
 
-import hashlib
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
-import torch
-from tqdm import tqdm
 
 from cmt_dense import __version__
+from cmt_dense.compat.environment import require_onnx
 from cmt_dense.compat.ops.missing import MissingOperatorError
+from cmt_dense.console import progress, warn
 from cmt_dense.data.predictions import Prediction
 from cmt_dense.data.problems import printable
+from cmt_dense.engine.loop.logs import LibraryWarnings
 from cmt_dense.errors import UserError
 from cmt_dense.failures import explain
-from cmt_dense.flags.shared import ModelOptions
-from cmt_dense.inference.sources import Input, Source, list_sources
+from cmt_dense.flags.commands import PredictorOptions
+from cmt_dense.flags.declaring import StrPath
+from cmt_dense.flags.wording import worded, wording_errors
+from cmt_dense.inference.model import Model
+from cmt_dense.inference.sources import Input, Source, is_several, list_sources
 from cmt_dense.inference.tiles import Tiling
 from cmt_dense.inference.trained import TrainedModel
 from cmt_dense.inference.writers.journal import digest_of
 from cmt_dense.inference.writers.outputs import Outputs, Recall, Result, Summary
 from cmt_dense.models.backbone import fuse_backbones
-from cmt_dense.runs.checkpoint_info import USUAL_THRESHOLD
+from cmt_dense.runs.model_card import USUAL_THRESHOLD
 
 _MUCH_LARGER = 3  # on a side, than the typical training image
 
 
 class Predictor:
-    """Takes paths of images, folders and videos, RGB arrays and Pillow images.
+    """Runs a trained model on files, folders, videos, RGB arrays, tensors and Pillow images.
 
     Args:
-        work_dir: A work directory, a checkpoint in one, or a config that `checkpoint` fits.
+        work_dir: What `train` or `export` returned, a work directory, a checkpoint in one, a
+            .safetensors or .onnx file, or a config that `checkpoint` fits.
+        batch_size: The most images, frames or tiles in one pass through the model.
         tile: True, a side or (width, height), in the image's pixels. True takes the size of the
             typical training image.
         overlap: The least share of a tile's side that its neighbour sees too.
         scale: Resizes tiles. By default, as training resized its typical image.
         threshold: The least score of an object in a picture. By default, the best on validation.
         device: By default, CUDA if there is one.
+        image_size: The size that images are scaled to fit. By default, that of the training.
+        max_objects: The most objects that a detector keeps in an image or a tile.
+        cfg_options: Changes to the config, by dotted key.
     """
+
+    task: str
+    classes: tuple[str, ...]
+    threshold: float
 
     def __init__(
         self,
-        work_dir: str | Path,
-        checkpoint: str | Path | None = None,
+        work_dir: StrPath,
+        checkpoint: StrPath | None = None,
         *,
+        batch_size: int = 1,
         tile: bool | int | Sequence[int] = False,
         overlap: float = 0.25,
         scale: float | None = None,
         threshold: float | None = None,
         device: str | None = None,
-        image_size: Sequence[int] | None = None,
+        image_size: int | Sequence[int] | None = None,
         max_objects: int | None = None,
         cfg_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if threshold is not None and not 0 <= threshold <= 1:
-            raise UserError(f"--threshold {threshold}: must be from 0 to 1")
-        if scale is not None and not tile:
-            raise UserError("--scale resizes tiles, so it needs --tile. Or pass --image-size")
-        options = ModelOptions(
-            checkpoint=checkpoint,
-            image_size=image_size,
-            max_objects=max_objects,
-            cfg_options=cfg_options,
+        given = locals()
+        options = PredictorOptions(
+            **{each.name: given[each.name] for each in fields(PredictorOptions)}
         )
-        self.trained = trained = TrainedModel(work_dir, options, device)
-        fuse_backbones(trained.model)
-        self.task, self.classes = trained.task.name, trained.classes
-        self.validated_threshold = trained.validated_threshold
-        choices = (threshold, self.validated_threshold, USUAL_THRESHOLD)
+        with wording_errors(), LibraryWarnings():
+            self.trained, self.tiling = _load(os.fspath(work_dir), options)
+        self.task, self.classes = self.trained.task.name, self.trained.classes
+        self.batch_size = options.batch_size
+        self.validated_threshold = self.trained.validated_threshold
+        choices = (options.threshold, self.validated_threshold, USUAL_THRESHOLD)
         self.threshold = next(choice for choice in choices if choice is not None)
-        self.tiling = None
-        if tile:
-            sides = (tile, tile) if isinstance(tile, int) else (tile[0], tile[-1])
-            self.tiling = Tiling.for_model(trained, None if tile is True else sides, scale, overlap)
         self._has_advised_tiles = False
 
-    def __call__(self, image: Input) -> Prediction:
-        """For one image. Unlike `predict`, it raises if that cannot be read."""
-        source, *others = list_sources([image])
-        if others or source.is_video:
-            raise UserError("this takes one image. For several, or a video, use Predictor.predict")
-        return self._predict(next(source.frames()), source.name)
+    @overload
+    def __call__(self, image: Input) -> Prediction: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __call__(self, image: Sequence[Input] | Iterator[Input]) -> list[Prediction]: ...
+
+    def __call__(self, image: Any) -> Prediction | list[Prediction]:
+        """The prediction for one image, or a list of them for a list or a batch of images.
+
+        Unlike `predict`, it raises if an image cannot be read.
+        """
+        with wording_errors():
+            sources = map(_only_source, image if is_several(image) else [image])
+            found: list[Prediction] = []
+            while batch := list(islice(sources, self.batch_size)):
+                found += self._predict([(each.name, next(each.frames())) for each in batch])
+        return found if is_several(image) else found[0]
 
     def predict(self, *inputs: Input | Iterable[Input], progress: bool = True) -> Iterator[Result]:
         """A result for each image and frame, as it is ready. What cannot be read has an `error`."""
@@ -93,68 +110,67 @@ class Predictor:
     def save(
         self,
         *inputs: Input | Iterable[Input],
-        out: str | Path,
+        out: StrPath,
         pictures: bool = True,
-        data: str | Path | None = None,
+        data: StrPath | None = None,
         progress: bool = True,
     ) -> Summary:
         """Writes what `cmt-dense predict` does. Results take their ids from `data` or the run's."""
-        sources = list_sources(inputs, Outputs.earlier_folders(Path(out)))
-        trained, files = self.trained, [s.path for s in sources if s.path and not s.is_video]
-        folder = Path(data) if data else None
-        identities = trained.task.identify(trained.setup, trained.classes, files, folder)
-        sources = [replace(s, labelled=identities.labelled_size(s.path)) for s in sources]
-        outputs = Outputs(Path(out), self.trained, identities, pictures, self.threshold)
-        return outputs.write(sources, partial(self._results, progress=progress), self._method())
-
-    def _method(self) -> str:
-        trained, weights = self.trained, hashlib.sha256()
-        for tensor in (*trained.model.parameters(), *trained.model.buffers()):
-            weights.update(tensor.detach().flatten().cpu().view(torch.uint8).numpy())
-        settings = (trained.cfg.model, trained.test_steps(), self.tiling, trained.metainfo)
-        return digest_of(__version__, weights.hexdigest(), *settings)
+        with wording_errors():
+            sources = list_sources(inputs, Outputs.earlier_folders(Path(out)))
+            trained, files = self.trained, [s.path for s in sources if s.path and not s.is_video]
+            folder = Path(data) if data else None
+            identities = trained.task.identify(trained.setup, trained.classes, files, folder)
+            sources = [replace(s, labelled=identities.labelled_size(s.path)) for s in sources]
+            outputs = Outputs(Path(out), trained, identities, pictures, self.threshold)
+            method = digest_of(__version__, trained.fingerprint(), self.tiling)
+            return outputs.write(sources, partial(self._results, has_bar=progress), method)
 
     def _results(
-        self, sources: Sequence[Source], recall: Recall | None, progress: bool
+        self, sources: Sequence[Source], recall: Recall | None, has_bar: bool
     ) -> Iterator[Result]:
-        total = sum(source.count() for source in sources)
-        bar = tqdm(
-            desc="Predicting", total=total, unit="image", disable=not progress, file=sys.stderr
-        )
-        with bar:
-            for source in sources:
-                frames = enumerate(source.frames())
-                while True:
-                    try:
-                        number, image = next(frames)
-                        work = partial(self._predict, image, source.name)
-                        prediction = recall(source, number, work) if recall else work()
-                    except StopIteration:
-                        break
-                    except MissingOperatorError:  # which every image would meet
-                        raise
-                    except UserError as error:
-                        bar.write(f"Skipped {printable(str(error))}", sys.stderr)
-                        bar.update()
-                        yield Result(source, error=str(error))
-                        break
+        total, failed = sum(source.count() for source in sources), set[Source]()
+        frames = _frames(sources, recall, failed)
+        with progress("Predicting", total, "image", disable=not has_bar) as bar:
+            while batch := list(islice(frames, self.batch_size)):
+                for result in self._completed(batch):
+                    if result.source in failed:  # a video ends at its first error
+                        continue
+                    if result.error is not None:
+                        failed.add(result.source)
+                        bar.write(f"Skipped {printable(result.error)}", sys.stderr)
                     bar.update()
-                    yield Result(source, number if source.is_video else None, image, prediction)
+                    yield result
 
-    def _predict(self, image: np.ndarray, name: str) -> Prediction:
+    def _completed(self, batch: list[Result]) -> list[Result]:
+        """Each with its prediction, or its error."""
+        due = {r: (r.name, r.image) for r in batch if r.image is not None and r.prediction is None}
         try:
-            return self._run(image, name)
+            found = dict(zip(due, self._predict(list(due.values())), strict=True))
+        except MissingOperatorError:  # which every image would meet
+            raise
+        except UserError as error:
+            if len(batch) > 1:
+                return [self._completed([each])[0] for each in batch]
+            return [Result(batch[0].source, error=worded(str(error)))]
+        return [replace(each, prediction=found.get(each, each.prediction)) for each in batch]
+
+    def _predict(self, named: Sequence[tuple[str, np.ndarray]]) -> list[Prediction]:
+        trained, images = self.trained, [image for _, image in named]
+        try:
+            if self.tiling and isinstance(trained, TrainedModel):
+                found = [self.tiling.predict(trained, image, self.batch_size) for image in images]
+            else:
+                for name, image in named:
+                    self._advise_tiles(image, name)
+                found = trained.predict(images)
         except (RuntimeError, MemoryError) as error:
             if (cause := explain(error)) is None:
                 raise
-            raise UserError(f"{name}: {cause}") from error
-
-    def _run(self, image: np.ndarray, name: str) -> Prediction:
-        trained, tiling = self.trained, self.tiling
-        if tiling is None:
-            self._advise_tiles(image, name)
-        found = tiling.predict(trained, image) if tiling else trained.predict(image)
-        return replace(found, threshold=self.threshold) if trained.task.has_threshold else found
+            raise UserError(f"{', '.join(name for name, _ in named)}: {cause}") from error
+        if trained.task.has_threshold:
+            return [replace(each, threshold=self.threshold) for each in found]
+        return found
 
     def _advise_tiles(self, image: np.ndarray, name: str) -> None:
         typical, (height, width) = self.trained.setup.record.typical_image, image.shape[:2]
@@ -162,9 +178,51 @@ class Predictor:
             return
         if max(width, height) >= _MUCH_LARGER * max(typical):
             self._has_advised_tiles = True
-            tqdm.write(
+            warn(
                 f"{printable(name)} is {width} by {height}, and is shrunk to fit a model trained "
-                f"on {typical[0]} by {typical[1]}. If it shows more, and not the same in more "
-                "detail, pass --tile",
-                sys.stderr,
+                f"on {typical[0]} by {typical[1]}. If it covers a wider scene than those images, "
+                "its objects become too small to find: pass --tile"
             )
+
+
+def _load(source: str, options: PredictorOptions) -> tuple[Model, Tiling | None]:
+    tile: Any = options.tile
+    if options.threshold is not None and not 0 <= options.threshold <= 1:
+        raise UserError(f"--threshold {options.threshold}: must be from 0 to 1")
+    if options.scale is not None and not tile:
+        raise UserError("--scale resizes tiles, so it needs --tile. Or pass --image-size")
+    if isinstance(tile, list) and len(tile) > 2:
+        raise UserError("--tile takes a side, or a width and a height")
+    if Path(source).suffix.lower() == ".onnx":
+        require_onnx(source)
+        from cmt_dense.inference.onnx_model import OnnxModel
+
+        return OnnxModel(Path(source).expanduser(), options), None
+    trained = TrainedModel(source, options, options.device)
+    fuse_backbones(trained.model)
+    size = (tile[0], tile[-1]) if isinstance(tile, list) else None
+    return trained, Tiling.for_model(
+        trained, size, options.scale, options.overlap
+    ) if tile else None
+
+
+def _only_source(image: Input) -> Source:
+    source, *others = list_sources([image])
+    if others or source.is_video:
+        raise UserError("this takes images. For a folder or a video, use Predictor.predict")
+    return source
+
+
+def _frames(
+    sources: Sequence[Source], recall: Recall | None, failed: set[Source]
+) -> Iterator[Result]:
+    """Each image and frame, with its prediction if that is known already."""
+    for source in sources:
+        try:
+            for number, image in enumerate(source.frames()):
+                if source in failed:
+                    break
+                known = recall(source, number) if recall and source.is_video else None
+                yield Result(source, number if source.is_video else None, image, known)
+        except UserError as error:
+            yield Result(source, error=str(error))

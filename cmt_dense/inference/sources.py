@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
+from torch import Tensor
 
 from cmt_dense.data.files import IMAGE_SUFFIXES, files_under, folded
 from cmt_dense.data.media.images import MAX_PIXELS, Size, read_image, to_eight_bits
 from cmt_dense.data.media.video import VIDEO_SUFFIXES, count_frames, read_frames
 from cmt_dense.errors import UserError
 
-Input = str | os.PathLike | np.ndarray | Image.Image
+Input = str | os.PathLike[str] | np.ndarray | Image.Image | Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,13 +71,17 @@ def list_sources(inputs: Iterable[Any], skipped: Iterable[Path] = ()) -> list[So
 
 def as_rgb(pixels: Any, name: str = "the image") -> np.ndarray:
     """By the rules for files: grey is repeated, alpha is dropped, and 16 bits are scaled."""
+    if isinstance(pixels, Tensor):
+        pixels = _from_tensor(pixels, name)
     if isinstance(pixels, Image.Image):
         upright = ImageOps.exif_transpose(pixels)
         pixels = np.asarray(
             upright if upright.mode.startswith(("I", "F")) else upright.convert("RGB")
         )
     if not isinstance(pixels, np.ndarray):
-        raise UserError(f"{name}: is of type {type(pixels).__name__}, not a path, array or image")
+        raise UserError(
+            f"{name}: is of type {type(pixels).__name__}, not a path, array, tensor or image"
+        )
     shape, pixels = pixels.shape, pixels[..., None] if pixels.ndim == 2 else pixels
     if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
         raise UserError(
@@ -90,13 +95,30 @@ def as_rgb(pixels: Any, name: str = "the image") -> np.ndarray:
     return np.ascontiguousarray(pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels)
 
 
+def is_several(given: object) -> bool:
+    is_batch = isinstance(given, np.ndarray | Tensor) and given.ndim == 4
+    return is_batch or isinstance(given, list | tuple | Iterator)
+
+
 def _flattened(inputs: Iterable[Any]) -> Iterator[Any]:
     for given in inputs:
-        is_batch = isinstance(given, np.ndarray) and given.ndim == 4
-        if is_batch or isinstance(given, list | tuple | Iterator):
-            yield from _flattened(given)
-        else:
-            yield given
+        yield from _flattened(given) if is_several(given) else [given]
+
+
+def _from_tensor(pixels: Tensor, name: str) -> np.ndarray:
+    """As torchvision has images: channels first, and floats from 0 to 1."""
+    if not (pixels.ndim == 2 or (pixels.ndim == 3 and len(pixels) in (1, 3, 4))):
+        raise UserError(f"{name}: a tensor must be [RGB, height, width], not {list(pixels.shape)}")
+    pixels = pixels.detach().cpu()
+    if pixels.is_floating_point():
+        pixels = (pixels.float() * 255).round()
+        if not ((pixels >= 0) & (pixels <= 255)).all():
+            raise UserError(
+                f"{name}: a float tensor must hold values from 0 to 1. Do not normalise it, since "
+                "the model does that"
+            )
+        pixels = pixels.byte()
+    return (pixels.permute(1, 2, 0) if pixels.ndim == 3 else pixels).numpy()
 
 
 def _with_unique_names(sources: list[Source]) -> list[Source]:

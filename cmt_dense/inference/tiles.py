@@ -1,14 +1,14 @@
 """Cuts a large image into overlapping tiles, and runs each at the scale of the training."""
 
 import math
-import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, Self
 
 import numpy as np
-from tqdm import tqdm
 
+from cmt_dense.console import progress
 from cmt_dense.data.media.images import Size
 from cmt_dense.data.predictions import Tile
 from cmt_dense.errors import UserError
@@ -69,13 +69,18 @@ class Tiling:
             for y, x in product(down, across)
         ]
 
-    def predict(self, trained: TrainedModel, image: np.ndarray) -> Any:
+    def predict(self, trained: TrainedModel, image: np.ndarray, batch_size: int = 1) -> Any:
         size = (image.shape[1], image.shape[0])
-        tiles = tqdm(
-            self.tiles(size), "Tiles", leave=False, delay=2, mininterval=1, file=sys.stderr
-        )
-        views = ((tile, trained.predict(tile.crop(image), self.scale)) for tile in tiles)
-        return trained.task.join_tiles(views, size)
+
+        def views(tiles: list[Tile]) -> Iterator[tuple[Tile, Any]]:
+            with progress("Tiles", len(tiles), "tile", delay=2) as bar:
+                for start in range(0, len(tiles), batch_size):
+                    batch = tiles[start : start + batch_size]
+                    found = trained.predict([tile.crop(image) for tile in batch], self.scale)
+                    yield from zip(batch, found, strict=True)
+                    bar.update(len(batch))
+
+        return trained.task.join_tiles(views(self.tiles(size)), size)
 
 
 def _spans(length: int, side: int, overlap: float) -> list[tuple]:

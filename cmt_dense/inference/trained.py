@@ -1,7 +1,8 @@
 """A trained model, ready to run, with the pipeline that it was evaluated through."""
 
 import logging
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
@@ -21,9 +22,12 @@ from cmt_dense.engine.options.setup import setup_and_checkpoint
 from cmt_dense.errors import UserError
 from cmt_dense.flags.declaring import StrPath
 from cmt_dense.flags.shared import ModelOptions
+from cmt_dense.inference.model import Model
 from cmt_dense.models.weights import fitting_weights
 from cmt_dense.runs.checkpoint_info import CheckpointInfo
-from cmt_dense.runs.config_tree import datasets_in, dicts_in, type_name
+from cmt_dense.runs.config_tree import datasets_in, dicts_in, tested_dataset, type_name
+from cmt_dense.runs.model_card import ModelCard
+from cmt_dense.runs.model_file import digest_of_tensors
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.building import build_model, in_scope, quietly
 from cmt_dense.tasks.wiring import LABEL_READERS, size_heads
@@ -34,8 +38,8 @@ Scale = tuple[float, float]
 _RESIZERS = ("Resize", "FixScaleResize", "FixShapeResize", "ResizeShortestEdge")
 
 
-class TrainedModel:
-    """`source` is a work directory, a checkpoint in one, or a config that `checkpoint` fits."""
+class TrainedModel(Model):
+    """`source` is a work directory, a checkpoint in one, a model file, or a config."""
 
     def __init__(self, source: StrPath, options: ModelOptions, device: str | None = None) -> None:
         setup, self.checkpoint = setup_and_checkpoint(
@@ -44,10 +48,11 @@ class TrainedModel:
         self.setup, self.cfg, self.task = setup, setup.cfg, task_of(setup.cfg)
         self.device = usable_device(device, self.cfg)
         cfg, task, contents = self.cfg, self.task, read_checkpoint(self.checkpoint)
-        info, image_size = CheckpointInfo.within(contents, self.checkpoint), options.image_size
+        info = CheckpointInfo.within(contents, self.checkpoint)
+        image_size: Sequence[int] | None = options.size
         self.validated_threshold = info.validated_threshold()
         self.metainfo = dict(info.metainfo or _stock_metainfo(cfg))
-        self.classes = tuple(map(str, self.metainfo["classes"]))
+        self.recipe = info.file.recipe if info.file else Path(cfg.filename).stem
         if info.setup is not None:  # which --data and --image-size may have changed
             size_heads(cfg, len(self.classes))
             setup.record = info.record.over(setup.record)
@@ -64,14 +69,33 @@ class TrainedModel:
         self.model.to(self.device).eval()
         self._pipelines: dict[Scale | None, Compose] = {}
 
-    def predict(self, image: np.ndarray, scale: Scale | None = None) -> Any:
-        """At the image's own size. A `scale` makes the image a tile."""
-        batch, size = self.prepare(image, scale), (image.shape[1], image.shape[0])
-        packed = {key: values[0] for key, values in batch.items()}
-        self.task.limit_memory(self.cfg, len(self.classes), packed)
-        with torch.no_grad():
-            (sample,) = self.model.test_step(batch)
-        return self.task.read(sample, size, self.classes, self.model, scale is not None)
+    def predict(self, images: Sequence[np.ndarray], scale: Scale | None = None) -> list[Any]:
+        """A `scale` makes them tiles.
+
+        Only images of one size after resizing share a pass. Padding would change the others'
+        results, since attention sees all of a map.
+        """
+        by_shape: dict[Any, dict[int, dict[str, Any]]] = defaultdict(dict)
+        for row, image in enumerate(images):
+            packed = {key: values[0] for key, values in self.prepare(image, scale).items()}
+            self.task.limit_memory(self.cfg, len(self.classes), packed)
+            by_shape[packed["inputs"].shape][row] = packed
+        found: list[Any] = [None] * len(images)
+        for group in by_shape.values():
+            batch = {key: [each[key] for each in group.values()] for key in packed}
+            with torch.no_grad(), quietly(logging.WARNING):
+                samples = self.model.test_step(batch)
+            for row, sample in zip(group, samples, strict=True):
+                size = (images[row].shape[1], images[row].shape[0])
+                found[row] = self.task.read(sample, size, self.classes, self.model, bool(scale))
+        return found
+
+    def fingerprint(self) -> object:
+        tensors = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+        return digest_of_tensors(tensors), self.cfg.model, self.test_steps(), self.metainfo
+
+    def card(self) -> ModelCard:
+        return ModelCard(self.task.name, self.metainfo, self.validated_threshold, self.setup.record)
 
     def training_set(self) -> Any:
         """None if its files are gone."""
@@ -92,8 +116,8 @@ class TrainedModel:
 
     def test_steps(self) -> list[Any]:
         """Of the test pipeline, without those that read labels."""
-        dataset = next(part for part in dicts_in(self.cfg.test_dataloader) if "pipeline" in part)
-        steps = [s for s in deepcopy(dataset["pipeline"]) if type_name(s) not in LABEL_READERS]
+        steps = deepcopy(tested_dataset(self.cfg)["pipeline"])
+        steps = [s for s in steps if type_name(s) not in LABEL_READERS]
         if type_name(steps[0]) != "LoadImageFromFile":
             raise UserError(f"{self.cfg.filename}: its test pipeline does not load image files")
         return steps

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.logging import print_log
 from torch import Tensor, nn
 
@@ -20,6 +21,7 @@ PUBLISHED_FILES = {
     key: f"{_PUBLISHED_URL}download/release-v1/cmt_{name}.pth"
     for key, name in (("ti", "tiny"), ("xs", "xs"), ("s", "small"), ("b", "base"))
 }
+_STEM = "stem.conv1.weight"
 _PUBLISHED_HEAD = {"_fc": "head.expand", "_bn": "head.norm", "head": "head.fc"}
 # Applied in order; each rewrites one part of a name.
 _PUBLISHED_TO_OURS = [
@@ -106,6 +108,19 @@ def load_backbone_weights(
             f"{error}. Fetch the weights another way and pass --pretrained FILE, or train from "
             "scratch with --pretrained none. In a config, set the backbone's init_cfg."
         ) from error
+    count = fill_backbone(backbone, arch, checkpoint, source, prefix, inputs)
+    print_log(f"Loaded {count} {_name(arch)} tensors from {source}", "current")
+
+
+def fill_backbone(
+    backbone: nn.Module,
+    arch: Arch,
+    checkpoint: Any,
+    source: str | Path,
+    prefix: str | None = None,
+    inputs: Normalization | None = None,
+) -> int:
+    """From a checkpoint that has been read. Returns the number of its tensors that were used."""
     found = _under(weights_in(checkpoint, source), prefix or "backbone")
     state = convert_published(found)
     if not any(name.endswith("position_bias.table") or ".lmhsa." in name for name in state):
@@ -119,6 +134,8 @@ def load_backbone_weights(
     wanted = backbone.state_dict()
     unbuilt = tuple(f"stages.{i}." for i in range(4) if f"stages.{i}.norm.weight" not in wanted)
     state = {name: tensor for name, tensor in state.items() if not name.startswith(unbuilt)}
+    if _STEM in state:
+        state[_STEM] = _adapted(state[_STEM], wanted[_STEM].shape[1])
     if mismatch := describe_mismatch(wanted, state):
         raise UserError(
             f"{source}: holds {_name(held) if held else 'CMT'} weights that do not fit this "
@@ -127,12 +144,16 @@ def load_backbone_weights(
     if has_published_names(found):
         require_published(inputs, source)
     backbone.load_state_dict(wanted | state)
-    print_log(f"Loaded {len(state)} {_name(arch)} tensors from {source}", "current")
+    return len(state)
 
 
-def variant_in(source: str | Path, remedy: str) -> str:
-    state = convert_published(weights_in(read_checkpoint(source), source))
-    norm = state.get("stages.0.norm.weight", state.get("backbone.stages.0.norm.weight", ()))
+def input_channels_in(checkpoint: Any, source: str | Path) -> int:
+    stem = _backbone_in(checkpoint, source).get(_STEM)
+    return 3 if stem is None else stem.shape[1]
+
+
+def variant_in(checkpoint: Any, source: str | Path, remedy: str) -> str:
+    norm = _backbone_in(checkpoint, source).get("stages.0.norm.weight", ())
     for name, arch in VARIANTS.items():
         if arch.widths[0] == len(norm):
             return name
@@ -166,6 +187,23 @@ def describe_mismatch(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor])
     return "; ".join(
         f"{len(names)} {kind} ({_some(names)})" for kind, names in problems.items() if names
     )
+
+
+def _backbone_in(checkpoint: Any, source: str | Path) -> State:
+    return convert_published(_under(weights_in(checkpoint, source), "backbone"))
+
+
+def _adapted(kernel: Tensor, channels: int) -> Tensor:
+    """An RGB kernel for another number of channels, with the same response to grey.
+
+    The channels take red, green and blue in turn, and those of one colour share its weights.
+    """
+    if kernel.ndim != 4 or kernel.shape[1] != 3 or channels == 3:
+        return kernel
+    if channels < 3:
+        return kernel.sum(dim=1, keepdim=True).expand(-1, channels, -1, -1) / channels
+    colours = torch.arange(channels) % 3
+    return kernel[:, colours] / colours.bincount()[colours, None, None]
 
 
 def _under(state: State, prefix: str) -> State:

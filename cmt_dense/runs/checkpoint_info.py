@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, Self, TypedDict
 
 from cmt_dense.compat.checkpoint import read_checkpoint
+from cmt_dense.runs.model_card import is_card
+from cmt_dense.runs.model_file import ModelFile, is_model_file, parse_model_file, require_intact
 from cmt_dense.runs.record import RunRecord, Setup
 from cmt_dense.runs.stored_config import FORMAT_VERSION, parse_config, require_known_format
 from cmt_dense.runs.work_dir import METRICS_FILE
 
 KEY = "cmt_dense"  # in a checkpoint's `meta`
-USUAL_THRESHOLD = 0.3  # mmdet's, for a model that has none of its own
 THRESHOLD_KEYS = ("coco/bbox_threshold", "coco/segm_threshold")
 
 
@@ -34,6 +35,7 @@ class CheckpointInfo:
     source: str = ""
     meta: Mapping[str, Any] = field(default_factory=dict)
     setup: Setup | None = None
+    file: ModelFile | None = None  # if it is one
 
     @classmethod
     def of(cls, source: str | Path) -> Self:
@@ -41,6 +43,10 @@ class CheckpointInfo:
 
     @classmethod
     def within(cls, contents: Any, source: str | Path) -> Self:
+        if is_model_file(source) and is_card(contents["metadata"]):
+            file = parse_model_file(contents["metadata"], Path(source))
+            require_intact(file, contents["state_dict"], source)
+            return cls(str(source), {"dataset_meta": file.card.metainfo}, file.setup, file)
         meta = contents.get("meta") if isinstance(contents, Mapping) else None
         meta = meta if isinstance(meta, Mapping) else {}
         if KEY not in meta:
@@ -62,6 +68,8 @@ class CheckpointInfo:
 
     def validated_threshold(self) -> float | None:
         """From best.pth's own evaluation, or else from the latest one of the checkpoint's run."""
+        if self.file is not None:
+            return self.file.card.threshold
         figures = self.progress.get("best", {}).get("thresholds")
         if not figures:
             try:

@@ -25,3 +25,8 @@ def type_name(node: Mapping[str, Any]) -> str:
     """A dict's `type` without its scope: "Resize" for "mmdet.Resize"."""
     kind = node.get("type", "")
     return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
+
+
+def tested_dataset(cfg: Any) -> Any:
+    """The part of the test loader that holds the pipeline."""
+    return next(part for part in dicts_in(cfg["test_dataloader"]) if "pipeline" in part)

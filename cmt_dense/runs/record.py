@@ -29,6 +29,7 @@ class RunRecord:
     fitted_anchors: dict[str, Any] | None = None
     accumulate: int | None = None
     max_time: float | None = None  # seconds
+    patience: int | None = None  # evaluations
 
     @classmethod
     def from_config(cls, values: Mapping[str, Any]) -> Self:
@@ -53,7 +54,8 @@ class Note(NamedTuple):
 
     text: str
     level: int = logging.WARNING
-    is_caveat: bool = False  # a reader of the run's figures must know it
+    is_caveat: bool = False  # a reader of the run's figures must know it, so it is said last
+    was_said: bool = False  # on the console, as the config was read
 
 
 @dataclass

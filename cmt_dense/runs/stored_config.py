@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +19,17 @@ def dump_config(cfg: Config, folder: Path) -> str:
         "format": FORMAT_VERSION,
         "name": Path(cfg.filename or "config").stem,
         "folder": str(folder.resolve()),
-        "config": _encode(cfg.to_dict()),
+        "config": encode(cfg.to_dict()),
     }
     return json.dumps(document, indent=1) + "\n"
 
 
 def parse_config(text: str | bytes, source: Path) -> Config:
     """The config of a run whose files now lie beside `source`, wherever they were written."""
-    try:
-        document = json.loads(text, object_hook=_decode)
+    with blaming_damage(source):
+        document = json.loads(text, object_hook=decode)
         require_known_format(document["format"], source)
         name, values = Path(document["name"]).name, dict(document["config"])
-    except UserError:
-        raise
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{source}: damaged ({error!r})") from error
     old, new = document.get("folder"), source.parent.resolve()
     if old and old != str(new):
         values = _moved(values, old, str(new))
@@ -44,8 +41,19 @@ def parse_config(text: str | bytes, source: Path) -> Config:
     return Config(values, cfg_text="\n", filename=str(source.parent / f"{name}.py"))
 
 
-def require_known_format(version: object, source: object) -> None:
-    if version != FORMAT_VERSION:
+@contextmanager
+def blaming_damage(source: object) -> Iterator[None]:
+    """For a block that takes stored JSON apart."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise UserError(f"{source}: damaged ({error!r})") from error
+
+
+def require_known_format(version: object, source: object, known: int = FORMAT_VERSION) -> None:
+    if version != known:
         raise UserError(f"{source}: has format {version}, from a newer cmt-dense. Please upgrade")
 
 
@@ -59,16 +67,16 @@ def _moved(value: Any, old: str, new: str) -> Any:
     return value
 
 
-def _encode(value: Any) -> Any:
+def encode(value: Any) -> Any:
     """Marks what JSON would change: mmcv's transforms tell a tuple from a list."""
     if isinstance(value, Mapping):
         if all(isinstance(key, str) for key in value):
-            return {key: _encode(item) for key, item in value.items()}
-        return {"__dict__": [[_encode(key), _encode(item)] for key, item in value.items()]}
+            return {key: encode(item) for key, item in value.items()}
+        return {"__dict__": [[encode(key), encode(item)] for key, item in value.items()]}
     if isinstance(value, tuple | range):
-        return {"__tuple__": [_encode(item) for item in value]}
+        return {"__tuple__": [encode(item) for item in value]}
     if isinstance(value, list):
-        return [_encode(item) for item in value]
+        return [encode(item) for item in value]
     if isinstance(value, Path):
         return str(value)
     if value is None or isinstance(value, str | int | float):
@@ -76,7 +84,7 @@ def _encode(value: Any) -> Any:
     raise UserError(f"the config holds {value!r}, which is not plain data and cannot be stored")
 
 
-def _decode(value: dict[str, Any]) -> Any:
+def decode(value: dict[str, Any]) -> Any:
     if "__tuple__" in value:
         return tuple(value["__tuple__"])
     return dict(value["__dict__"]) if "__dict__" in value else value

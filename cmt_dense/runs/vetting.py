@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, NoReturn
 from mmengine.registry import FUNCTIONS
 from mmengine.utils import get_object_from_string, import_modules_from_strings
 
-from cmt_dense.errors import UserError, warn
+from cmt_dense.console import warn
+from cmt_dense.errors import UserError
 
 _FAMILIAR = {
     "cmt_dense",

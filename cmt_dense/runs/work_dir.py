@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, count
 from pathlib import Path, PureWindowsPath
 
 from filelock import FileLock, Timeout
@@ -43,6 +44,13 @@ def last_checkpoint(folder: Path) -> Path:
 
 def point_to(checkpoint: Path) -> None:
     write_atomically(checkpoint.with_name(_POINTER_FILE), str(checkpoint.absolute()))
+
+
+def unused(folder: Path) -> Path:
+    """`folder` if it is missing or empty, or else the first such of folder_2, folder_3, …"""
+    numbered = (folder.with_name(f"{folder.name}_{number}") for number in count(2))
+    paths = chain([folder], numbered)
+    return next(path for path in paths if not (path.is_file() or any(path.glob("*"))))
 
 
 def create(folder: Path) -> None:

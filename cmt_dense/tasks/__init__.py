@@ -16,3 +16,8 @@ TASKS: list[Task[Any]] = [Classifying(), Segmenting(), SegmentingInstances(), De
 def task_of(cfg: Config) -> Task[Any]:
     model = cfg.model.get("module", cfg.model)  # as --tta wraps it
     return next(task for task in TASKS if task.claims(cfg, model))
+
+
+def task_named(name: object) -> Task[Any] | None:
+    """For a name that a file has stored."""
+    return next((task for task in TASKS if task.name == name), None)

@@ -51,6 +51,8 @@ class Task(ABC, Generic[Found]):
     scope: str  # the OpenMMLab library that its models come from
     labels: LabelKind
     dataset: str  # the type that reads those labels
+    metric: str  # the type that scores them
+    recipe: str  # the shipped config for a `train` that names none
     pickler: str  # the metric that writes `test --out`
     headlines: Sequence[Sequence[Figure]]  # by line. The first one scored picks best.pth
     prediction: type[Found]
@@ -77,6 +79,10 @@ class Task(ABC, Generic[Found]):
         return None
 
     # Data.
+
+    def suits(self, splits: Mapping[str, Any]) -> bool:
+        """Whether it is the task to train, for data that holds its kind of labels."""
+        return True
 
     @abstractmethod
     def use_data(self, cfg: Config, request: DataRequest) -> None:
@@ -125,6 +131,10 @@ class Task(ABC, Generic[Found]):
         """For --tta: the model that merges two views, and the steps that follow the mirroring."""
 
     # Evaluation.
+
+    def evaluator(self, max_objects: int | None) -> dict[str, Any]:
+        """For a model file, which holds none."""
+        return {"type": self.metric}
 
     def figures_in(self, metrics: Mapping[str, Any]) -> list[Figure]:
         return [figure for line in self.headlines for figure in line if figure.key in metrics]
@@ -188,6 +198,10 @@ class Task(ABC, Generic[Found]):
         return Identities(range(len(classes)))
 
     # Export.
+
+    @abstractmethod
+    def read_exported(self, found: Arrays, size: Size, classes: Sequence[str]) -> Found:
+        """As `read`, from an ONNX file."""
 
     @abstractmethod
     def agreement(self, found: Arrays, sample: Any) -> tuple[int, int]:

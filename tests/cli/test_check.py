@@ -7,12 +7,7 @@ import pytest
 from PIL import Image, ImageColor
 
 from cmt_dense.viz.colours import colour_of
-from tests.helpers import cli, contents, edited_copy, log_of, quick_train, tiny_config
-
-
-def table_row(printed, name):
-    line = next(line for line in printed.splitlines() if line.startswith(f"| {name} "))
-    return [cell.strip() for cell in line.split("|")[2:-1]]
+from tests.helpers import cli, contents, edited_copy, log_of, quick_train, table_row, tiny_config
 
 
 def test_it_counts_and_draws_and_changes_nothing(shapes, capsys):
@@ -27,7 +22,7 @@ def test_it_counts_and_draws_and_changes_nothing(shapes, capsys):
     assert table_row(printed, "train")[:3] == ["8", "0", str(len(documents[0]["annotations"]))]
     assert table_row(printed, "star")[:2] == [str(len(split)) for split in stars]
     assert table_row(printed, "star")[3] == f"{np.median(sides):.0f}"
-    assert printed.startswith(Path("out/report.txt").read_text())
+    assert printed.partition("\nThe whole report")[0] == Path("out/report.txt").read_text()
     colours = {colour for _, colour in Image.open("out/samples.png").getcolors(10**7)}
     assert {ImageColor.getrgb(colour_of(label)) for label in range(3)} <= colours
     assert contents(shapes) == before

@@ -17,7 +17,17 @@ from cmt_dense.engine.options.setup import load_config
 from cmt_dense.models.weights import fitting_weights
 from cmt_dense.tasks.building import build_model
 from tests import published
-from tests.helpers import cli, last_weights, log_of, metrics_of, quick_train, serving, tiny_config
+from tests.helpers import (
+    cli,
+    last_weights,
+    log_of,
+    metrics_of,
+    quick_train,
+    read,
+    serving,
+    table_row,
+    tiny_config,
+)
 
 SMALL = "classifier_cmt_ti_small"
 
@@ -79,9 +89,10 @@ def test_a_classifiers_checkpoint_starts_a_dense_model(base, data, classifier, t
 
 def test_folders_without_splits_get_a_held_out_part_that_test_repeats(cells, tmp_path):
     assert quick_train(tiny_config(tmp_path, SMALL), cells / "train", "run") == 0
-    assert cli("test", "run") == 0
-    assert Path("run/split.json").is_file()
-    assert metrics_of("run/test") == metrics_of("run")
+    assert cli("test", "run", "--out", "out.pkl") == 0
+    rows = pickle.loads(Path("out.pkl").read_bytes())
+    scored = ["/".join(Path(row["img_path"]).parts[-2:]) for row in rows]
+    assert sorted(scored) == sorted(read("run/split.json")["val"]) != []
 
 
 def test_a_class_that_val_lacks_shifts_no_label(classifier, cells):
@@ -89,21 +100,21 @@ def test_a_class_that_val_lacks_shifts_no_label(classifier, cells):
     shutil.rmtree(data / "val/circle")
     assert cli("test", classifier, "--data", data, "--work-dir", "out") == 0
     by_class = {key: value for key, value in metrics_of("out").items() if "/class/" in key}
-    assert "accuracy/class/star" in by_class
-    assert by_class.items() <= metrics_of(classifier).items()
+    assert list(by_class) == ["accuracy/class/star"]
 
 
 def test_a_class_that_the_model_lacks_is_named(classifier, cells, capsys):
     data = shutil.copytree(cells, Path("data"))
     (data / "val/circle").rename(data / "val/ring")
     assert cli("test", classifier, "--data", data, "--work-dir", "out") == 2
-    assert "ring" in capsys.readouterr().err
+    assert "its class, ring, is not among the model's" in capsys.readouterr().err
 
 
 def test_check_counts_classes_and_names_a_damaged_image(cells, capsys):
     data = shutil.copytree(cells, Path("data"))
     assert cli("check", data) == 0
-    assert "triangle" in capsys.readouterr().out
+    counts = [str(len(list(data.glob(f"{split}/star/*")))) for split in ("train", "val")]
+    assert table_row(capsys.readouterr().out, "star") == counts
     (data / "train/star/cut.png").write_bytes(next(data.glob("val/*/*")).read_bytes()[:90])
     assert cli("check", data) == 2
     assert "cut.png" in "".join(capsys.readouterr())

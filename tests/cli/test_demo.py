@@ -1,12 +1,15 @@
 """The demos, cut short. test_learning.py has the scores."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageColor
 
 from cmt_dense.demo import DEMOS
+from cmt_dense.inference.predictor import Predictor
+from cmt_dense.viz.colours import colour_of
 from tests.helpers import cli, metrics_of
 
 
@@ -19,11 +22,17 @@ from tests.helpers import cli, metrics_of
     ],
 )
 def test_a_demo_scores_and_draws(task, figure, line, monkeypatch, capsys):
-    monkeypatch.setitem(DEMOS, task, replace(DEMOS[task], train_images=4, val_images=2, epochs=1))
+    unsure = {"model.test_cfg.score_thr": 0} if task == "detection" else {}
+    short = dict(
+        train_images=4, val_images=2, epochs=1, cfg_options=DEMOS[task].cfg_options | unsure
+    )
+    monkeypatch.setitem(DEMOS, task, replace(DEMOS[task], **short))
+    monkeypatch.setattr("cmt_dense.demo.Predictor", partial(Predictor, threshold=0))
     assert cli("demo", "--task", task, "--work-dir", "demo") == 0
     assert figure in metrics_of("demo")
     printed = capsys.readouterr().out.splitlines()
-    assert any(each.startswith(line) for each in printed[-5:])
+    assert any(each.startswith(line) for each in printed[-7:])
     with Image.open(printed[-1].split()[-1]) as sheet:
-        assert sheet.height >= 3 * 96
+        colours = {colour for _, colour in sheet.getcolors(sheet.width * sheet.height)}
+    assert colours & {ImageColor.getrgb(colour_of(label)) for label in range(3)}
     assert len(list(Path("demo/pictures").iterdir())) == 2

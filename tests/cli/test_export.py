@@ -6,13 +6,14 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from PIL import Image
 
-from cmt_dense import Predictor
+from cmt_dense import Predictor, UserError
 from cmt_dense.inference.export import export, families
-from tests.helpers import ROOT, cli, metrics_of, quick_train, tiny_config
+from tests.helpers import ROOT, cli, metrics_of, read
 
 
 def run_file(path, image):
@@ -23,7 +24,7 @@ def run_file(path, image):
 
 def assert_scores_as_its_run(run, figure):
     assert cli("test", run, "--onnx", "model.onnx", "--work-dir", "scored") == 0
-    assert metrics_of("scored")[figure] == pytest.approx(metrics_of(run)[figure], rel=1e-3)
+    assert 0 < metrics_of("scored")[figure] == pytest.approx(metrics_of(run)[figure], rel=1e-3)
 
 
 @pytest.mark.parametrize("run", ["detector", "instance_segmenter"])
@@ -36,7 +37,14 @@ def test_a_detector_finds_what_the_predictor_does(run, shapes, request):
     if expected.patches is not None:
         assert (found.pop("masks")[0] != expected.mask(0)).sum() <= 2
     assert list(found) == ["boxes", "scores", "labels"]
-    assert_scores_as_its_run(run, "coco/bbox_threshold")
+
+    for model, out in ((run, "theirs"), ("model.onnx", "ours")):
+        assert cli("predict", model, shapes / "val/0001.png", "--out", out) == 0
+    ours, theirs = (read(f"{out}/predictions.json")[0] for out in ("ours", "theirs"))
+    assert (ours.keys(), ours["category_id"]) == (theirs.keys(), theirs["category_id"])
+    assert ours["bbox"] == pytest.approx(theirs["bbox"], abs=0.02)
+    assert Predictor("model.onnx").threshold == Predictor(run).threshold
+    assert Path("ours/pictures/0001.jpg").is_file()
 
 
 def test_an_image_without_objects_gives_empty_arrays(instance_segmenter, capsys):
@@ -47,16 +55,16 @@ def test_an_image_without_objects_gives_empty_arrays(instance_segmenter, capsys)
     assert (found["boxes"].shape, found["masks"].shape) == ((0, 4), (0, 21, 45))
 
 
-@pytest.mark.parametrize("head", ["transposed", "dilated"])
-def test_a_segmenter_labels_an_odd_size_as_the_predictor_does(head, segmenter, masks, tmp_path):
-    if head == "dilated":
-        segmenter = tmp_path / "run"
-        assert quick_train(tiny_config(tmp_path, "dilated_cmt_ti_small"), masks, segmenter) == 0
+@pytest.mark.parametrize("run", ["segmenter", "dilated_segmenter"])
+def test_a_segmenter_labels_an_odd_size_as_the_predictor_does(run, masks, request):
+    segmenter = request.getfixturevalue(run)
     assert cli("export", segmenter, "--out", "model.onnx") == 0
-    image = Image.open(masks / "images/val/0001.png").resize((131, 77))
+    image = Image.open(masks / "images/val/0002.png").resize((131, 127))
     found, expected = run_file("model.onnx", image)["labels"], Predictor(segmenter)(image).labels
-    assert found.shape == (77, 131)
+    assert found.shape == (127, 131)
+    assert len(np.unique(expected)) > 1
     assert (found == expected).mean() > 0.99
+    np.testing.assert_array_equal(Predictor("model.onnx")([image])[0].labels, found)
     assert_scores_as_its_run(segmenter, "mIoU")
 
 
@@ -83,7 +91,19 @@ def test_a_classifier_carries_its_names_and_needs_no_data(classifier, cells):
     assert json.loads(facts["classes"]) == ["circle", "star", "triangle"]
     expected = Predictor(classifier)(image).scores
     np.testing.assert_allclose(run_file("model.onnx", image)["scores"], expected, atol=1e-3)
-    assert_scores_as_its_run(classifier, "accuracy/top1")
+
+    # Release 0.1 wrote these keys alone.
+    onnx.helper.set_model_props(
+        old := onnx.load("model.onnx"), {k: facts[k] for k in ("task", "classes")}
+    )
+    onnx.save(old, "old.onnx")
+    assert Predictor("old.onnx")(image).name == Predictor(classifier)(image).name
+    with pytest.raises(UserError, match="it takes no `image_size`"):
+        Predictor("old.onnx", image_size=32)
+    onnx.helper.set_model_props(old, {})
+    onnx.save(old, "foreign.onnx")
+    with pytest.raises(UserError, match=r"foreign\.onnx: was not written by"):
+        Predictor("foreign.onnx")
 
 
 def test_the_example_in_the_manual_runs_without_pytorch(detector, shapes):

@@ -69,12 +69,18 @@ def test_index_pngs_score_as_test_does(segmenter, masks):
     assert 100 * np.mean(ious) == pytest.approx(metrics_of(segmenter)["mIoU"], abs=0.02)
 
 
-def test_a_classifiers_rows_score_as_test_does(classifier, cells):
-    assert cli("predict", classifier, cells / "val", "--out", "out") == 0
+@pytest.mark.parametrize("learned", ["classification"], indirect=True)
+def test_a_classifiers_rows_score_as_test_does(learned):
+    run, data, _ = learned
+    assert cli("test", run) == cli("predict", run, data / "val", "--out", "out") == 0
     rows = read("out/predictions.json")
     right = [row["file_name"].startswith(f"{row['name']}/") for row in rows]
-    assert len(rows) == len(list(cells.glob("val/*/*")))
-    assert 100 * np.mean(right) == pytest.approx(metrics_of(classifier)["accuracy/top1"], abs=0.01)
+    assert len(rows) == len(list(data.glob("val/*/*")))
+    assert (
+        0
+        < 100 * np.mean(right)
+        == pytest.approx(metrics_of(run / "test")["accuracy/top1"], abs=0.01)
+    )
 
 
 def test_pictures_use_the_threshold_that_did_best_on_validation(detector, shapes, capsys):

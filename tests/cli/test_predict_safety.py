@@ -38,16 +38,16 @@ def passes(monkeypatch):
     class Passes(list):
         stop_at = None
 
-    seen, run = Passes(), Predictor._run
+    seen, run = Passes(), Predictor._predict
 
-    def counted(predictor, image, name):
-        if len(seen) == seen.stop_at:
+    def counted(predictor, named):
+        if named and len(seen) == seen.stop_at:
             seen.stop_at = None
             os.kill(os.getpid(), signal.SIGTERM)
-        seen.append(name)
-        return run(predictor, image, name)
+        seen.extend(name for name, _ in named)
+        return run(predictor, named)
 
-    monkeypatch.setattr(Predictor, "_run", counted)
+    monkeypatch.setattr(Predictor, "_predict", counted)
     return seen
 
 

@@ -15,6 +15,7 @@ from cmt_dense.engine.options.setup import load_config
 from cmt_dense.flags.shared import RunOptions
 from cmt_dense.runs.record import Setup
 from tests.helpers import (
+    ODD_MASK_NAMES,
     PRECISIONS,
     SHARED_DATA,
     cli,
@@ -25,7 +26,10 @@ from tests.helpers import (
     tiny_config,
 )
 
-NAMES = ["back / ground", "circle", "三角", "{{ fileDirname }}"]
+
+@pytest.fixture
+def run(dilated_segmenter):
+    return dilated_segmenter
 
 
 def figures_from_files(predictions, labels, values):
@@ -39,15 +43,6 @@ def figures_from_files(predictions, labels, values):
         for value in values
         if (either := ((truth == value) | (found == value)).sum())
     }
-
-
-@pytest.fixture(scope="module")
-def run(tmp_path_factory, masks):
-    folder = tmp_path_factory.mktemp("segmenter")
-    config = tiny_config(folder, "dilated_cmt_ti_small", "train_cfg = dict(val_interval=24)")
-    flags = ("--classes", *NAMES, "--batch-size", 2)
-    assert quick_train(config, masks, folder / "run", *flags, epochs=15) == 0
-    return folder / "run"
 
 
 @pytest.mark.parametrize(("device", "amp"), PRECISIONS)
@@ -75,10 +70,12 @@ def test_the_figures_are_those_of_the_written_masks(run, masks, capsys):
     counted, metrics = figures_from_files("out", masks / "masks/val", range(4)), metrics_of("test")
     assert metrics == pytest.approx(metrics_of(run), abs=0.02)
     per_class = {key: value for key, value in metrics.items() if key.startswith("IoU/")}
-    assert per_class == pytest.approx({f"IoU/{NAMES[v]}": counted[v] for v in counted}, abs=0.01)
+    assert per_class == pytest.approx(
+        {f"IoU/{ODD_MASK_NAMES[v]}": counted[v] for v in counted}, abs=0.01
+    )
     assert 0 < metrics["mIoU"] == pytest.approx(np.mean([*counted.values()]), abs=0.01)
     printed = capsys.readouterr().out
-    assert all(f" {name} " in printed.partition("per class")[2] for name in NAMES)
+    assert all(f" {name} " in printed.partition("per class")[2] for name in ODD_MASK_NAMES)
 
 
 def test_another_split_keeps_the_models_classes(run, masks):

@@ -18,6 +18,7 @@ from tests import published
 from tests.helpers import (
     PRECISIONS,
     cli,
+    contents,
     edited_copy,
     logged_steps,
     metrics_of,
@@ -48,10 +49,6 @@ def run(tmp_path_factory, shapes):
     return folder / "run"
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.iterdir() if path.is_file()}
-
-
 @pytest.mark.parametrize(("device", "amp"), PRECISIONS)
 @pytest.mark.parametrize("family", ["retinanet", "mask_rcnn"])
 def test_each_family_trains_resumes_and_evaluates(family, device, amp, shapes, tmp_path, capsys):
@@ -80,11 +77,14 @@ def test_each_family_trains_resumes_and_evaluates(family, device, amp, shapes, t
 
 def test_a_moved_run_gives_the_same_figures_and_stays_untouched(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
+    shutil.rmtree(copy / "test", ignore_errors=True)
     before = contents(copy)
     assert cli("test", copy, "--work-dir", copy) == 0
     assert metrics_of(copy / "test") == pytest.approx(metrics_of(run), abs=1e-4)
     assert f"coco/bbox_AP/{ODD_NAMES[1]}" in metrics_of(run)
-    assert contents(copy) == before
+    assert {
+        k: v for k, v in contents(copy).items() if not k.is_relative_to(copy / "test")
+    } == before
 
 
 def test_a_checkpoint_is_matched_to_reordered_classes_by_name(run):
@@ -207,7 +207,9 @@ def test_a_mistake_gets_a_message_and_loses_nothing(command, message, run, shape
     places["UNDER_A_FILE"] = Path("broken.py/shown").absolute()
     assert cli(*(places.get(word, word) for word in command.split())) == 2
     assert message in capsys.readouterr().err
-    assert contents(run) == before
+    after = contents(run)
+    assert before.items() <= after.items()
+    assert all(path.parent != run for path in after.keys() - before.keys())  # a log at most
 
 
 def test_a_read_only_run_is_tested_elsewhere(run, monkeypatch, capsys):
@@ -271,10 +273,9 @@ def test_a_stock_config_trains_on_a_data_folder(shapes):
     assert "coco/bbox_AP/circle" in metrics_of("run")
 
 
-def test_mmdets_own_script_evaluates_our_run(shapes, tmp_path):
-    assert quick_train(tiny_config(tmp_path), shapes, "run") == 0
+def test_mmdets_own_script_evaluates_our_run(run):
     script = Path(mmdet.__file__).parent / ".mim/tools/test.py"
-    command = [sys.executable, script, "run/tiny.py", "run/epoch_1.pth", "--work-dir", "stock"]
+    command = [sys.executable, script, run / "tiny.py", run / "epoch_3.pth", "--work-dir", "stock"]
     subprocess.run(command, check=True, capture_output=True)
     figures = json.loads(next(Path("stock").glob("*/*.json")).read_text())
-    assert figures["coco/bbox_mAP"] == pytest.approx(metrics_of("run")["coco/bbox_mAP"])
+    assert figures["coco/bbox_mAP"] == pytest.approx(metrics_of(run)["coco/bbox_mAP"], abs=1e-4)

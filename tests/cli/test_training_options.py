@@ -13,7 +13,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from cmt_dense.compat.checkpoint import read_checkpoint
 from cmt_dense.engine.loop import loops, time_budget
 from cmt_dense.flags.values import duration
+from cmt_dense.models.backbone.stem import Stem
 from cmt_dense.runs.work_dir import last_checkpoint
+from cmt_dense.viz.curves import plot_training
 from tests import exports, published
 from tests.helpers import (
     cli,
@@ -54,21 +56,24 @@ def add_class(document):
 @pytest.mark.parametrize(
     ("family", "edit", "fresh"),
     [
-        ("retinanet", lambda document: None, set()),
-        ("retinanet", rename, {"bbox_head.retina_cls"}),
-        ("mask_rcnn", add_class, {"roi_head.bbox_head.fc_cls", "roi_head.mask_head.conv_logits"}),
+        ("detector", lambda document: None, set()),
+        ("detector", rename, {"bbox_head.retina_cls"}),
+        (
+            "instance_segmenter",
+            add_class,
+            {"roi_head.bbox_head.fc_cls", "roi_head.mask_head.conv_logits"},
+        ),
     ],
     ids=["the same classes", "as many others", "one more"],
 )
 def test_fine_tuning_a_detector_keeps_all_but_the_class_layers(
-    family, edit, fresh, shapes, tmp_path
+    family, edit, fresh, shapes, request
 ):
-    few = "model['train_cfg'] = dict(rcnn=dict(sampler=dict(num=8)))" * (family == "mask_rcnn")
-    config = tiny_config(tmp_path, f"{family}_cmt_ti_small", few)
-    assert quick_train(config, shapes, "first") == 0
+    first = request.getfixturevalue(family)
+    config = first.with_name("tiny.py")
     data = edited_copy(shapes, "data", edit)
-    assert quick_train(config, data, "second", "--finetune", "first", "--seed", 5, *STILL) == 0
-    assert changed_layers("first", "second") == fresh
+    assert quick_train(config, data, "second", "--finetune", first, "--seed", 5, *STILL) == 0
+    assert changed_layers(first, "second") == fresh
     said = log_of("second").partition("Fine-tuning from")[2].splitlines()[0]
     assert all(layer in said for layer in fresh)
     assert ("start anew" in said) == bool(fresh)
@@ -96,7 +101,7 @@ def test_fine_tuning_never_starts_from_a_random_backbone(flag, shapes, tmp_path,
         assert message in capsys.readouterr().err
 
 
-def test_a_batch_in_uneven_parts_takes_the_step_of_the_whole(masks, tmp_path):
+def test_a_batch_in_uneven_parts_takes_the_step_of_the_whole(masks, tmp_path, monkeypatch):
     # With nothing that depends on the batch as a whole, the two must agree.
     extra = """
 model["backbone"]["norm_eval"] = True
@@ -105,7 +110,10 @@ optim_wrapper = dict(_delete_=True, optimizer=dict(type="SGD", lr=0.1))
 """
     config = tiny_config(tmp_path, "transposed_cmt_ti_small", EVERY_STEP + extra)
     assert quick_train(config, masks, "whole") == 0
+    sizes, forward = [], Stem.forward
+    monkeypatch.setattr(Stem, "forward", lambda stem, x: sizes.append(len(x)) or forward(stem, x))
     assert quick_train(config, masks, "parts", "--accumulate", 3) == 0
+    assert sizes[:6] == [2, 1, 1] * 2
     torch.testing.assert_close(last_weights("parts"), last_weights("whole"), atol=1e-4, rtol=1e-3)
     whole, parts = ([row["loss"] for row in logged_steps(run)] for run in ("whole", "parts"))
     assert parts == pytest.approx(whole, rel=1e-3)
@@ -134,7 +142,7 @@ def test_max_time_runs_the_whole_schedule_in_fewer_steps(recovers, shapes, monke
 
     warning = f"To keep to --max-time, {80 - len(taken)} of 80 steps were left out"
     assert f"WARNING - {warning}" in log_of("run")
-    assert warning in capsys.readouterr().out.splitlines()[-2]
+    assert warning in capsys.readouterr().out.splitlines()[-3]
     assert cli("test", "run") == 0
     assert warning in Path("run/test/report.html").read_text()
 
@@ -165,7 +173,7 @@ def test_time_that_the_last_evaluation_did_not_need_goes_to_training(
 def test_an_option_that_nothing_reads_is_named_at_the_start_and_at_the_end(shapes, capsys):
     assert quick_train(tiny_config("."), shapes, "run", "--cfg-options", "optimizer.lr=0.5") == 0
     printed = capsys.readouterr()
-    for text in (printed.err, printed.out.splitlines()[-2], log_of("run")):
+    for text in (printed.err, printed.out.splitlines()[-3], log_of("run")):
         assert "The nearest real key is optim_wrapper.optimizer.lr" in text
 
 
@@ -186,7 +194,7 @@ def test_fine_tuning_warns_of_val_images_that_the_parent_saw(parent, detector, s
         assert "so val may hold some" in log_of("second")
     else:
         assert "starting weights were trained on, which flatter the score (8)" in log_of("second")
-        assert "figures are too good" in capsys.readouterr().out.splitlines()[-2]
+        assert "figures are too good" in capsys.readouterr().out.splitlines()[-3]
 
 
 def test_durations():
@@ -211,11 +219,14 @@ def test_a_crowded_image_gets_a_warning_and_one_option_raises_both_limits(shapes
     assert "--max-objects" not in log_of("run/test")
     found = json.loads(Path("found.bbox.json").read_text())
     assert sum(row["image_id"] == 1 for row in found) > 100
-    assert metrics_of("run/test")["coco/bbox_mAP"] >= 0
-    assert metrics_of("run/test")["coco/bbox_AR@300"] > 0
+    # At a limit other than 100, pycocotools' own summary gives -1 for mAP.
+    figures = metrics_of("run/test")
+    assert figures["coco/bbox_mAP"] == pytest.approx(figures["coco/bbox_AP/circle"])
+    assert figures["coco/bbox_AR@300"] > figures["coco/bbox_AR@10"]
 
 
 def test_a_run_leaves_its_best_weights_a_plot_and_tensorboard_events(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr("cmt_dense.engine.loop.hooks.plot_training", plot_training)  # the real one
     scores = iter([0.2, 0.5, 0.1])
     monkeypatch.setattr(
         "cmt_dense.CocoMetric.compute_metrics", lambda *_: {"bbox_mAP": next(scores)}

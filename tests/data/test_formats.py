@@ -10,13 +10,11 @@ from mmdet.registry import DATASETS
 from mmengine.registry import DefaultScope
 from PIL import Image
 
-from cmt_dense import UserError
-from cmt_dense.data.checks.report import check_data
+from cmt_dense import UserError, check
 from cmt_dense.data.splits.choice import HoldoutOptions
 from cmt_dense.data.splits.finding import OBJECTS
 from cmt_dense.engine.options.data import set_data
 from cmt_dense.engine.options.setup import load_config
-from cmt_dense.flags.commands import CheckOptions
 from cmt_dense.flags.shared import RunOptions
 from cmt_dense.runs.record import Setup
 from cmt_dense.tasks.objects.metric import CocoMetric
@@ -64,7 +62,7 @@ def test_an_export_with_splits(export, shapes, recipe):
     export(shapes, data := Path("my train data é"))
     before = contents(data)
     assert_same(seen(recipe, data), seen(recipe, shapes))
-    (only,) = check_data(CheckOptions(data)).problems
+    (only,) = check(data).problems
     assert only.kind.startswith("Classes with no object in val")
     assert only.message.endswith(": triangle")
     assert contents(data) == before
@@ -160,7 +158,7 @@ def test_two_exports_in_one_folder_are_ambiguous_until_one_is_named(shapes):
 def test_a_lost_image_is_not_taken_from_another_split(shapes):
     exports.roboflow_coco(shapes, Path("data"))
     Path("data/valid/0002.png").unlink()
-    (problem,) = (each for each in check_data(CheckOptions(Path("data"))).problems if each.fatal)
+    (problem,) = (each for each in check(Path("data")).problems if each.fatal)
     assert problem.message.endswith(f"lists 0002.png, which is not in {Path.cwd()}/data/valid")
 
 

@@ -11,12 +11,10 @@ import pytest
 from mmengine.registry import DefaultScope
 from PIL import ExifTags, Image, ImageOps
 
-from cmt_dense import UserError
-from cmt_dense.data.checks.report import check_data
+from cmt_dense import UserError, check
 from cmt_dense.data.datasets.objects import CocoDataset
 from cmt_dense.data.files import MAX_COCO_BYTES
 from cmt_dense.data.media.images import read_image
-from cmt_dense.flags.commands import CheckOptions
 
 GREY = np.arange(0, 240, 6, dtype=np.uint8)[None].repeat(24, 0)
 RGB = np.dstack([GREY, GREY[:, ::-1], GREY // 2])
@@ -92,7 +90,7 @@ def test_boxes_land_on_the_objects_of_a_rotated_photo(orientation, size, box, sa
     rows, columns = np.nonzero(sample["img"][..., 0] > 128)
     bright = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
     assert bright == sample["instances"][0]["bbox"]
-    assert said in check_data(CheckOptions(Path("data"))).text()
+    assert said in check(Path("data")).text()
 
 
 def test_floating_point_pixels_are_refused():

@@ -7,7 +7,7 @@ import torch
 from mmdet.models.task_modules import AnchorGenerator
 from torchvision.ops import box_iou
 
-from cmt_dense.engine.options.setup import load_config
+from cmt_dense.engine.options.setup import load_config, load_setup
 from cmt_dense.runs.config_tree import dicts_in
 from cmt_dense.runs.record import Setup
 from cmt_dense.tasks.objects import anchors
@@ -45,6 +45,9 @@ def test_the_advice_for_missed_objects_works():
     (advice,) = anchors.size_warnings(cfg, sizes(14, 14))
     assert advice.startswith("The anchors miss 100 of 100 objects. With octave_base_scale=")
     assert "fit_anchors=True" in advice
+    promised = advice.partition("would miss ")[2].partition(".")[0]
+    followed = anchors.fit_anchors(load_setup("retinanet_cmt_s_coco"), sizes(14, 14))
+    assert f"They miss {promised} of its 100" in followed
 
     advice = anchors.size_warnings(cfg, sizes(4, 4))[0]
     assert advice.startswith("100 of 100 objects are under 8 pixels")

@@ -126,9 +126,10 @@ def test_image_size_moves_a_segmenters_crops_and_windows_with_the_short_side():
     assert cfg.model.test_cfg == dict(mode="slide", crop_size=(256, 512), stride=(170, 342))
 
 
-def test_batch_size_changes_the_rate_only_on_request():
+def test_batch_size_turns_on_rate_scaling_only_on_request():
     cfg = configured("retinanet_cmt_s_coco", batch_size=4).cfg
     assert (cfg.train_dataloader.batch_size, cfg.auto_scale_lr.enable) == (4, False)
+    assert cfg.optim_wrapper.optimizer.lr == 1e-4
     assert configured("retinanet_cmt_s_coco", auto_scale_lr=True).cfg.auto_scale_lr.enable
 
 

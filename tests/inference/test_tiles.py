@@ -13,7 +13,7 @@ from pycocotools import mask as rle
 from cmt_dense.data.patch import Patch
 from cmt_dense.data.predictions import Detections, Segmentation
 from cmt_dense.inference import tiles
-from cmt_dense.tasks import TASKS
+from cmt_dense.tasks import task_named
 
 TILING = tiles.Tiling((64, 48), (1, 1), 0.25)
 seeded = settings(max_examples=60, derandomize=True, deadline=None)
@@ -29,8 +29,9 @@ def find_objects(image, with_masks):
 
 
 def tiled(task, image, predict):
-    task = next(each for each in TASKS if each.name == task)
-    return TILING.predict(SimpleNamespace(task=task, predict=lambda crop, _: predict(crop)), image)
+    return TILING.predict(
+        SimpleNamespace(task=task_named(task), predict=lambda crops, _: map(predict, crops)), image
+    )
 
 
 def scene(seed):

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from cmt_dense import CMT, UserError
 from cmt_dense.models.weights import convert_published
 from tests import published
-from tests.helpers import serving
+from tests.helpers import TINY, serving
 
 
 def load(source, arch="ti", prefix=None, **options):
@@ -141,3 +141,27 @@ def test_weights_that_were_named_but_never_loaded_get_one_warning(pretrained):
         backbone(images)
     with warnings.catch_warnings(action="error"):
         backbone(images)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 4, 7])
+def test_other_channel_counts_see_grey_as_rgb_does(channels):
+    file = published.save("weights.pth", published.weights("ti"))
+    rgb, other = (
+        CMT.from_pretrained(file, in_channels=count, out_indices=(0,)).eval()
+        for count in (3, channels)
+    )
+    grey = torch.randn(1, 1, 32, 32)
+    found, expected = other(grey.expand(1, channels, 32, 32)), rgb(grey.expand(1, 3, 32, 32))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert other.stem.conv1.weight.abs().sum(dim=(0, 2, 3)).min() > 0  # no band is ignored
+    torch.save(other.state_dict(), "own.pth")
+    assert CMT.from_pretrained("own.pth", out_indices=(0,)).in_channels == channels
+
+
+def test_feature_info_describes_the_maps_that_are_returned():
+    backbone = CMT(TINY, out_indices=(1, 3))
+    maps, info = backbone(torch.zeros(2, 3, 64, 64)), backbone.feature_info
+    assert info.channels() == [level.shape[1] for level in maps]
+    assert info.reduction() == [64 // level.shape[2] for level in maps]
+    assert (info.channels(0), info[-1]["reduction"], len(info)) == (6, 32, 4)
+    assert list(map(backbone.get_submodule, info.module_name())) == list(backbone.stages[1::2])

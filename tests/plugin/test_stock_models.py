@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from cmt_dense import Predictor
 from cmt_dense.compat.checkpoint import read_checkpoint
-from tests.helpers import cli, logged_steps, metrics_of
+from tests.helpers import cli, logged_steps, metrics_of, read
 from tests.plugin.stock import SWAPS, swapped
 
 # The stock sizes are for GPUs. These settings only make the step cheap, or keep weak detections.
@@ -28,13 +29,14 @@ CHEAPER = {
 
 
 @pytest.mark.parametrize("name", SWAPS)
-def test_a_swapped_backbone_trains_and_predicts(name, shapes, masks):
+def test_a_swapped_backbone_trains_evaluates_and_predicts(name, shapes, masks):
     base, changes = SWAPS[name]
     is_semantic = base.startswith("mmseg")
     settings = [f"model.{setting}" for setting in CHEAPER.get(name, [])]
     settings += ["train_dataloader.dataset.indices=2", "default_hooks.logger.interval=1"]
     for loader in ("train_dataloader", "val_dataloader", "test_dataloader"):
         settings += [f"{loader}.num_workers=0", f"{loader}.persistent_workers=False"]
+    settings += ["val_evaluator.outfile_prefix=trained"] * (not is_semantic)
     size = (256, 64) if is_semantic else (96, 96) if name == "rtmdet" else (160, 96)
     flags = ["--data", masks if is_semantic else shapes, "--image-size", *size, "--seed", 0]
     flags += ["--epochs", 1, "--batch-size", 2, "--work-dir", "run", "--cfg-options", *settings]
@@ -59,3 +61,25 @@ def test_a_swapped_backbone_trains_and_predicts(name, shapes, masks):
         assert len(found) == 3
         assert all(len(row["bboxes"]) and row["bboxes"].isfinite().all() for row in found)
         assert all(("masks" in row) == ("mask" in name) for row in found)
+        # The figures above may all be zero.
+        tested = sorted(score for row in found for score in row["scores"].tolist())
+        trained = sorted(row["score"] for row in read("trained.bbox.json"))
+        assert tested == pytest.approx(trained, abs=1e-4)
+
+    # From the one file, so that this also shows that the file's list of parts is enough.
+    assert cli("export", "run", "--out", "model.safetensors") == 0
+    images = masks / "images/val" if is_semantic else shapes / "val"
+    assert cli("predict", "model.safetensors", images, "--out", "found", "--no-pictures") == 0
+    if is_semantic:
+        for path in Path("out").iterdir():
+            assert np.equal(Image.open(path), Image.open(f"found/masks/{path.name}")).mean() > 0.99
+    else:
+        scores = sorted(row["score"] for row in read("found/predictions.json"))
+        assert scores == pytest.approx(tested, abs=1e-5)
+    if name == "faster_rcnn":
+        assert cli("export", "model.safetensors", "--out", "model.onnx", "--images", images) == 0
+        found, expected = (
+            Predictor(f"model.{end}")(images / "0001.png") for end in ("onnx", "safetensors")
+        )
+        assert len(found) == len(expected) > 0
+        np.testing.assert_allclose(found.scores, expected.scores, atol=1e-2)

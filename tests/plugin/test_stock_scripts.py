@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import contents
 from tests.plugin.stock import SWAPS, swapped
 
 
@@ -56,6 +57,8 @@ def test_stock_train_and_test(library, launcher, shapes, masks):
         detection(shapes) if library == "mmdet" else segmentation(masks)
     )
     config = swapped(*SWAPS[name])
+    key = "outfile_prefix" if library == "mmdet" else "output_dir"
+    settings += [f"val_evaluator.{key}=trained/found", f"test_evaluator.{key}=tested/found"]
     flags = ["--work-dir", "run", "--cfg-options", *settings]
     if launcher == "mim":
         train = ["mim", "train", library, config, "--gpus", 0]
@@ -69,6 +72,9 @@ def test_stock_train_and_test(library, launcher, shapes, masks):
         assert done.returncode == 0, done.stderr
         figures.append(float(done.stdout.rpartition(figure)[2].split()[0]))
     assert figures[0] == figures[1]
+    trained, tested = ({p.name: b for p, b in contents(d).items()} for d in ("trained", "tested"))
+    assert trained == tested != {}
+    assert b"[]" not in trained.values()
 
 
 def test_a_stock_script_gives_the_right_widths():

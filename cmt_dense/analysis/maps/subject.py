@@ -22,6 +22,7 @@ from cmt_dense.models.weights import (
     variant_in,
     weights_in,
 )
+from cmt_dense.runs.model_file import is_model_file
 from cmt_dense.runs.work_dir import RUN_FILE
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.building import quietly
@@ -93,12 +94,13 @@ def load_subject(
             if checkpoint is not None:
                 raise UserError(f"{source}: is a checkpoint already, so leave out --checkpoint")
             remedy = "Name its config, and pass this file as --checkpoint"
-            source, checkpoint = variant_in(source, remedy), source
+            source, checkpoint = variant_in(read_checkpoint(source), source, remedy), source
         return _with_backbone_weights(
             Subject(CMT(str(source)).to(usable_device(device))), checkpoint
         )
 
-    if Path(source).suffix != ".pth" and not Path(source, RUN_FILE).is_file():
+    has_weights = Path(source).suffix == ".pth" or is_model_file(source)
+    if not has_weights and not Path(source, RUN_FILE).is_file():
         cfg = load_config(source, cfg_options)
         if checkpoint is None or _holds_only_a_backbone(checkpoint, cfg):
             if image_size is not None:

@@ -107,7 +107,7 @@ def onnx_file(name: str, settings: Settings) -> bytes:
 
 
 def onnx_step(file: bytes, settings: Settings) -> Step:
-    from cmt_dense.inference.export.checking import open_session
+    from cmt_dense.runs.onnx_file import open_session
 
     return partial(
         open_session(file, settings.threads).run, None, {"images": _images(settings).numpy()}

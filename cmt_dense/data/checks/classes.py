@@ -55,7 +55,8 @@ def describe(splits: Mapping[str, ListedSplit[Example]]) -> Description:
     rows += [[printable(name), *(count[name] for count in counts)] for name in names]
     rows += [["(all)", *map(len, examples.values())]]
     sheet = sheet_of({name: _class_tiles(listed) for name, listed in examples.items()}, shrunk=2)
-    return Description([table(rows)], check_classes(splits), sheet)
+    sizes = {name: {"images": len(listed)} for name, listed in examples.items()}
+    return Description("classification", names, sizes, [table(rows)], check_classes(splits), sheet)
 
 
 def _class_tiles(examples: Sequence[Example]) -> Samples:

@@ -20,6 +20,9 @@ _TRIES = 50
 
 
 class Description(NamedTuple):
+    task: str  # the one that such labels train
+    classes: list[str]
+    counts: dict[str, dict[str, int]]  # by split
     tables: list[str]
     problems: list[Problem]
     sheet: Image.Image | None  # None if no image could be drawn

@@ -60,14 +60,16 @@ def describe(
         except UserError as error:
             problems.append(Problem("Classes that cannot be told", str(error), fatal=True))
     problems += check_masks(splits, labels)
+    counts = {name: {"images": len(listed)} for name, listed in pairs.items()}
     tables = [table([["split", "images"], *([name, len(pairs[name])] for name in pairs)])]
     if labels is None:
-        return Description(tables, problems, None)
+        return Description("semantic", [], counts, tables, problems, None)
     tables += [printable(labels.describe()), _mask_table(surveys, labels)]
     shown: set[int] = set()
     sheet = sheet_of({name: _mask_tiles(listed, labels, shown) for name, listed in pairs.items()})
     names = {number: labels.classes[number] for number in sorted(shown - {IGNORED})}
-    return Description(tables, problems, with_legend(sheet, names) if sheet else None)
+    sheet = with_legend(sheet, names) if sheet else None
+    return Description("semantic", list(labels.classes), counts, tables, problems, sheet)
 
 
 def _absent_classes(folder: Path, surveys: Mapping[str, Survey], labels: Labels) -> list[Problem]:

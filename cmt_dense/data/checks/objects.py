@@ -72,7 +72,10 @@ def describe(splits: Mapping[str, ObjectSplit]) -> Description:
     labels: dict[str, int] = {}
     sheet = sheet_of({name: _object_tiles(split, labels) for name, split in splits.items()})
     contents = f", with boxes{' and masks' if has_masks else ''}"
-    return Description(object_tables(cocos), problems + check_objects(splits), sheet, contents)
+    task, problems = "instance" if has_masks else "detection", problems + check_objects(splits)
+    names = list({name: None for coco in cocos.values() for name in coco.category_ids})
+    counts = {n: {"images": len(c.images), "objects": len(c.annotations)} for n, c in cocos.items()}
+    return Description(task, names, counts, object_tables(cocos), problems, sheet, contents)
 
 
 def _crowded(coco: CocoFile) -> Iterator[Problem]:

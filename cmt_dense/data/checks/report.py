@@ -16,14 +16,33 @@ from cmt_dense.data.problems import Problem, printable, summarise
 from cmt_dense.data.splits.choice import HoldoutOptions, choose_splits
 from cmt_dense.data.splits.finding import CLASSES, MASKS, OBJECTS, LabelKind, find_any
 from cmt_dense.errors import UserError
+from cmt_dense.flags.calling import takes
 from cmt_dense.flags.commands import CheckOptions
+from cmt_dense.flags.wording import worded
+from cmt_dense.writing import writing_to
+
+REPORT_FILE, SHEET_FILE = "report.txt", "samples.png"
+EXAMPLES_SHOWN = 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
-    summary: str
+    """What `check` found. Printing it gives the text that the command shows."""
+
+    task: str  # "detection", "instance", "semantic" or "classification"
+    classes: list[str]
+    splits: dict[str, dict[str, int]]  # such as {"train": {"images": 7, "objects": 12}}
     problems: list[Problem]
-    sheet: Image.Image | None
+    sheet: Image.Image | None  # samples with their labels drawn; None if none could be read
+    summary: str  # the tables
+
+    @property
+    def errors(self) -> list[Problem]:
+        """The problems that would stop `train` and `test`."""
+        return [problem for problem in self.problems if problem.fatal]
+
+    def __repr__(self) -> str:
+        return self.text(EXAMPLES_SHOWN)
 
     def text(self, examples: int | None = None) -> str:
         """With the first `examples` of each kind of problem, or with all."""
@@ -31,12 +50,29 @@ class Report:
         for is_fatal, title in ((True, "Errors, which stop train and test"), (False, "Warnings")):
             if chosen := [problem for problem in self.problems if problem.fatal == is_fatal]:
                 parts.append(f"{title}\n{'-' * len(title)}\n{summarise(chosen, examples)}")
-        return "\n\n".join(parts if self.problems else [*parts, "No problems found."])
+        return worded("\n\n".join(parts if self.problems else [*parts, "No problems found."]))
 
 
-def check_data(options: CheckOptions) -> Report:
+@takes(CheckOptions)
+def check(options: CheckOptions) -> Report:
+    """Reads a data set and reports on it, as `cmt-dense check` does.
+
+    Faults in the labels and images are listed in the report, and not raised. Files are written
+    only if `out` is given. The keywords are the command's flags.
+    """
+    report = _report(options)
+    if options.out is not None:
+        with writing_to(out := Path(options.out), "Pass --out DIR"):
+            out.mkdir(parents=True, exist_ok=True)
+            (out / REPORT_FILE).write_text(report.text() + "\n", encoding="utf-8")
+            if report.sheet is not None:
+                report.sheet.save(out / SHEET_FILE)
+    return report
+
+
+def _report(options: CheckOptions) -> Report:
     data, ignore = Path(options.data), options.ignore_index
-    given = None if options.classes is None else read_classes(options.classes)
+    given = read_classes(options.class_words) if options.class_words else None
     kinds: dict[str, tuple[LabelKind, Callable[[Any], Description]]] = {
         "objects": (OBJECTS, objects.describe),
         "masks": (MASKS, lambda splits: masks.describe(splits, data, given, ignore)),
@@ -57,4 +93,6 @@ def check_data(options: CheckOptions) -> Report:
     heading = f"{printable(str(data))}: {next(iter(splits.values())).format.name}{found.contents}."
     if "val" in splits and (drawn := splits["val"].holdout):
         heading += f" It has no val split, so train sets one aside, with seed {drawn.seed}."
-    return Report("\n\n".join([heading, *found.tables]), problems + found.problems, found.sheet)
+    summary, problems = "\n\n".join([heading, *found.tables]), problems + found.problems
+    problems = [each._replace(message=worded(each.message)) for each in dict.fromkeys(problems)]
+    return Report(found.task, found.classes, found.counts, problems, found.sheet, summary)

@@ -1,10 +1,10 @@
 """Decides how a folder's masks are read, from the flags, the model and the masks themselves."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from cmt_dense.console import warn
 from cmt_dense.data.formats.mask_folders import Pair
 from cmt_dense.data.labels.class_table import Classes, ClassTable, find_table
 from cmt_dense.data.labels.mask_labels import (
@@ -67,13 +67,9 @@ def _from_indices(found: Survey, classes: Sequence[str] | int | None, ignore: in
     values = found.values()
     labels = choose_labels(values, classes, ignore)
     if ignore is not None and ignore < labels.values[-1] and labels.values[-1] not in values:
-        from mmengine.logging import print_log  # slow to import, and `check` seldom needs it
-
-        print_log(
+        warn(
             f"No mask holds {labels.values[-1]}, the value of {labels.classes[-1]!r}. If --classes "
-            f"also names the ignored label {ignore}, leave that name out",
-            "current",
-            level=logging.WARNING,
+            f"also names the ignored label {ignore}, leave that name out"
         )
     return labels
 

@@ -12,13 +12,12 @@ from mmengine.dist import is_main_process
 from mmengine.hooks import Hook, LoggerHook
 from mmengine.runner import Runner
 
+from cmt_dense.engine.loop.history import add_evaluation, evaluations, step_history
 from cmt_dense.runs.work_dir import METRICS_FILE
-from cmt_dense.tasks import task_of
 from cmt_dense.viz.curves import plot_training
 from cmt_dense.writing import write_atomically
 
 PLOT_FILE = "training.png"
-EVALUATIONS = "evaluations"  # in the message hub: {schedule's step: (steps taken, scores)}
 
 _PLOT_EVERY_SECONDS = 120
 
@@ -42,16 +41,18 @@ class ProgressHook(LoggerHook):
 class MetricsFileHook(Hook):
     """Keeps the latest evaluation's figures in the work directory."""
 
-    latest: dict[str, Any] | None = None
+    def __init__(self) -> None:
+        self.latest: dict[str, Any] = {}
 
     def after_val_epoch(self, runner: Runner, metrics: dict[str, Any] | None = None) -> None:
-        self.latest = metrics
-        if is_main_process():
-            text = json.dumps(metrics, indent=2, default=lambda array: array.tolist())
-            write_atomically(Path(runner.work_dir, METRICS_FILE), text + "\n")
+        add_evaluation(runner, metrics or {})
+        self.after_test_epoch(runner, metrics)
 
     def after_test_epoch(self, runner: Runner, metrics: dict[str, Any] | None = None) -> None:
-        self.after_val_epoch(runner, metrics)
+        text = json.dumps(metrics or {}, indent=2, default=lambda array: array.tolist())
+        self.latest = json.loads(text)  # plain numbers, whatever a metric gave
+        if is_main_process():
+            write_atomically(Path(runner.work_dir, METRICS_FILE), text + "\n")
 
 
 class PlotHook(Hook):
@@ -67,22 +68,13 @@ class PlotHook(Hook):
             self.draw(runner)
 
     def after_val_epoch(self, runner: Runner, metrics: dict[str, Any] | None = None) -> None:
-        hub, metrics = runner.message_hub, metrics or {}
-        figures = task_of(runner.cfg).figures_in(metrics)
-        names = [each.key for each in figures if each.said] or list(metrics)[:4]
-        scores = {name: float(metrics[name]) for name in names if np.isscalar(metrics[name])}
-        # With --max-time, fewer steps are taken than the schedule counts.
-        taken = len(_history(runner).get("loss", ()))
-        hub.update_info(
-            EVALUATIONS, {**hub.get_info(EVALUATIONS, {}), runner.iter: (taken, scores)}
-        )
         self._has_news = True
 
     def draw(self, runner: Runner) -> None:
         if not (self._has_news and is_main_process()):
             return
-        history, scores = _history(runner), defaultdict(list)
-        for step, figures in runner.message_hub.get_info(EVALUATIONS, {}).values():
+        history, scores = step_history(runner), defaultdict(list)
+        for step, figures in evaluations(runner).values():
             for name, value in figures.items():
                 scores[name].append((step, value))
         losses = {name: values for name, values in history.items() if "loss" in name}
@@ -90,8 +82,3 @@ class PlotHook(Hook):
         with suppress(OSError):  # a full disk is for the checkpoints to report
             write_atomically(Path(runner.work_dir, PLOT_FILE), plot_training(losses, rates, scores))
         self._drawn_at, self._has_news = time.monotonic(), False
-
-
-def _history(runner: Runner) -> dict[str, np.ndarray]:
-    scalars = runner.message_hub.log_scalars.items()
-    return {k.removeprefix("train/"): v.data[0] for k, v in scalars if k.startswith("train/")}

@@ -1,9 +1,7 @@
 """mmengine's two training loops, able to stop between any two steps and to go on from there."""
 
-import shlex
 import signal
 import time
-from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -17,9 +15,12 @@ from cmt_dense.engine.loop.accumulation import train_step_in_parts
 from cmt_dense.engine.loop.bookmark import Bookmark
 from cmt_dense.engine.loop.checkpoints import Checkpoints
 from cmt_dense.engine.loop.divergence import Diverged, LossWatch, require_finite
+from cmt_dense.engine.loop.history import evaluations_since_best
+from cmt_dense.engine.loop.logs import FILE_ONLY
 from cmt_dense.engine.loop.stopping import StopRequest
 from cmt_dense.engine.loop.time_budget import TimeBudget, describe_left_out, estimate_passes
 from cmt_dense.errors import Interrupted, UserError
+from cmt_dense.flags.wording import invocation
 from cmt_dense.runs.checkpoint_info import Progress
 
 SAVE_EVERY_SECONDS = 600
@@ -30,12 +31,13 @@ class ResumableLoop:
 
     checkpoints: Checkpoints | None = None
     budget: TimeBudget | None = None
+    patience: int | None = None  # evaluations
     parts = 1  # of each batch
     saved: Path | None = None  # the newest checkpoint
     position = 0  # the steps behind it in this epoch
     left_out = 0  # the schedule's steps that `budget` has passed over, and not made up
     _is_returning = False  # passing over steps on the way to where `_go_back` aims
-    device_flags: Sequence[str] = ()  # to repeat on resuming
+    device: str | None = None  # to repeat on resuming
 
     # mmengine's.
     runner: Any
@@ -66,15 +68,21 @@ class ResumableLoop:
             good = f"The last good checkpoint is {self.saved}" if self.saved else "None was saved"
             raise UserError(
                 f"training diverged {fault.where or self._where()}: {fault}. {good}. Look at those "
-                "labels, or start again at a lower rate: "
-                "--cfg-options optim_wrapper.optimizer.lr=RATE"
+                "labels, or start again at a lower learning rate: --lr RATE"
             ) from None
         if self.left_out:
-            runner.logger.warning(describe_left_out(self.left_out, self._max_iters))
+            runner.logger.warning(
+                describe_left_out(self.left_out, self._max_iters), extra=FILE_ONLY
+            )
         if self.budget and (over := self.budget.spent - self.budget.seconds) > 0:
             runner.logger.warning(f"The run took {over:.0f} seconds more than --max-time")
         runner.call_hook("after_train")
         return runner.model
+
+    def is_out_of_patience(self) -> bool:
+        if self.patience is None or self._is_finished():
+            return False
+        return (evaluations_since_best(self.runner) or 0) >= self.patience
 
     def _train(self) -> None:
         raise NotImplementedError
@@ -180,7 +188,7 @@ class ResumableLoop:
             "position": self.position,
             "seconds": self.budget.spent if self.budget else 0,
             "left_out": self.left_out,
-            "finished": self._is_finished(),
+            "finished": self._is_finished() or self.is_out_of_patience(),
         }
         self.saved = self.checkpoints.save(self.runner, is_regular, progress)
         self._unsaved = 0
@@ -191,7 +199,7 @@ class ResumableLoop:
         self._decide_current_val_interval()
         if self.runner.val_loop is None or not self._is_evaluation_due():
             return
-        if not self._is_finished():
+        if not (self._is_finished() or self.is_out_of_patience()):
             is_allowed = self.budget is None or self.budget.allows_evaluation()
             is_allowed = is_allowed and not self._is_returning
             if self.runner.has_evaluated() or ranks.greatest(not is_allowed)[0]:
@@ -203,6 +211,12 @@ class ResumableLoop:
             self.runner.val_loop.run()
         if self.budget:
             self.budget.add_evaluation(time.monotonic() - started)
+        if self.is_out_of_patience():
+            self.stop_training = True
+            self._save(is_regular=True)
+        elif self.patience and evaluations_since_best(self.runner) is None:
+            self.runner.logger.warning("--patience does nothing: it knows none of these metrics")
+            self.patience = None
 
     def _time_evaluation_if_due(self) -> None:
         budget = self.budget
@@ -216,9 +230,7 @@ class ResumableLoop:
         )
 
     def _raise_interrupted(self) -> None:
-        command = shlex.join(
-            ["cmt-dense", "train", self.runner.work_dir, "--resume", *self.device_flags]
-        )
+        command = invocation("train", self.runner.work_dir, resume=True, device=self.device)
         if self.runner.distributed:
             command = "repeat the command with --resume"
         name = signal.Signals(self._stop.signal).name

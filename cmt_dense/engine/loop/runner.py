@@ -1,8 +1,8 @@
 """mmengine's Runner, with our loops, atomic checkpoints, a quieter console and CPU processes."""
 
-import logging
-import re
+import io
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -23,7 +23,8 @@ from cmt_dense.compat.lone_values import tolerate_lone_values
 from cmt_dense.compat.unread_scalars import PatientHub, log_norm_unread
 from cmt_dense.engine.loop import ranks
 from cmt_dense.engine.loop.cuda_settings import set_for_cuda
-from cmt_dense.engine.loop.hooks import EVALUATIONS
+from cmt_dense.engine.loop.history import evaluations
+from cmt_dense.engine.loop.logs import close_files, prepare_handlers
 from cmt_dense.engine.loop.loops import EpochLoop, StepLoop
 from cmt_dense.errors import UserError
 from cmt_dense.runs import work_dir
@@ -32,19 +33,12 @@ from cmt_dense.runs.config_tree import LOADERS, type_name
 from cmt_dense.tasks import task_of
 from cmt_dense.writing import replacing
 
-# Well over a thousand lines that would bury the progress. The log file keeps them.
-_FILE_ONLY = re.compile(
-    r"Config:\n|\n-+\nSystem environment|Hooks will be executed|paramwise_options|Exp name:"
-    r'|Distributed training is not used|"FileClient" will|"HardDiskBackend" is'
-    r"|The prefix is not set in metric"
-    # The metric has just printed these as tables.
-    r"|(Epoch|Iter)\((val|test)\).* (coco/bbox_AR@1:|IoU/|accuracy/class/)"
-)
 _LOOPS = {"EpochBasedTrainLoop": EpochLoop, "IterBasedTrainLoop": StepLoop}
 
 
 class Runner(runner.Runner):
     stored_config: str | None = None  # the whole run's, which every checkpoint then carries
+    is_quiet = True
 
     # mmengine keeps these four by name. With a repeated name, a second run in one process would
     # take the first one's scope, and write into its folder.
@@ -67,12 +61,7 @@ class Runner(runner.Runner):
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **{"name": uuid4().hex, **kwargs})
-        for handler in logger.handlers:
-            if isinstance(handler, logging.FileHandler):
-                # On a full disk, each line would print a traceback. The next save reports it.
-                vars(handler)["handleError"] = lambda record: None
-            else:
-                handler.addFilter(lambda record: not _FILE_ONLY.match(record.getMessage()))
+        prepare_handlers(logger, self.is_quiet)
         return logger
 
     def build_train_loop(self, loop: Any) -> Any:
@@ -120,6 +109,16 @@ class Runner(runner.Runner):
                 wrapper.optimizer.register_load_state_dict_pre_hook(_keep_own_kernels)
         return built
 
+    def load_checkpoint(self, *args: Any, **options: Any) -> Any:
+        with redirect_stdout(printed := io.StringIO()):
+            checkpoint = super().load_checkpoint(*args, **options)
+        self.logger.info(printed.getvalue().strip())
+        return checkpoint
+
+    def close(self) -> None:
+        self.visualizer.close()
+        close_files(self.logger)
+
     def resume(self, filename: str, *args: Any, **options: Any) -> None:
         # Read onto a GPU, AdamW's step counters would stay there, and each use would wait for it.
         super().resume(filename, *args, **{"map_location": "cpu", **options})
@@ -139,7 +138,11 @@ class Runner(runner.Runner):
 
     def has_evaluated(self) -> bool:
         """At this very step, before the run was resumed."""
-        return self.iter in self.message_hub.get_info(EVALUATIONS, {})
+        return self.iter in evaluations(self)
+
+
+class _VerboseRunner(Runner):
+    is_quiet = False
 
 
 def has_stock_loop(cfg: Config) -> bool:
@@ -147,7 +150,7 @@ def has_stock_loop(cfg: Config) -> bool:
     return _loop_name(cfg.train_cfg) in _LOOPS
 
 
-def build_runner(cfg: Config) -> Runner:
+def build_runner(cfg: Config, is_verbose: bool = False) -> Runner:
     if cfg.get("runner_type", "Runner") != "Runner":
         raise UserError(
             f"{cfg.filename}: runner_type {cfg.runner_type!r} needs OpenMMLab's own scripts"
@@ -161,7 +164,7 @@ def build_runner(cfg: Config) -> Runner:
     for loader in filter(None, map(cfg.get, LOADERS)):
         if not loader.get("num_workers"):  # so that num_workers=0 is enough
             loader.pop("persistent_workers", None)
-    return Runner.from_cfg(cfg)
+    return (_VerboseRunner if is_verbose else Runner).from_cfg(cfg)
 
 
 def _keep_own_kernels(optimizer: Any, state: dict[str, Any]) -> dict[str, Any]:

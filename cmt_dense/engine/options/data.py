@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from mmengine.config import Config
+
 from cmt_dense.data.splits.choice import HoldoutOptions
 from cmt_dense.data.splits.finding import MASKS
 from cmt_dense.errors import UserError
@@ -66,3 +68,9 @@ def require_data(setup: Setup, phases: Sequence[str]) -> None:
                 f"{root}: no such folder, and {Path(cfg.filename).name} reads its data there. "
                 "Pass --data DIR"
             )
+
+
+def set_workers(cfg: Config, count: int) -> None:
+    cfg.default_workers = None  # so that the number stays, on CUDA too
+    for loader in filter(None, map(cfg.get, LOADERS)):
+        loader["num_workers"] = count

@@ -4,7 +4,8 @@ import torch
 from mmengine.config import Config
 from mmengine.device import get_device
 
-from cmt_dense.errors import UserError, warn
+from cmt_dense.console import warn
+from cmt_dense.errors import UserError
 from cmt_dense.failures import first_line
 from cmt_dense.tasks import task_of
 

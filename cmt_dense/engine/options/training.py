@@ -7,25 +7,36 @@ from mmengine.config import Config
 
 from cmt_dense.data.splits.choice import HoldoutOptions
 from cmt_dense.engine.loop.runner import has_stock_loop
-from cmt_dense.engine.options.data import forget_classes, set_data
+from cmt_dense.engine.options.data import forget_classes, set_data, set_workers
 from cmt_dense.engine.options.precision import require_usable_precision, set_amp
+from cmt_dense.engine.options.recipes import choose_recipe
 from cmt_dense.engine.options.setup import load_setup
 from cmt_dense.engine.options.weights import set_finetune, set_pretrained
 from cmt_dense.errors import UserError
 from cmt_dense.flags.commands import TrainOptions
+from cmt_dense.flags.wording import has_command_line
+from cmt_dense.runs import work_dir
+from cmt_dense.runs.config_tree import dicts_in, type_name
+from cmt_dense.runs.model_file import is_model_file
 from cmt_dense.runs.record import RunRecord, Setup
 from cmt_dense.tasks import task_of
 
 
 def load_for_training(options: TrainOptions) -> Setup:
     """With only the options that say where the run starts and writes."""
-    setup = load_setup(options.config, options.cfg_options)
+    source = options.config
+    setup = load_setup(source, options.cfg_options) if source else choose_recipe(options)
     cfg = setup.cfg
     if not cfg.get("train_cfg"):
-        raise UserError(f"{options.config}: has no train_cfg, so it cannot train")
-    cfg.launcher = options.launcher
-    default = cfg.get("work_dir") or Path("work_dirs", Path(cfg.filename).stem)
-    cfg.work_dir = str(options.work_dir or default)
+        advice = ". To go on from it, pass it as --finetune" if is_model_file(source or "") else ""
+        raise UserError(f"{source}: has no train_cfg, so it cannot train{advice}")
+    default = Path("work_dirs", Path(cfg.filename).stem)
+    # A notebook's cell is run again and again, where a repeated command is most likely a mistake.
+    if not (has_command_line() or options.resume) and options.launcher == "none":
+        default = work_dir.unused(default)
+    cfg.update(
+        launcher=options.launcher, work_dir=str(options.work_dir or cfg.get("work_dir") or default)
+    )
     if options.finetune is not None:
         if options.pretrained is not None:
             raise UserError("--finetune gives the backbone its weights, so leave out --pretrained")
@@ -34,7 +45,7 @@ def load_for_training(options: TrainOptions) -> Setup:
 
 
 def apply_options(setup: Setup, options: TrainOptions, start: RunRecord) -> None:
-    """All but `epochs` and `resume`. `start` is of the checkpoint that the run starts from."""
+    """All but the schedule's. `start` is of the checkpoint that the run starts from."""
     cfg, record, task = setup.cfg, setup.record, task_of(setup.cfg)
     if options.finetune is not None and options.data is not None:
         forget_classes(setup)
@@ -44,14 +55,18 @@ def apply_options(setup: Setup, options: TrainOptions, start: RunRecord) -> None
         set_pretrained(cfg, os.fspath(options.pretrained))
     if options.batch_size is not None:
         cfg.train_dataloader.batch_size = options.batch_size
+    if options.workers is not None:
+        set_workers(cfg, options.workers)
+    if options.lr is not None:
+        _set_learning_rate(cfg, options.lr)
     if options.accumulate is not None:
         _set_accumulate(setup, options.accumulate)
     if options.max_time is not None:
         record.max_time = float(options.max_time)
     if options.max_objects is not None:
         task.set_max_objects(cfg, options.max_objects)
-    if options.image_size is not None:
-        task.set_image_size(cfg, options.image_size)
+    if options.size is not None:
+        task.set_image_size(cfg, options.size)
     if options.seed is not None:
         cfg.randomness = {**cfg.get("randomness", {}), "seed": options.seed}
     if options.amp:
@@ -84,3 +99,24 @@ def _enable_lr_scaling(cfg: Config) -> None:
     if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
         raise UserError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config")
     cfg.auto_scale_lr.enable = True
+
+
+def set_patience(setup: Setup, options: TrainOptions) -> None:
+    cfg = setup.cfg
+    if cfg.get("val_cfg") is None or not has_stock_loop(cfg):
+        raise UserError("--patience needs a config that evaluates, in one of mmengine's two loops")
+    setup.record.patience = options.patience
+    if "max_epochs" in cfg.train_cfg and "train_cfg.val_interval" not in (
+        options.cfg_options or ()
+    ):
+        cfg.train_cfg.val_interval = 1
+
+
+def _set_learning_rate(cfg: Config, rate: float) -> None:
+    optimizer = cfg.optim_wrapper.get("optimizer") or {}
+    if not optimizer.get("lr"):
+        raise UserError("--lr needs optim_wrapper.optimizer.lr in the config")
+    for scheduler in dicts_in(cfg.get("param_scheduler")):
+        if scheduler.get("eta_min") and type_name(scheduler).endswith("LR"):
+            scheduler["eta_min"] *= rate / optimizer["lr"]  # so that the curve keeps its shape
+    optimizer["lr"] = rate

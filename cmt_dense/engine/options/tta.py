@@ -2,13 +2,13 @@
 
 from mmengine.config import Config
 
-from cmt_dense.runs.config_tree import dicts_in
+from cmt_dense.runs.config_tree import tested_dataset
 from cmt_dense.tasks import task_of
 
 
 def enable_tta(cfg: Config) -> None:
     """Without `tta_model` and `tta_pipeline` in the config, merges an image with its mirror."""
-    dataset = next(node for node in dicts_in(cfg.test_dataloader) if "pipeline" in node)
+    dataset = tested_dataset(cfg)
     *steps, pack = dataset["pipeline"]
     tta_model, last = task_of(cfg).mirroring(cfg, steps, pack)
     steps = [step for step in steps if step not in last]

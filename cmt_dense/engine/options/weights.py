@@ -15,6 +15,7 @@ from cmt_dense.compat.checkpoint import is_url
 from cmt_dense.errors import UserError
 from cmt_dense.models.weights import describe_mismatch, whole_model_weights
 from cmt_dense.runs import work_dir
+from cmt_dense.runs.checkpoint_info import CheckpointInfo
 from cmt_dense.runs.config_tree import dicts_in
 from cmt_dense.tasks.building import forget_pretrained
 from cmt_dense.tasks.wiring import size_heads
@@ -51,8 +52,8 @@ class FineTuneHook(Hook):
 
     priority = "HIGHEST"  # so that an EMA starts from the same weights
 
-    def __init__(self, source: str) -> None:
-        self.source = source
+    def __init__(self, source: str, classes: Sequence[str] | None) -> None:
+        self.source, self.classes = source, classes
 
     def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
         model = runner.model.module if is_model_wrapper(runner.model) else runner.model
@@ -60,7 +61,7 @@ class FineTuneHook(Hook):
         if mismatch := describe_mismatch(_backbone(wanted), _backbone(found)):
             raise UserError(f"{self.source}: does not fit the config's backbone: {mismatch}")
 
-        old = (checkpoint.get("meta", {}).get("dataset_meta") or {}).get("classes")
+        old = self.classes or CheckpointInfo.within(checkpoint, self.source).metainfo.get("classes")
         new = runner.train_dataloader.dataset.metainfo.get("classes") or ()
         unfit = {n for n in wanted if n not in found or found[n].shape != wanted[n].shape}
         unfit = {name for name in unfit if not name.endswith("num_batches_tracked")}

@@ -3,11 +3,11 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
-from zipfile import BadZipFile
+from zipfile import BadZipFile, is_zipfile
 
 import numpy as np
 
@@ -80,22 +80,18 @@ class Journal:
             file.write(b"\n]\n")
             file.truncate()
 
-    def frame(
-        self,
-        key: str,
-        number: int,
-        kind: type,
-        classes: Sequence[str],
-        predict: Callable[[], Prediction],
-    ) -> Prediction:
+    def recall(self, key: str, frame: int, kind: type, classes: Sequence[str]) -> Prediction | None:
         """A video's file cannot be added to, so it is drawn again from predictions kept here."""
-        path = self._ledger.scratch / key / f"{number}.npz"
+        path = self._ledger.scratch / key / f"{frame}.npz"
         with suppress(OSError, ValueError, EOFError, BadZipFile), path.open("rb") as file:
             return kind(classes=classes, **_unpacked(dict(np.load(file))))
-        prediction = predict()
-        path.parent.mkdir(exist_ok=True)
-        np.savez_compressed(path, **_packed(prediction))
-        return prediction
+        return None
+
+    def keep(self, key: str, frame: int, prediction: Prediction) -> None:
+        path = self._ledger.scratch / key / f"{frame}.npz"
+        if not is_zipfile(path):
+            path.parent.mkdir(exist_ok=True)
+            np.savez_compressed(path, **_packed(prediction))
 
     @property
     def _rows_end(self) -> int:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from cmt_dense.errors import UserError
+from cmt_dense.tasks import task_named
 
 INDEX_FILE, RESULTS_FILE = "index.json", "predictions.json"
 MARK = "cmt-dense predict"
@@ -98,7 +99,7 @@ def _listed_in_index(folder: Path) -> list[tuple[str, str]]:
         if "files" in index:
             return list(index["files"].items())
         names = files_named_in(index["images"])
-        if index["task"] != "semantic":
+        if (task := task_named(index["task"])) and not task.writes_masks:
             names.add(RESULTS_FILE)
     except (ValueError, LookupError):
         return []

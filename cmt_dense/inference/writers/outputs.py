@@ -16,8 +16,8 @@ from cmt_dense.data.media.masks import write_mask
 from cmt_dense.data.media.video import VideoWriter, frame_rate
 from cmt_dense.data.predictions import Prediction, Segmentation
 from cmt_dense.errors import UserError
+from cmt_dense.inference.model import Model
 from cmt_dense.inference.sources import Source
-from cmt_dense.inference.trained import TrainedModel
 from cmt_dense.inference.writers.journal import Journal
 from cmt_dense.inference.writers.ledger import INDEX_FILE, MARK, RESULTS_FILE, UNFINISHED, Ledger
 from cmt_dense.runs.work_dir import locked
@@ -29,6 +29,8 @@ PICTURES, MASKS = "pictures", "masks"
 
 @dataclass(frozen=True, eq=False)
 class Result:
+    """One image, or one frame of a video, with its prediction or the reason that it has none."""
+
     source: Source
     frame: int | None = None  # of a video, from 0
     image: np.ndarray | None = None  # RGB
@@ -40,6 +42,7 @@ class Result:
         return self.source.name
 
     def draw(self) -> Image.Image:
+        """The image with its prediction on it."""
         if self.prediction is None or self.image is None:
             raise UserError(str(self.error))
         return self.prediction.draw(self.image)
@@ -47,6 +50,8 @@ class Result:
 
 @dataclass
 class Summary:
+    """What `Predictor.save` wrote. `images` and `errors` are as in index.json."""
+
     written: list[Path] = field(default_factory=list)  # files and folders
     images: list[dict[str, Any]] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
@@ -55,14 +60,14 @@ class Summary:
     taken_up: int = 0  # the inputs that a stopped prediction had done
 
 
-# Given a source, a frame's number and the way to its prediction, it may know that already.
-Recall = Callable[[Source, int, Callable[[], Prediction]], Prediction]
+# The prediction that a stopped run made for a video's frame, if it came that far.
+Recall = Callable[[Source, int], Prediction | None]
 
 
 @dataclass
 class Outputs:
     folder: Path
-    trained: TrainedModel
+    trained: Model
     identities: Identities
     pictures: bool
     threshold: float
@@ -135,24 +140,20 @@ class Outputs:
             for _ in entry.images:
                 self.identities.image(source.path, source.name)  # uses up the ids that they took
 
-        def recall(source: Source, number: int, work: Callable[[], Prediction]) -> Prediction:
-            key = keys[source] if source.is_video else None
-            return (
-                journal.frame(key, number, self.trained.task.prediction, self.trained.classes, work)
-                if key
-                else work()
-            )
+        def recall(source: Source, frame: int) -> Prediction | None:
+            key, kind = keys[source], self.trained.task.prediction
+            return journal.recall(key, frame, kind, self.trained.classes) if key else None
 
         try:
             results = predict(sources[summary.taken_up :], recall)
             for source, group in groupby(results, lambda result: result.source):
-                journal.add(keys[source], *self._write_source(source, group))
+                journal.add(keys[source], *self._write_source(source, keys[source], group))
         finally:
             if journal.entries:  # or else an earlier prediction's results are worth more
                 self._write_results(summary, is_finished=len(journal.entries) == len(sources))
 
     def _write_source(
-        self, source: Source, results: Iterable[Result]
+        self, source: Source, key: str | None, results: Iterable[Result]
     ) -> tuple[list[dict[str, Any]], list[str]]:
         images, errors = [], []
         with ExitStack() as held:
@@ -161,6 +162,8 @@ class Outputs:
                 if result.image is None or result.prediction is None:
                     errors.append(str(result.error))
                     continue
+                if key and result.frame is not None:
+                    self._journal.keep(key, result.frame, result.prediction)
                 height, width = result.image.shape[:2]
                 frame = {} if result.frame is None else {"frame": result.frame}
                 image = {

@@ -13,7 +13,9 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from cmt_dense.compat.checkpoint import DownloadError, read_checkpoint
 from cmt_dense.errors import UserError
+from cmt_dense.models.backbone.feature_info import FeatureInfo
 from cmt_dense.models.backbone.irffn import IRFFN
 from cmt_dense.models.backbone.lmhsa import LMHSA
 from cmt_dense.models.backbone.position_bias import BIAS_RESIZES, PositionBias
@@ -22,7 +24,13 @@ from cmt_dense.models.backbone.stem import Stem
 from cmt_dense.models.layers import NormConfig, padded
 from cmt_dense.models.normalization import Normalization
 from cmt_dense.models.variants import STRIDES, Arch, resolve_arch
-from cmt_dense.models.weights import PUBLISHED_FILES, load_backbone_weights, variant_in
+from cmt_dense.models.weights import (
+    PUBLISHED_FILES,
+    fill_backbone,
+    input_channels_in,
+    load_backbone_weights,
+    variant_in,
+)
 
 
 @MODELS.register_module()
@@ -35,6 +43,7 @@ class CMT(BaseModule):
         arch: "ti", "xs", "s", "b", or a dict with the fields of `Arch`.
         bias_resize: "grid" resizes the bias over its query and key grids; "flat" resizes the
             [queries, keys] matrix as an image.
+        in_channels: The image's. RGB weights are adapted to another number as they are loaded.
         out_indices: The stages to return. Those after the last one are not built.
         frozen_stages: -1 freezes nothing, 0 the stem, and n the stem and the first n stages.
         norm_eval: Keeps BatchNorm's statistics fixed in training.
@@ -86,6 +95,7 @@ class CMT(BaseModule):
         self.in_channels = in_channels
         self.out_indices = tuple(out_indices)
         self.out_channels = tuple(self.arch.widths[index] for index in out_indices)
+        self.feature_info = FeatureInfo(self.arch.widths, out_indices)
         self.frozen_stages = frozen_stages
         self.norm_eval = norm_eval
 
@@ -103,18 +113,26 @@ class CMT(BaseModule):
         self.train()
 
     @classmethod
-    def from_pretrained(cls, source: str | os.PathLike = "s", **options: Any) -> Self:
+    def from_pretrained(cls, source: str | os.PathLike[str] = "s", **options: Any) -> Self:
         """With a variant's published weights, or with those of a file or URL, loaded.
 
         `options` are the constructor's. A file tells its own variant; for another, pass `arch`.
+        With `in_channels`, RGB weights are adapted, so that a grey image repeated over the
+        channels gives the features that it gave as RGB.
         """
-        source = os.fspath(source)
-        if source in PUBLISHED_FILES:
-            options, source = {"arch": source, **options}, PUBLISHED_FILES[source]
-        elif "arch" not in options:
-            options["arch"] = variant_in(source, "Pass its arch too")
+        source = PUBLISHED_FILES.get(source := os.fspath(source), source)
+        try:
+            checkpoint = read_checkpoint(source)
+        except DownloadError as error:
+            raise DownloadError(
+                f"{error}. Fetch the file another way, and pass its path"
+            ) from error
+        if "arch" not in options:
+            options["arch"] = variant_in(checkpoint, source, "Pass its arch too")
+        options.setdefault("in_channels", input_channels_in(checkpoint, source))
         backbone = cls(init_cfg={"type": "Pretrained", "checkpoint": source}, **options)
-        backbone.init_weights()
+        fill_backbone(backbone, backbone.arch, checkpoint, source)
+        backbone.is_init = True
         return backbone
 
     def init_weights(self) -> None:

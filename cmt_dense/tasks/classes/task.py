@@ -38,6 +38,7 @@ _OUTPUTS: Axes = {"scores": {}}
 class Classifying(Task[Classification]):
     name, noun, scope, labels = "classification", "classifier", "mmpretrain", CLASSES
     dataset, pickler = "cmt_dense.ClassFolderDataset", "mmengine.DumpResults"
+    metric, recipe = "cmt_dense.Accuracy", "classifier_cmt_ti_small"
     headlines = (_FIGURES,)
     prediction, outputs, unit = Classification, _OUTPUTS, "images"
     is_dense = False
@@ -92,6 +93,9 @@ class Classifying(Task[Classification]):
     def mirroring(self, cfg: Config, steps: list[Step], pack: Step) -> tuple[Step, list[Step]]:
         return {"type": "AverageClsScoreTTA"}, [pack]
 
+    def evaluator(self, max_objects: int | None) -> dict[str, Any]:
+        return {"type": self.metric, "topk": (1, 5)}
+
     def evidence(self, runner: Any, threshold: float | None) -> Evidence:
         return ClassEvidence(runner)
 
@@ -108,6 +112,9 @@ class Classifying(Task[Classification]):
         self, sample: Any, size: Size, classes: Sequence[str], model: Any, is_tile: bool
     ) -> Classification:
         return Classification(classes, sample.pred_score.float().cpu().numpy())
+
+    def read_exported(self, found: Arrays, size: Size, classes: Sequence[str]) -> Classification:
+        return Classification(classes, found["scores"])
 
     def agreement(self, found: Arrays, sample: Any) -> tuple[int, int]:
         return int(np.allclose(found["scores"], sample.pred_score.numpy(), 1e-2, 1e-5)), 1

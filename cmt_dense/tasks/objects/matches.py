@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from cmt_dense.runs.checkpoint_info import USUAL_THRESHOLD
+from cmt_dense.runs.model_card import USUAL_THRESHOLD
 
 
 class Tally(NamedTuple):

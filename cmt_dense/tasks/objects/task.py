@@ -15,6 +15,7 @@ from torch import Tensor
 
 from cmt_dense.data.checks.objects import check_objects
 from cmt_dense.data.media.images import Size
+from cmt_dense.data.patch import Patch
 from cmt_dense.data.predictions import Detections, Tile
 from cmt_dense.data.problems import Problem, require_none_fatal
 from cmt_dense.data.splits.finding import OBJECTS
@@ -47,6 +48,8 @@ _MASK_FIGURES = (
 class Detecting(Task[Detections]):
     name, noun, scope, labels = "detection", "detector", "mmdet", OBJECTS
     dataset, pickler = "cmt_dense.CocoDataset", "mmdet.DumpDetResults"
+    metric, recipe = "cmt_dense.CocoMetric", "retinanet_cmt_ti_small"
+    kinds: tuple[str, ...] = ("bbox",)
     headlines = (_MASK_FIGURES, _BOX_FIGURES)
     prediction, outputs, unit = Detections, _OBJECTS, "objects"
     has_threshold = True
@@ -118,6 +121,10 @@ class Detecting(Task[Detections]):
         keys = (*pack.get("meta_keys", ()), "flip", "flip_direction")
         return {"type": "DetTTAModel", "tta_cfg": merge}, [{**pack, "meta_keys": keys}]
 
+    def evaluator(self, max_objects: int | None) -> dict[str, Any]:
+        counted = {"max_objects": max_objects} if max_objects else {}
+        return {"type": self.metric, "metric": list(self.kinds), **counted}
+
     def evidence(self, runner: Any, threshold: float | None) -> Evidence | None:
         ours = (each for each in runner.test_evaluator.metrics if isinstance(each, CocoMetric))
         return next((ObjectEvidence(metric, threshold) for metric in ours), None)
@@ -148,6 +155,11 @@ class Detecting(Task[Detections]):
         own = filter(None, (self.split_of(setup.cfg, phase) for phase in ("test", "train")))
         return identities.identify(setup.record, list(own), classes, files, data)
 
+    def read_exported(self, found: Arrays, size: Size, classes: Sequence[str]) -> Detections:
+        boxes, scores = (found[name].astype(float) for name in ("boxes", "scores"))
+        patches = list(map(Patch.of, found["masks"])) if "masks" in found else None
+        return Detections(size, classes, boxes, found["labels"], scores, patches)
+
     def agreement(self, found: Arrays, sample: Any) -> tuple[int, int]:
         expected, agreed = sample.pred_instances.numpy(), 0
         for row in range(len(expected)):
@@ -169,12 +181,15 @@ class Detecting(Task[Detections]):
 
 
 class SegmentingInstances(Detecting):
-    name = "instance"
+    name, recipe, kinds = "instance", "mask_rcnn_cmt_ti_small", ("bbox", "segm")
     outputs = _OBJECTS | {"masks": {0: "objects", 1: "height", 2: "width"}}
 
     def claims(self, cfg: Config, model: Any) -> bool:
         heads = (part.get("mask_head") or "panoptic_head" in part for part in dicts_in(model))
         return any(heads) or _reads_masks(cfg, "train")
+
+    def suits(self, splits: Mapping[str, ObjectSplit]) -> bool:
+        return next(iter(splits.values())).parse().has_masks()
 
     def limit_memory(self, cfg: Config, classes: int, packed: dict[str, Any]) -> None:
         sample = packed["data_samples"]

@@ -46,6 +46,7 @@ _OUTPUTS = {"labels": {0: "height", 1: "width"}}
 
 class Segmenting(Task[Segmentation]):
     name, noun, scope, labels, dataset = "semantic", "segmenter", "mmseg", MASKS, DATASET
+    metric, recipe = "cmt_dense.IoUMetric", "transposed_cmt_ti_small"
     headlines = (_FIGURES,)
     prediction, outputs, unit = Segmentation, _OUTPUTS, "pixels"
     writes_masks = True
@@ -132,6 +133,9 @@ class Segmenting(Task[Segmentation]):
                     width, height = read_header(mask).stored
                     identities.known[file] = {"width": width, "height": height}
         return identities
+
+    def read_exported(self, found: Arrays, size: Size, classes: Sequence[str]) -> Segmentation:
+        return Segmentation(classes, found["labels"].astype(np.min_scalar_type(len(classes))))
 
     def agreement(self, found: Arrays, sample: Any) -> tuple[int, int]:
         return (found["labels"] == sample.pred_sem_seg.data[0].numpy()).sum(), found["labels"].size

@@ -31,7 +31,7 @@ def use_masks(cfg: Config, request: DataRequest) -> None:
     )
     metainfo = request.trained_on or stated
     known = Labels.from_metainfo(metainfo) if metainfo.get("classes") else None
-    given = read_classes(flags.classes) if flags.classes else None
+    given = read_classes(flags.class_words) if flags.class_words else None
     labels = _decide(list(dict.fromkeys(splits.values())), given, flags.ignore_index, known)
     for phase, split in splits.items():
         fields = listed_fields(split)

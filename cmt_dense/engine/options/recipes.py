@@ -1,0 +1,58 @@
+"""Chooses the config for a `train` that names none."""
+
+from pathlib import Path
+from typing import Any
+
+from cmt_dense import shipped
+from cmt_dense.data.splits.finding import CLASSES, MASKS, OBJECTS, find_any
+from cmt_dense.engine.options.setup import apply_overrides, load_setup
+from cmt_dense.errors import UserError
+from cmt_dense.flags.commands import TrainOptions
+from cmt_dense.runs import work_dir
+from cmt_dense.runs.model_file import ModelFile, is_model_file, read_model_file
+from cmt_dense.runs.record import Setup
+from cmt_dense.runs.work_dir import RUN_FILE
+from cmt_dense.tasks import TASKS, task_of
+from cmt_dense.tasks.base import Task
+
+
+def choose_recipe(options: TrainOptions) -> Setup:
+    folder = Path(options.work_dir or "")
+    if options.resume and options.work_dir and (folder / RUN_FILE).is_file():
+        return load_setup(folder, options.cfg_options)
+    if options.data is None:
+        raise UserError("there is nothing to train on. Pass --data DIR, a config, or both")
+    if options.finetune is None:
+        return load_setup(_task_for(Path(options.data)).recipe, options.cfg_options)
+    source = Path(options.finetune).expanduser()
+    if not source.exists():
+        raise UserError(f"--finetune {options.finetune}: no such checkpoint or work directory")
+    if is_model_file(source):
+        setup = _recipe_around(read_model_file(source))
+        apply_overrides(setup, options.cfg_options or {}, source)
+    elif (run := source if source.is_dir() else source.parent).joinpath(RUN_FILE).is_file():
+        setup = load_setup(run, options.cfg_options)
+    else:
+        raise UserError(f"--finetune {source}: lies in no work directory, so name its config too")
+    setup.cfg.work_dir = str(work_dir.unused(Path("work_dirs", "finetuned")))
+    return setup
+
+
+def _task_for(data: Path) -> Task[Any]:
+    kind, splits = find_any(data, [OBJECTS, MASKS, CLASSES])
+    return next(task for task in TASKS if task.labels is kind and task.suits(splits))
+
+
+def _recipe_around(file: ModelFile) -> Setup:
+    """The file has no recipe of its own. It takes the shipped one that it came from, if any."""
+    theirs = file.setup.cfg
+    task = task_of(theirs)
+    setup = load_setup(file.recipe if file.recipe in shipped.config_names() else task.recipe)
+    cfg = setup.cfg
+    if size := task.image_size(theirs):
+        task.set_image_size(cfg, size)
+    # A segmenter pads its training crops to this, and the crops are the recipe's.
+    if crop := (cfg.model.get("data_preprocessor") or {}).get("size"):
+        theirs.model.data_preprocessor.update(size=crop, size_divisor=None)
+    cfg.model = theirs.model
+    return setup

@@ -1,0 +1,97 @@
+"""Says a message to whoever asked: with flags to a command, and with arguments to Python.
+
+Messages are written once, with flags.
+"""
+
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import Field, fields, is_dataclass
+from typing import Any
+
+from cmt_dense.errors import Interrupted, UserError
+from cmt_dense.flags import commands
+from cmt_dense.flags.declaring import flag_name
+from cmt_dense.flags.values import word
+
+_has_command_line = ContextVar("has_command_line", default=False)
+_OPTIONS = (each for each in vars(commands).values() if is_dataclass(each))
+_FIELDS = {
+    each.metadata["settings"].get("spelled", flag_name(each.name)): each
+    for options in _OPTIONS
+    for each in fields(options)
+    if each.metadata
+}
+_NUMBER = r"-?\d+(?:\.\d+)?(?:e-?\d+)?"
+_PLAIN = rf"(?:{_NUMBER}|[A-Z]+(?:\.[a-z]+)?|True|False)(?![\w'/])"  # reads as it is in Python
+_SETTING = r"[\w.]+=[\w./-]*\w"
+_FLAG = re.compile(rf"(?<![^\s(])({'|'.join(_FIELDS)})(?![\w/-]|\.\w)")
+
+
+@contextmanager
+def on_command_line() -> Iterator[None]:
+    token = _has_command_line.set(True)
+    try:
+        yield
+    finally:
+        _has_command_line.reset(token)
+
+
+def has_command_line() -> bool:
+    return _has_command_line.get()
+
+
+def worded(text: str) -> str:
+    """For Python, "Pass --image-size 64 48" becomes "Pass image_size=(64, 48)"."""
+    said, end = "", 0
+    while not has_command_line() and (match := _FLAG.search(text, end)):
+        argument, taken = _argument(_FIELDS[match[1]], text[match.end() :], match.start() == 0)
+        said, end = said + text[end : match.start()] + argument, match.end() + taken
+    return said + text[end:]
+
+
+@contextmanager
+def wording_errors() -> Iterator[None]:
+    try:
+        yield
+    except (UserError, Interrupted) as error:
+        error.args = (worded(str(error)),)
+        raise
+
+
+def invocation(command: str, *arguments: object, **options: object) -> str:
+    """A command to type next. An option of None is left out."""
+    words, options = list(map(word, arguments)), {k: v for k, v in options.items() if v is not None}
+    options = {k: v if isinstance(v, bool) else word(v) for k, v in options.items()}
+    if has_command_line():
+        for name, value in options.items():
+            words += [flag_name(name)] if value is True else [flag_name(name), str(value)]
+        return shlex.join(["cmt-dense", command, *words])
+    call = f"({words.pop()!r})" if command == "predict" else ""
+    listed = ", ".join([*map(repr, words), *(f"{k}={v!r}" for k, v in options.items())])
+    function = {"test": "evaluate", "predict": "Predictor"}.get(command, command)
+    return f"cmt_dense.{function}({listed}){call}"
+
+
+def _argument(option: Field[Any], rest: str, is_subject: bool) -> tuple[str, int]:
+    """The option with the value that begins `rest`, and how much of `rest` that was."""
+    name, settings = option.name, option.metadata["settings"]
+    if isinstance(option.default, bool) and "action" in settings:
+        return f"{name}={not option.default}", 0
+    if match := re.match(rf"(?: {_SETTING})+", rest):
+        pairs = (setting.split("=") for setting in match[0].split())
+        return f"{name}={{{', '.join(f'{k!r}: {_literal(v)}' for k, v in pairs)}}}", match.end()
+    if settings.get("nargs") == 2 and (match := re.match(rf" ({_PLAIN}) ({_PLAIN})", rest)):
+        return f"{name}=({match[1]}, {match[2]})", match.end()
+    known = "|".join([*settings.get("choices", ()), "none"])
+    match = re.match(r" (\S+|[~./].*?)(?=: )", rest) if is_subject else None
+    if match := match or re.match(rf" ({_PLAIN}|(?:{known})\b|\S*/\S*[\w/])", rest):
+        return f"{name}={_literal(match[1])}", match.end()
+    takes_true = settings.get("nargs") in ("?", "*") and not is_subject
+    return f"{name}=True" if takes_true else f"`{name}`", 0
+
+
+def _literal(value: str) -> str:
+    return value if re.fullmatch(_PLAIN, value) else repr(value)

@@ -1,0 +1,113 @@
+"""Traces a trained model, and puts the file in place once it has passed its check."""
+
+from contextlib import suppress
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import onnx
+import torch
+
+from cmt_dense.data.datasets.load_image import image_of
+from cmt_dense.errors import UserError
+from cmt_dense.failures import first_line
+from cmt_dense.flags.commands import ExportOptions
+from cmt_dense.flags.declaring import StrPath
+from cmt_dense.inference.export.agreement import Agreement
+from cmt_dense.inference.export.checking import compare
+from cmt_dense.inference.export.graphs import INPUTS, PROBES, WholeModel
+from cmt_dense.inference.export.operators import trace
+from cmt_dense.inference.export.quantizing import quantized
+from cmt_dense.inference.sources import list_sources
+from cmt_dense.inference.trained import TrainedModel
+from cmt_dense.models.backbone import fuse_backbones
+from cmt_dense.writing import replacing, writing_to
+
+_CHECKED_SIZES = ((640, 480), (333, 517), (224, 96))  # none of them is the traced one
+_TRACED_SIZE = (250, 190)
+_PHOTOS = 16
+
+
+def write_onnx(options: ExportOptions) -> Agreement:
+    """Returns how the float32 model agrees with PyTorch."""
+    out, resize, int8 = Path(options.out), options.resize, options.int8
+    if options.image_size is not None and not resize:
+        raise UserError("--image-size and --no-resize contradict each other")
+    trained, fused = (TrainedModel(options.model, options, "cpu") for _ in range(2))
+    if not (resize or trained.task.is_dense):
+        raise UserError("--no-resize: a classifier needs its resize and crop")
+    fuse_backbones(fused.model)
+    whole = WholeModel(fused, resize)
+    photos = _photos(trained, options.images)
+    if int8 and not photos:
+        raise UserError("--int8 needs typical images, and the run's are gone. Pass --images DIR")
+    blotches = np.random.default_rng(0).integers(0, 256, (4, 12, 12, 3), np.uint8)
+    sized = zip(cycle(photos or blotches), (_TRACED_SIZE, *_CHECKED_SIZES))
+    example, *checked = (cv2.resize(image, size) for image, size in sized)
+    with writing_to(f"--out {out}"):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(out) as partial:
+            partial.touch()
+            model = _traced(whole, trained, example)
+            partial.write_bytes(model.SerializeToString())
+            agreement = _checked(partial, trained, checked, resize)
+            if int8:
+                model = quantized(model, ({"image": photo} for photo in photos))
+                partial.write_bytes(model.SerializeToString())
+                agreement = replace(
+                    agreement, int8_error=compare(partial, trained, checked, resize).feature_error
+                )
+                _require_holds(agreement, trained)
+            return agreement
+
+
+def _traced(whole: WholeModel, trained: TrainedModel, example: np.ndarray) -> onnx.ModelProto:
+    outputs = trained.task.outputs
+    try:
+        model = trace(whole, torch.from_numpy(example), INPUTS, {**outputs, **PROBES})
+    except (RuntimeError, TypeError) as error:
+        reason = first_line(error)[:300]
+        raise UserError(f"{trained.cfg.filename}: cannot be exported ({reason})") from error
+    del model.graph.output[len(outputs) :]
+    onnx.helper.set_model_props(model, trained.card().to_metadata(trained.task.has_threshold))
+    return model
+
+
+def _checked(
+    path: Path, trained: TrainedModel, images: list[np.ndarray], resize: bool
+) -> Agreement:
+    try:
+        agreement = compare(path, trained, images, resize)
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise _failure(trained, f"does not run at every size ({str(error)[:300]})") from error
+    _require_holds(agreement, trained)
+    return agreement
+
+
+def _require_holds(agreement: Agreement, trained: TrainedModel) -> None:
+    if not agreement.holds:
+        raise _failure(trained, f"differs from PyTorch {agreement}")
+
+
+def _failure(trained: TrainedModel, reason: str) -> UserError:
+    return UserError(
+        f"{trained.cfg.filename}: nothing was written, since the exported model {reason}"
+    )
+
+
+def _photos(trained: TrainedModel, folder: StrPath | None) -> list[np.ndarray]:
+    """A spread of the training images, so that a score on val owes nothing to the calibration."""
+    if folder is not None:
+        sources = list_sources([folder])
+        return [next(sources[n].frames()) for n in _spread(len(sources))]
+    dataset: Any = trained.training_set() or []
+    with suppress(UserError, LookupError):
+        return [image_of(dataset.get_data_info(n)) for n in _spread(len(dataset))]
+    return []
+
+
+def _spread(count: int) -> list[int]:
+    return sorted({n * count // _PHOTOS for n in range(_PHOTOS if count else 0)})

@@ -1,0 +1,31 @@
+"""What a predictor needs of a model, whichever kind of file it came from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cmt_dense.runs.record import Setup
+from cmt_dense.tasks.base import Task
+
+
+class Model(ABC):
+    task: Task[Any]
+    setup: Setup
+    checkpoint: str
+    metainfo: dict[str, Any]
+    validated_threshold: float | None
+
+    @cached_property
+    def classes(self) -> tuple[str, ...]:
+        return tuple(map(str, self.metainfo["classes"]))
+
+    @abstractmethod
+    def predict(self, images: Sequence[np.ndarray]) -> list[Any]:
+        """A prediction for each RGB image, at the image's own size."""
+
+    @abstractmethod
+    def fingerprint(self) -> object:
+        """Its repr changes with anything that changes the predictions."""

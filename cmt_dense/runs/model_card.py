@@ -1,0 +1,95 @@
+"""What an exported file says about its model. Both ONNX and safetensors hold it as text."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from cmt_dense.errors import UserError
+from cmt_dense.runs.record import RunRecord
+from cmt_dense.runs.safe_parts import first_unlisted
+from cmt_dense.runs.stored_config import blaming_damage, decode, encode, require_known_format
+
+_FORMAT = 1
+_KEY = "cmt_dense"
+USUAL_THRESHOLD = 0.3  # mmdet's, for a model that has none of its own
+# Each with the type of its items. mmengine would open a lone string as a file.
+_LISTS = {"classes": str, "class_folders": str, "mask_values": int, "mask_ignored": int}
+_SWITCHES = ("mask_colours", "reduce_zero_label")
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    task: str
+    metainfo: dict[str, Any]
+    threshold: float | None  # the best on validation
+    record: RunRecord  # without paths, and without what only training needs
+    details: Mapping[str, Any] = field(default_factory=dict)  # of one kind of file
+
+    def to_metadata(self, has_threshold: bool) -> dict[str, str]:
+        metainfo: dict[str, Any] = {
+            k: list(map(t, self.metainfo[k])) for k, t in _LISTS.items() if k in self.metainfo
+        }
+        metainfo |= {name: True for name in _SWITCHES if self.metainfo.get(name)}
+        record = replace(self.record, data_folder=None, run_size=None)
+        record = replace(record, accumulate=None, max_time=None, patience=None)
+        whole: dict[str, Any] = {
+            "format": _FORMAT,
+            "metainfo": metainfo,
+            "threshold": self.threshold,
+        }
+        whole |= {"record": record.to_config(), **self.details}
+        # The plain keys are for programs other than ours.
+        plain = {"task": self.task, "classes": json.dumps(metainfo["classes"])}
+        if has_threshold:
+            plain["threshold"] = str(USUAL_THRESHOLD if self.threshold is None else self.threshold)
+        return {**plain, _KEY: json.dumps(encode(whole))}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, str], source: object) -> Self:
+        if not is_card(metadata):
+            raise UserError(
+                f"{source}: was not written by `cmt-dense export`, so its model is unknown"
+            )
+        with blaming_damage(source):
+            if _KEY in metadata:
+                whole = dict(json.loads(metadata[_KEY], object_hook=decode))
+            else:  # an ONNX file of release 0.1
+                whole = {"format": _FORMAT, "threshold": metadata.get("threshold"), "record": {}}
+                whole["metainfo"] = {"classes": json.loads(metadata["classes"])}
+            require_known_format(whole["format"], source, _FORMAT)
+            threshold = None if whole["threshold"] is None else float(whole["threshold"])
+            metainfo, record = _metainfo(whole["metainfo"]), _record(whole["record"])
+            return cls(metadata["task"], metainfo, threshold, record, whole)
+
+
+def is_card(metadata: Mapping[str, str]) -> bool:
+    return _KEY in metadata or {"task", "classes"} <= metadata.keys()
+
+
+def _listed(values: Any, kind: type) -> tuple[Any, ...]:
+    if not isinstance(values, list | tuple) or not all(isinstance(each, kind) for each in values):
+        raise TypeError(f"{values!r:.60} is no list of {kind.__name__}")
+    return tuple(values)
+
+
+def _metainfo(values: Mapping[str, Any]) -> dict[str, Any]:
+    names = (name for name in _LISTS if name in values or name == "classes")
+    lists = {name: _listed(values[name], _LISTS[name]) for name in names}
+    return lists | {name: True for name in _SWITCHES if values.get(name)}
+
+
+def _record(values: Mapping[str, Any]) -> RunRecord:
+    stored, record = RunRecord.from_config(values), RunRecord()
+    if stored.typical_image:
+        width, height = _listed(stored.typical_image, int)
+        record.typical_image = (width, height)
+    if stored.category_ids:
+        record.category_ids = list(_listed(stored.category_ids, int))
+    if holdout := stored.holdout:
+        _listed([holdout.cut, *holdout.spared, *holdout.marks], str)
+        record.holdout = replace(holdout, seed=int(holdout.seed))
+    if unlisted := first_unlisted(stored.fitted_anchors, "fitted_anchors"):
+        raise ValueError(unlisted)
+    record.fitted_anchors = dict(stored.fitted_anchors) if stored.fitted_anchors else None
+    return record

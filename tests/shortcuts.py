@@ -1,0 +1,11 @@
+"""Spares each of the suite's many trainings a second that no test of it looks at."""
+
+from functools import partial
+
+from cmt_dense.engine.loop import hooks
+from cmt_dense.runs import work_dir
+
+
+def take():
+    hooks.plot_training = lambda *curves: b""
+    work_dir.literal = partial(work_dir.literal, formatted=False)
