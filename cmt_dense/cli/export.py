@@ -22,5 +22,9 @@ def run(model: str, out: Path, **options: Any) -> None:
         print(f"Checked against PyTorch {agreement}")
     print(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB)")
     if agreement:
-        print(f"To score it: {invocation('test', model, onnx=out)}")
+        from cmt_dense.runs.model_file import is_model_file
+
+        named = filter(None, (model, options["checkpoint"]))
+        data = "DIR" if is_model_file(model) else None
+        print(f"To score it: {invocation('test', *named, onnx=out, data=data)}")
     print(f"Next: {invocation('predict', out, 'IMAGES')}")

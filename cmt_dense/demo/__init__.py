@@ -31,6 +31,7 @@ class Demo:
     batch_size: int = 8
     val_images: int = 100
     write: Callable[[Path, int, int, int], None] = write_shapes
+    val_folder: str = "val"
     classes: Sequence[str] | None = None
     results: str = "val_evaluator.outfile_prefix"  # the key that keeps the predictions on val
     cfg_options: Mapping[str, Any] = field(default_factory=dict)
@@ -52,6 +53,7 @@ DEMOS = {
         train_images=1200,
         epochs=2,
         write=write_shape_masks,
+        val_folder="images/val",
         classes=MASK_CLASSES,
         results="val_evaluator.output_dir",
     ),
@@ -78,15 +80,14 @@ def run_demo(folder: Path | None = None, task: str = "detection", device: str | 
         device=device,
         cfg_options={**demo.cfg_options, demo.results: str(results)},
     )
-    _save_pictures(folder, demo.sheet, device)
+    _save_pictures(folder, demo, device)
     return run
 
 
-def _save_pictures(folder: Path, sheet: str, device: str) -> None:
+def _save_pictures(folder: Path, demo: Demo, device: str) -> None:
     predictor, pictures = Predictor(folder, device=device), []
     (folder / "pictures").mkdir()
-    split = predictor.trained.task.split_of(predictor.trained.setup.cfg, "val")
-    for file in split.files()[:_SHOWN]:
+    for file in sorted((folder / "data" / demo.val_folder).iterdir())[:_SHOWN]:
         pictures.append(predictor(file).draw(read_image(file), _PICTURE_SIDE))
         pictures[-1].save(folder / "pictures" / file.name)
-    contact_sheet(pictures, columns=4).save(folder / sheet)
+    contact_sheet(pictures, columns=4).save(folder / demo.sheet)

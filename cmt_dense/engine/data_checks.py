@@ -49,6 +49,7 @@ def write_split(setup: Setup, folder: Path) -> None:
         names = {
             phase: [str(file).removeprefix(f"{root}/") for file in split.files()]
             for phase, split in splits.items()
+            if split
         }
         document = {"seed": record.holdout.seed, **names}
         write_atomically(folder / SPLIT_FILE, json.dumps(document, indent=1) + "\n")

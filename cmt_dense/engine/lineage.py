@@ -24,7 +24,7 @@ _INHERITED_LEAK = "Val images that the starting weights were trained on, which f
 def check_lineage(cfg: Config, start: CheckpointInfo) -> list[Note]:
     """`start` is the checkpoint that the run starts from."""
     if (inherited := _inherited(start)) is None:
-        text = "does not record its training images, and they are gone, so val may hold some"
+        text = "does not record its training images, so val may hold some of them"
         return [Note(f"{start.source} {text}")]
     if not len(inherited):
         return []

@@ -22,7 +22,7 @@ from cmt_dense.engine.loop.loops import ResumableLoop
 from cmt_dense.engine.loop.runner import Runner, has_stock_loop
 from cmt_dense.engine.loop.time_budget import TimeBudget, describe_left_out
 from cmt_dense.engine.options.epochs import set_epochs
-from cmt_dense.engine.options.schedule import fit_runner_schedule
+from cmt_dense.engine.options.schedule import fit_runner_schedule, length_of_schedule
 from cmt_dense.engine.options.training import apply_options, load_for_training, set_patience
 from cmt_dense.engine.options.weights import FineTuneHook
 from cmt_dense.engine.resuming import checkpoint_to_resume, read_resumable, require_same_run
@@ -126,12 +126,12 @@ def _plan(setup: Setup, options: TrainOptions, held: ExitStack) -> _Plan:
         start = read_resumable(checkpoint)
     else:
         start = CheckpointInfo.of(source) if is_readable else CheckpointInfo()
+    stock_length = dict(cfg.train_cfg) if checkpoint else length_of_schedule(setup)
     apply_options(setup, options, start.record)
     if cfg.get("randomness", {}).get("seed") is None:
         seed = start.meta.get("seed") if checkpoint else None
         seed = secrets.randbelow(2**31) if seed is None else int(seed)
         cfg.randomness = {**cfg.get("randomness", {}), "seed": seed}
-    stock_length = dict(cfg.train_cfg)
     if options.epochs is not None:
         set_epochs(cfg, options.epochs)
     if options.patience is not None:

@@ -9,6 +9,7 @@ from typing import Any
 
 
 def _whole(value: object, least: int, limit: float, wanted: str) -> int:
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
     if not (str(value).isdecimal() and least <= int(str(value)) < limit):
         raise ValueError(f"must be {wanted}")
     return int(str(value))

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from cmt_dense.runs.record import Setup
-from cmt_dense.tasks.base import Task
+from cmt_dense.tasks.base import AnyTask
 
 
 class Model(ABC):
-    task: Task[Any]
+    task: AnyTask
     setup: Setup
     checkpoint: str
     metainfo: dict[str, Any]

@@ -70,20 +70,16 @@ class TrainedModel(Model):
         self._pipelines: dict[Scale | None, Compose] = {}
 
     def predict(self, images: Sequence[np.ndarray], scale: Scale | None = None) -> list[Any]:
-        """A `scale` makes them tiles.
-
-        Only images of one size after resizing share a pass. Padding would change the others'
-        results, since attention sees all of a map.
-        """
+        """A `scale` makes them tiles."""
         by_shape: dict[Any, dict[int, dict[str, Any]]] = defaultdict(dict)
         for row, image in enumerate(images):
             packed = {key: values[0] for key, values in self.prepare(image, scale).items()}
             self.task.limit_memory(self.cfg, len(self.classes), packed)
-            by_shape[packed["inputs"].shape][row] = packed
+            by_shape[self.task.batch_key(packed)][row] = packed
         found: list[Any] = [None] * len(images)
         for group in by_shape.values():
             batch = {key: [each[key] for each in group.values()] for key in packed}
-            with torch.no_grad(), quietly(logging.WARNING):
+            with torch.no_grad():
                 samples = self.model.test_step(batch)
             for row, sample in zip(group, samples, strict=True):
                 size = (images[row].shape[1], images[row].shape[0])

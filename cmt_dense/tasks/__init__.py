@@ -1,23 +1,22 @@
 """One object for each task, which holds all that differs between tasks."""
 
-from typing import Any
-
 from mmengine.config import Config
 
-from cmt_dense.tasks.base import Task
+from cmt_dense.tasks.base import AnyTask
+from cmt_dense.tasks.base import Task as Task
 from cmt_dense.tasks.classes.task import Classifying
 from cmt_dense.tasks.objects.task import Detecting, SegmentingInstances
 from cmt_dense.tasks.semantic.task import Segmenting
 
 # A config does the first that claims it.
-TASKS: list[Task[Any]] = [Classifying(), Segmenting(), SegmentingInstances(), Detecting()]
+TASKS: list[AnyTask] = [Classifying(), Segmenting(), SegmentingInstances(), Detecting()]
 
 
-def task_of(cfg: Config) -> Task[Any]:
+def task_of(cfg: Config) -> AnyTask:
     model = cfg.model.get("module", cfg.model)  # as --tta wraps it
     return next(task for task in TASKS if task.claims(cfg, model))
 
 
-def task_named(name: object) -> Task[Any] | None:
+def task_named(name: object) -> AnyTask | None:
     """For a name that a file has stored."""
     return next((task for task in TASKS if task.name == name), None)

@@ -1,7 +1,7 @@
 """What the rest of the package may ask of a task. Nothing else asks which task it has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -13,8 +13,7 @@ from torch import Tensor
 from cmt_dense.data.media.images import Size
 from cmt_dense.data.predictions import Prediction, Tile
 from cmt_dense.data.problems import Problem
-from cmt_dense.data.splits.finding import LabelKind
-from cmt_dense.data.splits.split import Split
+from cmt_dense.data.splits.finding import AnySplit, LabelKind
 from cmt_dense.errors import UserError
 from cmt_dense.runs.config_tree import dicts_in
 from cmt_dense.runs.record import RunRecord, Setup
@@ -45,11 +44,11 @@ class Evidence(Protocol):
     def describe(self, page: Page) -> None: ...
 
 
-class Task(ABC, Generic[Found]):
+class Task(ABC, Generic[Found, AnySplit]):
     name: str  # as index.json, exported files and `Predictor.task` give it
     noun: str  # one of its models, in a message
     scope: str  # the OpenMMLab library that its models come from
-    labels: LabelKind
+    labels: LabelKind[AnySplit]
     dataset: str  # the type that reads those labels
     metric: str  # the type that scores them
     recipe: str  # the shipped config for a `train` that names none
@@ -80,7 +79,7 @@ class Task(ABC, Generic[Found]):
 
     # Data.
 
-    def suits(self, splits: Mapping[str, Any]) -> bool:
+    def suits(self, splits: Mapping[str, AnySplit]) -> bool:
         """Whether it is the task to train, for data that holds its kind of labels."""
         return True
 
@@ -92,16 +91,16 @@ class Task(ABC, Generic[Found]):
         """For a command with no --data. Returns a folder to treat as --data, if there is one."""
         return None
 
-    def split_of(self, cfg: Config, phase: str) -> Any:
-        """The `Split` that a phase reads, or None if it reads a stock data set, or several."""
+    def split_of(self, cfg: Config, phase: str) -> AnySplit | None:
+        """The split that a phase reads, or None if it reads a stock data set, or several."""
         dataset = only_dataset(cfg, phase)
         return self._split_read_by(dataset) if dataset.get("type") == self.dataset else None
 
     @abstractmethod
-    def _split_read_by(self, dataset: Any) -> Split | None: ...
+    def _split_read_by(self, dataset: Any) -> AnySplit | None: ...
 
     @abstractmethod
-    def check(self, setup: Setup, splits: Mapping[str, Any], images: bool) -> list[Problem]:
+    def check(self, setup: Setup, splits: Mapping[str, AnySplit], images: bool) -> list[Problem]:
         """`splits` is by phase. Without `images`, no image is decoded."""
 
     def fit_to_data(self, setup: Setup, is_resumed: bool) -> None:
@@ -180,6 +179,10 @@ class Task(ABC, Generic[Found]):
     def limit_memory(self, cfg: Config, classes: int, packed: dict[str, Any]) -> None:
         """May have the model answer at less than a huge image's size. `read` enlarges that."""
 
+    def batch_key(self, packed: dict[str, Any]) -> Hashable:
+        """Images with one key may share a pass. Padding would change what attention sees."""
+        return packed["inputs"].shape
+
     @abstractmethod
     def read(
         self, sample: Any, size: Size, classes: Sequence[str], model: Any, is_tile: bool
@@ -210,3 +213,6 @@ class Task(ABC, Generic[Found]):
     @abstractmethod
     def fill(self, sample: Any, found: Mapping[str, Tensor]) -> None:
         """Puts an exported file's answer where the metrics look for the model's."""
+
+
+AnyTask = Task[Any, Any]

@@ -11,6 +11,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cmt_dense.compat.checkpoint import read_checkpoint
+from cmt_dense.data.shapes import write_shape_masks
 from cmt_dense.engine.loop import loops, time_budget
 from cmt_dense.flags.values import duration
 from cmt_dense.models.backbone.stem import Stem
@@ -277,3 +278,12 @@ def test_the_held_out_images_stay_held_out(shapes, tmp_path):
     assert scored("run", "--split", "all") == 8
     list(exports.voc_labels(shapes, "val", "unseen", "unseen", prefix="new_"))
     assert scored("run", "--data", "unseen") == 3
+
+
+def test_fine_tuning_from_a_work_directory_refits_its_schedule_to_the_new_data(segmenter):
+    write_shape_masks(Path("more"), train=24, val=2, side=64)
+    often = ("--cfg-options", "default_hooks.logger.interval=1")
+    assert cli("train", "--finetune", segmenter, "--data", "more", *often) == 0
+    rates = [row["lr"] for row in logged_steps("work_dirs/finetuned")]
+    assert len(rates) == 3 * read_checkpoint(last_checkpoint(segmenter))["meta"]["iter"]
+    assert rates[-3] > rates[-2] > rates[-1]

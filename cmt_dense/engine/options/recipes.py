@@ -1,7 +1,6 @@
 """Chooses the config for a `train` that names none."""
 
 from pathlib import Path
-from typing import Any
 
 from cmt_dense import shipped
 from cmt_dense.data.splits.finding import CLASSES, MASKS, OBJECTS, find_any
@@ -13,7 +12,7 @@ from cmt_dense.runs.model_file import ModelFile, is_model_file, read_model_file
 from cmt_dense.runs.record import Setup
 from cmt_dense.runs.work_dir import RUN_FILE
 from cmt_dense.tasks import TASKS, task_of
-from cmt_dense.tasks.base import Task
+from cmt_dense.tasks.base import AnyTask
 
 
 def choose_recipe(options: TrainOptions) -> Setup:
@@ -38,7 +37,7 @@ def choose_recipe(options: TrainOptions) -> Setup:
     return setup
 
 
-def _task_for(data: Path) -> Task[Any]:
+def _task_for(data: Path) -> AnyTask:
     kind, splits = find_any(data, [OBJECTS, MASKS, CLASSES])
     return next(task for task in TASKS if task.labels is kind and task.suits(splits))
 

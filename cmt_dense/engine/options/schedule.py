@@ -1,11 +1,13 @@
 """Fits a learning-rate schedule to another number of epochs, or to a small data set."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cmt_dense.errors import UserError
-from cmt_dense.runs.config_tree import type_name
+from cmt_dense.runs.config_tree import dicts_in, type_name
+from cmt_dense.runs.record import Setup
 
 Scheduler = dict[str, Any]
 
@@ -65,6 +67,20 @@ def fit_schedule(
         if scheduler["end"] - start >= 2:
             fitted.append(scheduler)
     return fitted
+
+
+def length_of_schedule(setup: Setup) -> dict[str, Any]:
+    """The train_cfg that the config's schedule was written for.
+
+    An earlier run may have fitted it to its own number of steps, which other data will not have.
+    """
+    cfg, size = setup.cfg, setup.record.run_size
+    schedulers = list(dicts_in(cfg.get("param_scheduler")))
+    counts_steps = all(not scheduler.get("by_epoch", True) for scheduler in schedulers)
+    if not (size and counts_steps and "max_epochs" in cfg.train_cfg):
+        return dict(cfg.train_cfg)
+    batch = cfg.train_dataloader.get("batch_size", 1) * size["processes"]
+    return {"max_iters": cfg.train_cfg.max_epochs * math.ceil(size["images"] / batch)}
 
 
 def fit_runner_schedule(runner: Any, old_length: Mapping[str, Any]) -> Any:

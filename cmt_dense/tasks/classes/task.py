@@ -35,7 +35,7 @@ _FIGURES = (
 _OUTPUTS: Axes = {"scores": {}}
 
 
-class Classifying(Task[Classification]):
+class Classifying(Task[Classification, ListedSplit[Example]]):
     name, noun, scope, labels = "classification", "classifier", "mmpretrain", CLASSES
     dataset, pickler = "cmt_dense.ClassFolderDataset", "mmengine.DumpResults"
     metric, recipe = "cmt_dense.Accuracy", "classifier_cmt_ti_small"
@@ -70,7 +70,9 @@ class Classifying(Task[Classification]):
     def _split_read_by(self, dataset: Any) -> ListedSplit[Example]:
         return ListedSplit.from_config(class_folders.FORMAT, **dataset)
 
-    def check(self, setup: Setup, splits: Mapping[str, Any], images: bool) -> list[Problem]:
+    def check(
+        self, setup: Setup, splits: Mapping[str, ListedSplit[Example]], images: bool
+    ) -> list[Problem]:
         return check_classes(splits, images)
 
     def image_size(self, cfg: Config) -> tuple[int, ...] | None:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,7 @@ _MASK_FIGURES = (
 )
 
 
-class Detecting(Task[Detections]):
+class Detecting(Task[Detections, ObjectSplit]):
     name, noun, scope, labels = "detection", "detector", "mmdet", OBJECTS
     dataset, pickler = "cmt_dense.CocoDataset", "mmdet.DumpDetResults"
     metric, recipe = "cmt_dense.CocoMetric", "retinanet_cmt_ti_small"
@@ -107,7 +107,7 @@ class Detecting(Task[Detections]):
         classes = dataset.metainfo.get("classes") or ()
         # Results are scored against val, where its ids differ from train's.
         splits = filter(None, (self.split_of(setup.cfg, phase) for phase in ("val", "train")))
-        ids = (list(map(split.parse().id_of, classes)) for split in splits)
+        ids: Iterator[list[Any]] = (list(map(split.parse().id_of, classes)) for split in splits)
         setup.record.category_ids = next((each for each in ids if None not in each), None)
 
     def set_max_objects(self, cfg: Config, count: int) -> None:

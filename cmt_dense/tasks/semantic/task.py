@@ -1,7 +1,7 @@
 """A class for each pixel."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ _FIGURES = (
 _OUTPUTS = {"labels": {0: "height", 1: "width"}}
 
 
-class Segmenting(Task[Segmentation]):
+class Segmenting(Task[Segmentation, ListedSplit[Pair]]):
     name, noun, scope, labels, dataset = "semantic", "segmenter", "mmseg", MASKS, DATASET
     metric, recipe = "cmt_dense.IoUMetric", "transposed_cmt_ti_small"
     headlines = (_FIGURES,)
@@ -68,7 +68,9 @@ class Segmenting(Task[Segmentation]):
     def _split_read_by(self, dataset: Any) -> ListedSplit[Pair]:
         return ListedSplit.from_config(mask_folders.FORMAT, **dataset)
 
-    def check(self, setup: Setup, splits: Mapping[str, Any], images: bool) -> list[Problem]:
+    def check(
+        self, setup: Setup, splits: Mapping[str, ListedSplit[Pair]], images: bool
+    ) -> list[Problem]:
         metainfo = only_dataset(setup.cfg, next(iter(splits))).get("metainfo") or {}
         labels = Labels.from_metainfo(metainfo) if "classes" in metainfo else None
         return check_masks(splits, labels, images)
@@ -109,6 +111,10 @@ class Segmenting(Task[Segmentation]):
     def limit_memory(self, cfg: Config, classes: int, packed: dict[str, Any]) -> None:
         if classes * math.prod(packed["data_samples"].ori_shape) > _MOST_LOGITS:
             packed["data_samples"].set_metainfo({"ori_shape": packed["inputs"].shape[1:]})
+
+    def batch_key(self, packed: dict[str, Any]) -> Hashable:
+        """mmseg logs a warning for each batch of images that were of different sizes."""
+        return packed["inputs"].shape, tuple(packed["data_samples"].ori_shape)
 
     def read(
         self, sample: Any, size: Size, classes: Sequence[str], model: Any, is_tile: bool
