@@ -1,6 +1,31 @@
-"""The two parts of the layout that pyproject.toml cannot express."""
+"""The parts of the layout that pyproject.toml cannot express."""
+
+from contextlib import suppress
+from pathlib import Path
 
 from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
+
+CHECKOUT = Path(__file__).resolve().parent
+
+
+class BuildWithLink(build_py):
+    """Shows an editable install to type checkers, which do not follow its import hook.
+
+    The checkout itself must stay off the path, or its configs/ and tools/ would shadow a user's.
+    So the path gets a folder that holds only a link to the package.
+    """
+
+    def run(self) -> None:
+        super().run()
+        if self.editable_mode:
+            folder = CHECKOUT / "build" / "editable"
+            folder.mkdir(parents=True, exist_ok=True)
+            with suppress(OSError):  # it is there already, or Windows allows no links
+                (folder / "cmt_dense").symlink_to(Path("..", "..", "cmt_dense"))
+            installed = Path(self.get_finalized_command("install").install_lib)
+            (installed / "cmt_dense_link.pth").write_text(f"{folder}\n", encoding="utf-8")
+
 
 setup(
     packages=[
@@ -12,4 +37,5 @@ setup(
     py_modules=["mmcv._ext"],
     package_dir={"cmt_dense.configs": "configs", "mmcv": "cmt_dense/compat/mmcv_shim"},
     package_data={"cmt_dense": ["py.typed", "viz/*.jinja"]},
+    cmdclass={"build_py": BuildWithLink},
 )

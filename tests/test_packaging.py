@@ -2,6 +2,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -17,7 +18,7 @@ def unpacked_wheel(tmp_path_factory):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    build = "from setuptools import build_meta; build_meta.build_wheel('..')"
+    build = "from setuptools import build_meta as b; b.build_wheel('..'); b.build_editable('edit')"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
         wheel.extractall(folder / "site")
@@ -40,3 +41,13 @@ def test_the_wheel_trains_outside_the_checkout(unpacked_wheel, shapes, tmp_path)
     command = [sys.executable, "-c", script, "train", tiny_config(tmp_path), *flags]
     assert subprocess.check_output(command, text=True).startswith(str(unpacked_wheel))
     assert "coco/bbox_mAP" in metrics_of("work_dirs/tiny")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
+def test_type_checkers_can_see_an_editable_install_and_no_more_of_the_checkout(unpacked_wheel):
+    source = unpacked_wheel.with_name("source")
+    with zipfile.ZipFile(next(source.glob("edit/*.whl"))) as wheel:
+        (shown,) = Path(wheel.read("cmt_dense_link.pth").decode().strip()).iterdir()
+    assert shown.resolve() == source / "cmt_dense"
+    assert (shown / "py.typed").is_file()
+    assert not list(unpacked_wheel.glob("*.pth"))

@@ -18,7 +18,7 @@ FILE_ONLY = {"is_file_only": True}  # the `extra` of a warning that the console 
 _IDLE = re.compile(
     r"Config:\n|\n-+\nSystem environment|Hooks will be executed|paramwise_options|Exp name:"
     r'|Distributed training is not used|"FileClient" will|"HardDiskBackend" is'
-    r"|The prefix is not set in metric"
+    r"|The prefix is not set in metric|`save_param_scheduler` is True"
     # The metric has just logged these as tables.
     r"|(Epoch|Iter)\((val|test)\).* (coco/bbox_AR@1:|IoU/|accuracy/class/)"
 )
