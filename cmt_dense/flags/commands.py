@@ -22,8 +22,16 @@ class CheckOptions(SplitOptions, MaskOptions):
     data: StrPath
     _: KW_ONLY
     task: str | None = flag(
-        "for a folder that could be read in more than one way",
-        choices=["objects", "masks", "classes"],
+        "for a folder that could be read in more than one way: the task, or its kind of labels",
+        choices=[
+            "detection",
+            "instance",
+            "semantic",
+            "classification",
+            "objects",
+            "masks",
+            "classes",
+        ],
     )
     out: StrPath | None = flag(
         "for the report; on the command line, by default, work_dirs/check/NAME", "DIR", Path

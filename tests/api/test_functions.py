@@ -55,7 +55,8 @@ def test_without_a_config_the_labels_choose_the_recipe(data, recipe, shapes, req
         folder = request.getfixturevalue(data)
     setup = configured(None, data=folder)
     assert Path(setup.cfg.filename).stem == recipe
-    assert task_of(setup.cfg).name == cmt_dense.check(folder).task
+    name = task_of(setup.cfg).name
+    assert name == cmt_dense.check(folder).task == cmt_dense.check(folder, task=name).task
 
 
 def test_check_returns_its_findings_and_writes_only_on_request(shapes):

@@ -22,7 +22,14 @@ from cmt_dense.flags.wording import worded
 from cmt_dense.writing import writing_to
 
 REPORT_FILE, SHEET_FILE = "report.txt", "samples.png"
-EXAMPLES_SHOWN = 20
+_EXAMPLES_SHOWN = 20
+# The tasks themselves know this too, but importing them takes PyTorch.
+_LABELS_OF_TASK = {
+    "detection": "objects",
+    "instance": "objects",
+    "semantic": "masks",
+    "classification": "classes",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,7 +49,7 @@ class Report:
         return [problem for problem in self.problems if problem.fatal]
 
     def __repr__(self) -> str:
-        return self.text(EXAMPLES_SHOWN)
+        return self.text(_EXAMPLES_SHOWN)
 
     def text(self, examples: int | None = None) -> str:
         """With the first `examples` of each kind of problem, or with all."""
@@ -78,6 +85,7 @@ def _report(options: CheckOptions) -> Report:
         "masks": (MASKS, lambda splits: masks.describe(splits, data, given, ignore)),
         "classes": (CLASSES, classes.describe),
     }
+    kinds |= {task: kinds[labels] for task, labels in _LABELS_OF_TASK.items()}
     name = options.task or ("masks" if (given, ignore) != (None, None) else None)
     tried = dict([kinds[name]] if name else kinds.values())
     with reading_once():
