@@ -207,9 +207,9 @@ def test_a_mistake_gets_a_message_and_loses_nothing(command, message, run, shape
     places["UNDER_A_FILE"] = Path("broken.py/shown").absolute()
     assert cli(*(places.get(word, word) for word in command.split())) == 2
     assert message in capsys.readouterr().err
-    after = contents(run)
-    assert before.items() <= after.items()
-    assert all(path.parent != run for path in after.keys() - before.keys())  # a log at most
+    for log in set(run.glob("2*/*.log")) - before.keys():  # which a refused resume leaves
+        shutil.rmtree(log.parent)
+    assert contents(run) == before
 
 
 def test_a_read_only_run_is_tested_elsewhere(run, monkeypatch, capsys):

@@ -143,7 +143,7 @@ def test_max_time_runs_the_whole_schedule_in_fewer_steps(recovers, shapes, monke
 
     warning = f"To keep to --max-time, {80 - len(taken)} of 80 steps were left out"
     assert f"WARNING - {warning}" in log_of("run")
-    assert warning in capsys.readouterr().out.splitlines()[-3]
+    assert f"Warning: {warning}" in capsys.readouterr().out.rpartition("COCO box mAP")[2]
     assert cli("test", "run") == 0
     assert warning in Path("run/test/report.html").read_text()
 

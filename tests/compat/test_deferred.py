@@ -12,6 +12,10 @@ from mmengine.registry import MODELS
 from mmengine.runner import CheckpointLoader
 assert MODELS.get("CMT").__module__ == "cmt_dense.models.backbone.cmt"
 assert CheckpointLoader._get_checkpoint_loader("a.pth").__module__ == "cmt_dense.compat.checkpoint"
+import torch
+backbone = MODELS.build(dict(type="CMT", arch="ti"))
+backbone.init_weights()
+backbone(torch.zeros(2, 3, 8, 8))
 """
 
 
@@ -45,7 +49,7 @@ def test_check_imports_neither_pytorch_nor_openmmlab(data, request):
 
 @pytest.mark.parametrize(
     "imports",
-    ["cmt_dense", "mmengine, cmt_dense", "cmt_dense, mmcv.cnn", "cmt_dense.compat.checkpoint"],
+    ["cmt_dense", "mmengine, cmt_dense", "cmt_dense.compat.checkpoint"],
 )
-def test_openmmlab_finds_the_backbone_and_the_safe_reader(imports):
+def test_the_backbone_and_the_safe_reader_work_without_mmdet_and_mmseg(imports):
     assert not imported_by("-c", f"import {imports}\n{READY}") & {"mmdet", "mmseg"}

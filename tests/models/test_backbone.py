@@ -1,8 +1,6 @@
 import copy
 import gc
 import math
-import subprocess
-import sys
 from importlib import import_module
 
 import pytest
@@ -217,14 +215,6 @@ def test_a_channels_last_array_is_explained():
 def test_every_registry_builds_it(library, name):
     registry = import_module(f"{library}.registry").MODELS
     assert isinstance(registry.build(dict(type=name, arch=TINY)), CMT)
-
-
-def test_plain_use_imports_neither_mmdet_nor_mmseg():
-    script = (
-        "import sys, torch, cmt_dense; m = cmt_dense.CMT('ti'); m.init_weights();"
-        "m(torch.zeros(2, 3, 8, 8)); print({'mmdet', 'mmseg'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
 
 def test_training_keeps_two_wide_maps_of_a_block_and_counts_the_batch_once():

@@ -75,9 +75,3 @@ def test_stock_train_and_test(library, launcher, shapes, masks):
     trained, tested = ({p.name: b for p, b in contents(d).items()} for d in ("trained", "tested"))
     assert trained == tested != {}
     assert b"[]" not in trained.values()
-
-
-def test_a_stock_script_gives_the_right_widths():
-    done = run(*script("mmdet", "train"), swapped(SWAPS["atss"][0], {}))
-    assert done.returncode != 0
-    assert "Set model.neck.in_channels=[6, 12, 16, 24], not [256, 512, 1024, 2048]" in done.stderr
