@@ -1,9 +1,10 @@
 """The parts of the layout that pyproject.toml cannot express."""
 
+import runpy
 from contextlib import suppress
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_py import build_py
 
 CHECKOUT = Path(__file__).resolve().parent
@@ -27,6 +28,26 @@ class BuildWithLink(build_py):
             (installed / "cmt_dense_link.pth").write_text(f"{folder}\n", encoding="utf-8")
 
 
+def kernels() -> list[Extension]:
+    """One plain C++ library for each instruction set, with no header of Python's or PyTorch's.
+
+    They are optional: without a compiler that takes them, the install goes on.
+    """
+    builds = runpy.run_path(str(CHECKOUT / "cmt_dense" / "kernels" / "builds.py"))
+    files = [path.relative_to(CHECKOUT).as_posix() for path in builds["source_files"]()]
+    return [
+        Extension(
+            f"cmt_dense.kernels._{build.name}",
+            [file for file in files if file.endswith(".cpp")],
+            depends=files,
+            extra_compile_args=build.flags,
+            optional=True,
+            py_limited_api=True,
+        )
+        for build in builds["BUILDS"]
+    ]
+
+
 setup(
     packages=[
         *find_packages(include=["cmt_dense*"]),
@@ -36,6 +57,8 @@ setup(
     # A real mmcv/_ext.py serves every process, stock scripts and spawned workers included.
     py_modules=["mmcv._ext"],
     package_dir={"cmt_dense.configs": "configs", "mmcv": "cmt_dense/compat/mmcv_shim"},
-    package_data={"cmt_dense": ["py.typed", "viz/*.jinja"]},
+    package_data={"cmt_dense": ["py.typed", "viz/*.jinja"], "cmt_dense.kernels": ["native/*"]},
+    ext_modules=kernels(),
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
     cmdclass={"build_py": BuildWithLink},
 )

@@ -1,6 +1,7 @@
 """A tiny CMT, and ways to run the commands on it."""
 
 import json
+import os
 import shutil
 import zipfile
 from contextlib import contextmanager
@@ -8,8 +9,10 @@ from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 from threading import Thread
+from unittest.mock import patch
 
 import pytest
+import torch
 from PIL import Image
 
 from cmt_dense.cli import main
@@ -17,6 +20,7 @@ from cmt_dense.compat.checkpoint import read_checkpoint
 from cmt_dense.data.splits.split import ObjectSplit
 from cmt_dense.engine.options.training import apply_options, load_for_training
 from cmt_dense.flags.commands import TrainOptions
+from cmt_dense.kernels import library
 from cmt_dense.runs.record import RunRecord
 from cmt_dense.runs.work_dir import last_checkpoint
 
@@ -152,3 +156,24 @@ ODD_MASK_NAMES = ["back / ground", "circle", "三角", "{{ fileDirname }}"]
 def table_row(printed, name):
     line = next(line for line in printed.splitlines() if line.startswith(f"| {name} "))
     return [cell.strip() for cell in line.split("|")[2:-1]]
+
+
+@contextmanager
+def using_kernels(name):
+    """A build's name, or "off"."""
+    try:
+        with patch.dict(os.environ, {library.VARIABLE: name}):
+            library.chosen.cache_clear()
+            yield
+    finally:
+        library.chosen.cache_clear()
+
+
+@contextmanager
+def using_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

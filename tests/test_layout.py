@@ -5,7 +5,8 @@ from cmt_dense.tasks import TASKS
 from tests.helpers import ROOT
 
 ORDER = ["errors", "failures", "shipped", "writing", "compat", "flags", "console", "viz"]
-ORDER += ["models", "data", "runs", "tasks", "engine", "inference", "analysis", "demo", "cli"]
+ORDER += ["kernels", "models", "data", "runs", "tasks", "engine", "inference", "analysis"]
+ORDER += ["demo", "cli"]
 
 
 def imported_parts(path):

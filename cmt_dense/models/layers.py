@@ -14,6 +14,8 @@ from mmcv.cnn import build_norm_layer
 from torch import Tensor, nn
 
 from cmt_dense.compat.lone_values import BatchNorm
+from cmt_dense.kernels import depthwise
+from cmt_dense.kernels.calling import takes
 
 NormConfig = Mapping[str, Any]
 
@@ -21,11 +23,30 @@ _STRIP_ELEMENTS = 2**21
 _LEAST_STRIP_ROWS = 8
 
 
+def as_tokens(x: Tensor) -> Tensor:
+    """A view of a map as [batch, height, width, channels]."""
+    return x.permute(0, 2, 3, 1)
+
+
+def as_map(tokens: Tensor) -> Tensor:
+    return tokens.permute(0, 3, 1, 2)
+
+
+def is_stock(module: nn.Module, *kinds: type) -> bool:
+    """Whether a kernel may stand in for it: nobody has replaced it, or hooked into its calls."""
+    return type(module) in kinds and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
 class ChannelNorm(nn.LayerNorm):
     """LayerNorm over the channels of a map."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        return as_map(super().forward(as_tokens(x)))
 
 
 def tolerant_norm(norm_cfg: NormConfig) -> dict[str, Any]:
@@ -59,6 +80,8 @@ class Depthwise(nn.Conv2d):
         super().__init__(width, width, 3, padding=1, groups=width)
 
     def forward(self, x: Tensor) -> Tensor:
+        if takes(x, self.weight):
+            return as_map(depthwise.native(as_tokens(x), self.weight, self.bias))
         # With the identity in the kernel's centre, the map is passed over once.
         centre = F.pad(self.weight.new_ones(1, 1), (1, 1, 1, 1))
         kernel = (self.weight + centre).view(self.groups, 1, 3, 3)  # ONNX must know the shape

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cmt_dense.kernels import attention
+from cmt_dense.kernels.calling import takes
 from cmt_dense.models.backbone.position_bias import BiasFactors
 from cmt_dense.models.layers import is_eager_cpu_inference
 
@@ -17,6 +19,8 @@ def shared_by_blocks(bias: BiasFactors, blocks: int, x: Tensor) -> BiasFactors:
     """Multiplies the factors out once for a stage, where a CPU gains by it and has the room."""
     if blocks < _LEAST_SHARING_BLOCKS or not is_eager_cpu_inference(x, bias.query):
         return bias
+    if takes(x):  # the native kernel makes the bias faster than it could read it
+        return bias
     heads, queries, _ = bias.query.shape
     if heads * queries * len(bias.key) > _MOST_SHARED_ELEMENTS:
         return bias
@@ -25,6 +29,10 @@ def shared_by_blocks(bias: BiasFactors, blocks: int, x: Tensor) -> BiasFactors:
 
 def biased_attention(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tensor:
     """q is [B, heads, queries, d], as is the result; k and v are [B, heads, keys, d]."""
+    if takes(q, k, v, bias.query):
+        axes = bias.key_axes or (bias.key.new_ones(1, 1), bias.key)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return attention.native(q, k, v, bias.query, *axes).transpose(1, 2)
     if not is_eager_cpu_inference(q, k, v, bias.query):
         return attend_folded(q, k, v, bias)
     if bias.whole is None:

@@ -43,6 +43,8 @@ class CMT(BaseModule):
         arch: "ti", "xs", "s", "b", or a dict with the fields of `Arch`.
         bias_resize: "grid" resizes the bias over its query and key grids; "flat" resizes the
             [queries, keys] matrix as an image.
+        max_keys: Averages the keys of a larger image down to this many, so that time grows only
+            with the pixels. An image has a key for every 32×32 pixels. It adds no parameters.
         in_channels: The image's. RGB weights are adapted to another number as they are loaded.
         out_indices: The stages to return. Those after the last one are not built.
         frozen_stages: -1 freezes nothing, 0 the stem, and n the stem and the first n stages.
@@ -59,6 +61,7 @@ class CMT(BaseModule):
 
     is_init: bool
     is_fused = False
+    max_keys: int | None = None
     _awaits_weights = False
     host_normalization: Normalization | None = None  # set when a model takes this backbone
 
@@ -67,6 +70,7 @@ class CMT(BaseModule):
         arch: str | Mapping[str, Any] | Arch = "s",
         *,
         bias_resize: str = "grid",
+        max_keys: int | None = None,
         in_channels: int = 3,
         out_indices: Sequence[int] = (0, 1, 2, 3),
         frozen_stages: int = -1,
@@ -88,10 +92,13 @@ class CMT(BaseModule):
             isinstance(out_indices, Sequence) and out_indices and {*out_indices} <= {0, 1, 2, 3}
         ):
             raise UserError(f"out_indices must be a list of stages 0 to 3, not {out_indices!r}")
+        if max_keys is not None and (type(max_keys) is not int or max_keys < 1):
+            raise UserError(f"max_keys must be a positive integer or None, not {max_keys!r}")
         if frozen_stages not in range(-1, 5):
             raise UserError(f"frozen_stages must be from -1 to 4, not {frozen_stages!r}")
         if not 0 <= drop_path_rate < 1:
             raise UserError(f"drop_path_rate must be in [0, 1), not {drop_path_rate!r}")
+        self.max_keys = max_keys
         self.in_channels = in_channels
         self.out_indices = tuple(out_indices)
         self.out_channels = tuple(self.arch.widths[index] for index in out_indices)
@@ -159,7 +166,7 @@ class CMT(BaseModule):
         x = self.stem(x.contiguous(memory_format=torch.channels_last))
         maps = []
         for stage, stride in zip(self.stages, STRIDES, strict=False):
-            x = stage(x)
+            x = stage(x, self.max_keys)
             maps.append(x[..., : (height + stride - 1) // stride, : (width + stride - 1) // stride])
         # Necks and heads may call view() on these.
         return tuple(maps[index].contiguous() for index in self.out_indices)

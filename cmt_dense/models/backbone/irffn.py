@@ -3,15 +3,21 @@
 import torch
 from torch import Tensor, nn
 
-from cmt_dense.models.backbone import merging
+from cmt_dense.kernels import irffn
+from cmt_dense.kernels.batch_norm import Norm
+from cmt_dense.kernels.calling import takes
+from cmt_dense.models.backbone import merging, norms
 from cmt_dense.models.backbone.recompute import activate_then
 from cmt_dense.models.layers import (
     Depthwise,
     NormConfig,
     Pointwise,
+    as_map,
+    as_tokens,
     build_norm,
     in_strips,
     is_eager_cpu_inference,
+    is_stock,
 )
 
 
@@ -31,10 +37,45 @@ class IRFFN(nn.Module):
         self.is_fused = False
 
     def forward(self, x: Tensor) -> Tensor:
+        is_native = self._is_native(x)
         if self.is_fused and is_eager_cpu_inference(x):
-            return in_strips(self._in_place, x, self.expand.out_channels, halo=1)
+            layers = self._natively if is_native else self._in_place
+            return in_strips(layers, x, self.expand.out_channels, halo=1)
+        if is_native:
+            return norms.normalized(self.project_norm, self._natively(x))
         x = activate_then(self.expand_norm, self.depthwise, self.expand(x))  # [B, hidden, H, W]
         return self.project_norm(activate_then(self.depthwise_norm, self.project, x))
+
+    def _is_native(self, x: Tensor) -> bool:
+        return (
+            takes(x)
+            and is_stock(self.depthwise, Depthwise)
+            and is_stock(self.project, Pointwise)
+            and norms.is_native(self.expand_norm, x)
+            and (self.is_fused or norms.is_native(self.depthwise_norm, x))
+        )
+
+    def _natively(self, x: Tensor) -> Tensor:
+        """Up to the last norm."""
+        if self.is_fused:
+            zeros, ones = (
+                torch.zeros_like(self.depthwise.bias),
+                torch.ones_like(self.depthwise.bias),
+            )
+            second = Norm(ones, zeros, torch.stack([zeros, ones]), 0.0)
+        else:
+            second = norms.for_kernel(self.depthwise_norm)
+        out, *statistics = irffn.native(
+            as_tokens(self.expand(x)),
+            norms.for_kernel(self.expand_norm),
+            (self.depthwise.weight, self.depthwise.bias),
+            second,
+            (self.project.weight.flatten(1), self.project.bias),
+        )
+        if not self.is_fused:
+            norms.track(self.expand_norm, statistics[0], x)
+            norms.track(self.depthwise_norm, statistics[1], x)
+        return as_map(out)
 
     def _in_place(self, x: Tensor) -> Tensor:
         x = torch.ops.aten.gelu_(self.expand(x))

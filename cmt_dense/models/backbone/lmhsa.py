@@ -4,9 +4,10 @@ from torch import Tensor, nn
 
 from cmt_dense.models.backbone import merging
 from cmt_dense.models.backbone.attention import biased_attention
+from cmt_dense.models.backbone.key_pooling import pooled
 from cmt_dense.models.backbone.position_bias import BiasFactors
 from cmt_dense.models.backbone.recompute import keeping_one_map
-from cmt_dense.models.layers import NormConfig, build_norm
+from cmt_dense.models.layers import NormConfig, as_map, as_tokens, build_norm, is_traced
 
 
 class LMHSA(nn.Module):
@@ -25,18 +26,23 @@ class LMHSA(nn.Module):
         self.proj = nn.Linear(width, width)
 
     def forward(self, x: Tensor, bias: BiasFactors) -> Tensor:
-        tokens = x.permute(0, 2, 3, 1)  # [B, H, W, C]
-        reduced = self.reduce(x).permute(0, 2, 3, 1)  # [B, H / reduction, W / reduction, C]
+        tokens = as_tokens(x)  # [B, H, W, C]
+        reduced = as_tokens(self.reduce(x))  # [B, H / reduction, W / reduction, C]
+        if bias.pooling is not None:
+            reduced = pooled(reduced, bias.pooling)
         q = self._split_heads(self.q(tokens))
         k = self._split_heads(self.k(reduced))
         v = self._split_heads(self.v(reduced))
         shape = tokens.shape
 
         def project(heads: Tensor) -> Tensor:
-            return self.proj(heads.transpose(1, 2).reshape(shape)).permute(0, 3, 1, 2)
+            return as_map(self.proj(heads.transpose(1, 2).reshape(shape)))
 
+        heads = biased_attention(q, k, v, bias)
+        if not is_traced() and heads.transpose(1, 2).is_contiguous():
+            return project(heads)
         # Attention keeps its own output, so the copy that joins the heads need not be kept too.
-        return keeping_one_map(project, self.proj, biased_attention(q, k, v, bias))
+        return keeping_one_map(project, self.proj, heads)
 
     def fuse(self) -> None:
         if len(self.reduce) == 2 and merging.is_fixed(self.reduce[1]):

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cmt_dense.models.backbone.key_pooling import Pooling, pooled, pooling_for
+
 BIAS_RESIZES = ("grid", "flat")
 
 
@@ -19,6 +21,7 @@ class BiasFactors(NamedTuple):
     key: Tensor  # [keys, rank]
     key_axes: tuple[Tensor, Tensor] | None = None  # on a grid: `key` is their Kronecker product
     whole: Tensor | None = None  # [heads, queries, keys], where that is small enough to keep
+    pooling: Pooling | None = None  # that the keys must go through, as `key` has
 
 
 class PositionBias(nn.Module):
@@ -31,14 +34,17 @@ class PositionBias(nn.Module):
             torch.zeros(heads, native_side**2, (native_side // reduction) ** 2)
         )
 
-    def forward(self, height: int, width: int) -> BiasFactors:
+    def forward(self, height: int, width: int, max_keys: int | None = None) -> BiasFactors:
         """The factors for a map of this size. They are cheap, so nothing is cached."""
         # Half precision cannot tell the positions of a large map apart.
         table = self.table.to(torch.promote_types(self.table.dtype, torch.float32))
         resize = self._resize_grids if self.resize == "grid" else self._resize_flat
-        return resize(table, height, width)
+        pooling = pooling_for(height // self.reduction, width // self.reduction, max_keys, table)
+        return resize(table, height, width, pooling)
 
-    def _resize_grids(self, table: Tensor, height: int, width: int) -> BiasFactors:
+    def _resize_grids(
+        self, table: Tensor, height: int, width: int, pooling: Pooling | None
+    ) -> BiasFactors:
         side, key_side = self.native_side, self.native_side // self.reduction
         heads, _, rank = table.shape
         # Matrix products, because the gradient of F.interpolate is not deterministic on CUDA.
@@ -46,13 +52,20 @@ class PositionBias(nn.Module):
         query = _resizer(side, height, table) @ query.flatten(2)
         rows = _resizer(key_side, height // self.reduction, table)
         columns = _resizer(key_side, width // self.reduction, table)
+        if pooling is not None:
+            rows, columns = pooling.down @ rows, pooling.across @ columns
         key = (rows[:, None, :, None] * columns[:, None]).view(-1, rank)  # ONNX lacks torch.kron
-        return BiasFactors(query.view(heads, -1, rank), key, (rows, columns))
+        return BiasFactors(query.view(heads, -1, rank), key, (rows, columns), pooling=pooling)
 
-    def _resize_flat(self, table: Tensor, height: int, width: int) -> BiasFactors:
+    def _resize_flat(
+        self, table: Tensor, height: int, width: int, pooling: Pooling | None
+    ) -> BiasFactors:
         queries = height * width
         key = _resizer(table.shape[2], queries // self.reduction**2, table)
-        return BiasFactors(_resize_rows(table, queries), key)
+        if pooling is not None:
+            grid = key.view(1, height // self.reduction, -1, table.shape[2])
+            key = pooled(grid, pooling).flatten(0, 2)
+        return BiasFactors(_resize_rows(table, queries), key, pooling=pooling)
 
     def extra_repr(self) -> str:
         return f"{list(self.table.shape)}, resize={self.resize!r}"

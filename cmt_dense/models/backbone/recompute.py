@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
+from cmt_dense.models.backbone.norms import normalized
+
 _SMALL_MAP = 2**19  # elements; below this, running again costs more time than the memory is worth
 
 
@@ -37,7 +39,7 @@ def keeping_one_map(function: Callable[[Tensor], Tensor], owner: nn.Module, x: T
 
 def activate_then(norm: nn.Module, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """layer(norm(gelu(x))), which keeps one map for the backward pass where it would keep three."""
-    return keeping_one_map(lambda x: layer(norm(nn.functional.gelu(x))), norm, x)
+    return keeping_one_map(lambda x: layer(normalized(norm, x, with_gelu=True)), norm, x)
 
 
 def _is_shared(norm: nn.Module) -> bool:

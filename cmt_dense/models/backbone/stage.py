@@ -37,9 +37,10 @@ class Stage(nn.Module):
             for rate in drop_path_rates
         )
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, max_keys: int | None = None) -> Tensor:
         x = self.norm(self.downsample(x))
-        bias = shared_by_blocks(self.position_bias(*x.shape[2:]), len(self.blocks), x)
+        bias = self.position_bias(x.shape[2], x.shape[3], max_keys)
+        bias = shared_by_blocks(bias, len(self.blocks), x)
         recompute = self.with_cp and torch.is_grad_enabled()
         for block in self.blocks:
             x = recomputed(block, block, x, bias) if recompute else block(x, bias)

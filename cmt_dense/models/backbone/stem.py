@@ -5,8 +5,15 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from cmt_dense.models.backbone.merging import is_fixed
+from cmt_dense.models.backbone.norms import normalized
 from cmt_dense.models.backbone.recompute import activate_then
-from cmt_dense.models.layers import NormConfig, build_norm, in_strips, is_eager_cpu_inference
+from cmt_dense.models.layers import (
+    NormConfig,
+    build_norm,
+    in_strips,
+    is_eager_cpu_inference,
+    is_stock,
+)
 
 
 class Stem(nn.Sequential):
@@ -22,7 +29,8 @@ class Stem(nn.Sequential):
         conv1, _, norm1, conv2, _, norm2, conv3, act3, norm3 = self
 
         def rest(x: Tensor) -> Tensor:
-            return norm3(act3(activate_then(norm2, conv3, activate_then(norm1, conv2, x))))
+            x = activate_then(norm2, conv3, activate_then(norm1, conv2, x))
+            return normalized(norm3, x, True) if is_stock(act3, nn.GELU) else norm3(act3(x))
 
         x = conv1(x)
         if is_fixed(norm1) and not norm1.training and is_eager_cpu_inference(x):

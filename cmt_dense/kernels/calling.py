@@ -1,0 +1,85 @@
+"""Calls the native library with tensors, and registers the calls as PyTorch operators."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from cmt_dense.kernels import library
+
+_OPERATORS = torch.library.Library("cmt_dense", "FRAGMENT")
+
+
+@torch.compiler.assume_constant_result
+def is_loaded() -> bool:
+    return library.chosen().library is not None
+
+
+def takes(*tensors: Tensor) -> bool:
+    """Whether the native kernels apply to these tensors, here and now."""
+    if not all(x.is_cpu and x.dtype == torch.float32 for x in tensors) or 0 in tensors[0].shape:
+        return False
+    return is_loaded() and not (torch.is_autocast_enabled("cpu") or is_watched())
+
+
+def is_watched() -> bool:
+    """By an exporter, a counter of operators or torch.func, which know only PyTorch's own."""
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        return True
+    return not torch.compiler.is_compiling() and (
+        is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active()
+    )
+
+
+def call(name: str, *arguments: Tensor | int | float) -> None:
+    if (native := library.chosen().library) is None:
+        raise RuntimeError(
+            f"cmt_dense::{name} is missing, as we use {library.chosen().description}"
+        )
+    if not _function(native, name)(*map(_for_c, arguments)):
+        raise MemoryError(f"cmt_dense::{name} found no memory to work in")
+
+
+def require_shapes(operator: str, **tensors: tuple[Tensor | None, tuple[int, ...]]) -> None:
+    """The library trusts its arguments, so a wrong shape would reach outside an array."""
+    for name, (tensor, shape) in tensors.items():
+        if tensor is not None and (tensor.shape != shape or 0 in shape):
+            wanted = f"the shape {list(shape)}" if 0 not in shape else "some values"
+            raise ValueError(f"{operator}: {name} must have {wanted}, not {list(tensor.shape)}")
+
+
+def operator(shapes: Callable[..., Any], devices: str = "cpu") -> Callable[[Any], Any]:
+    """Registers a function as cmt_dense::NAME. `shapes` gives its results, empty, for a compiler.
+
+    torch.library.custom_op would do the same, but imports the compiler at its first call.
+    """
+
+    def register(function: Callable[..., Any]) -> Any:
+        name = function.__name__
+        _OPERATORS.define(name + torch.library.infer_schema(function, mutates_args=()))
+        _OPERATORS.impl(name, function, devices.upper())
+        torch.library.register_fake(f"cmt_dense::{name}", shapes, lib=_OPERATORS)
+        return getattr(torch.ops.cmt_dense, name).default
+
+    return register
+
+
+@cache
+def _function(native: ctypes.CDLL, name: str) -> Any:
+    pytorch = ctypes.CDLL(torch._C.__file__)  # which finds the symbols of what it links to
+    native.use_pool(pytorch.torch_parallel_for, pytorch.torch_get_num_threads)
+    function = native[name]
+    function.restype = ctypes.c_bool
+    return function
+
+
+def _for_c(value: Tensor | int | float) -> Any:
+    if not isinstance(value, Tensor):
+        return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value)
+    if not (value.is_cpu and value.dtype == torch.float32 and value.is_contiguous()):
+        raise TypeError(f"the native kernels take float32 on a CPU, not {value.type()}")
+    return ctypes.c_void_p(value.data_ptr())

@@ -1,0 +1,108 @@
+"""The IRFFN after its first layer: GELU, norm, depthwise, GELU, norm and the projection.
+
+Maps are [batch, height, width, channels]. The projection is PyTorch's matrix product. It is part
+of the operator so that its wide input need not be kept: the backward pass makes that again.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from cmt_dense.kernels import batch_norm, depthwise
+from cmt_dense.kernels.batch_norm import Norm, empty_statistics, norm_arguments, statistics_for
+from cmt_dense.kernels.calling import call, operator, require_shapes
+from cmt_dense.kernels.depthwise import TAPS, depthwise_arguments, kernel_and_bias
+
+Layer = tuple[Tensor, Tensor]  # a weight and a bias
+Results = tuple[Tensor, Tensor, Tensor]  # the map, and the statistics that each norm used
+
+
+def plain(x: Tensor, first: Norm, middle: Layer, second: Norm, projection: Layer) -> Results:
+    x, first_statistics = batch_norm.plain(x, first, with_gelu=True)
+    x, second_statistics = batch_norm.plain(depthwise.plain(x, *middle), second, with_gelu=True)
+    return F.linear(x, *projection), first_statistics, second_statistics
+
+
+def native(x: Tensor, first: Norm, middle: Layer, second: Norm, projection: Layer) -> Results:
+    return irffn(x, *middle, *projection, *first, *second)
+
+
+def _results(x: Tensor, kernel: Tensor, bias: Tensor, weight: Tensor, *others: Any) -> Results:
+    return x.new_empty(*x.shape[:3], weight.shape[0]), empty_statistics(x), empty_statistics(x)
+
+
+@operator(_results)
+def irffn(
+    x: Tensor,
+    kernel: Tensor,
+    bias: Tensor,
+    weight: Tensor,
+    last_bias: Tensor,
+    gain1: Tensor,
+    shift1: Tensor,
+    fixed1: Tensor | None,
+    epsilon1: float,
+    gain2: Tensor,
+    shift2: Tensor,
+    fixed2: Tensor | None,
+    epsilon2: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    statistics1, statistics2 = statistics_for(x, fixed1), statistics_for(x, fixed2)
+    first = norm_arguments(x, gain1, shift1, statistics1, fixed1 is None, epsilon1)
+    second = norm_arguments(x, gain2, shift2, statistics2, fixed2 is None, epsilon2)
+    wide = x.new_empty(x.shape)
+    call("middle", *depthwise_arguments(x, kernel, bias), *first, *second, wide)
+    return F.linear(wide, weight, last_bias), statistics1, statistics2
+
+
+@operator(lambda tensors, *_: [x.new_empty(x.shape) for x in tensors])
+def irffn_backward(
+    tensors: list[Tensor],
+    statistics: list[Tensor],
+    are_live: list[bool],
+    epsilons: list[float],
+    gradient: Tensor,
+) -> list[Tensor]:
+    """The gradient of each of `tensors`."""
+    x, kernel, bias, weight, _, gain1, shift1, gain2, shift2 = tensors
+    require_shapes("IRFFN", weight=(weight, (gradient.shape[3], x.shape[3])))
+    require_shapes("IRFFN", gradient=(gradient, (*x.shape[:3], len(weight))))
+    layer = depthwise_arguments(x, kernel, bias)
+
+    def norm(number: int, gain: Tensor, shift: Tensor, is_live: bool) -> tuple[Any, ...]:
+        return norm_arguments(x, gain, shift, statistics[number], is_live, epsilons[number])
+
+    # Without the second gain and shift, one product gives their gradients and the weight's.
+    unscaled = norm(1, torch.ones_like(gain2), torch.zeros_like(shift2), False)
+    call("middle", *layer, *norm(0, gain1, shift1, False), *unscaled, wide := x.new_empty(x.shape))
+    rows = gradient.reshape(-1, len(weight))
+    by_unscaled, d_last_bias = rows.T @ wide.flatten(0, 2), rows.sum(0)
+    d_gain2, d_shift2 = (by_unscaled * weight).sum(0), d_last_bias @ weight
+    d_weight = by_unscaled.mul_(gain2).addr_(d_last_bias, shift2)
+
+    norms = *norm(0, gain1, shift1, are_live[0]), *norm(1, gain2, shift2, are_live[1])
+    d_taps, d_first = x.new_empty(TAPS, x.shape[3]), [x.new_empty(x.shape[3]) for _ in range(2)]
+    d_x = wide  # which has served, and whose pages are mapped already
+    call("middle_backward", *layer, *norms, rows @ weight, d_gain2, d_shift2, d_x, d_taps, *d_first)
+    return [d_x, *kernel_and_bias(d_taps), d_weight, d_last_bias, *d_first, d_gain2, d_shift2]
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+    norms = Norm(*inputs[5:9]), Norm(*inputs[9:])
+    ctx.save_for_backward(*inputs[:5], *norms[0][:2], *norms[1][:2], *output[1:])
+    ctx.settings = [norm.fixed is None for norm in norms], [norm.epsilon for norm in norms]
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+@once_differentiable
+def _backward(ctx: Any, gradient: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    *tensors, statistics1, statistics2 = ctx.saved_tensors
+    found = irffn_backward(tensors, [statistics1, statistics2], *ctx.settings, gradient)
+    return *found[:7], None, None, *found[7:], None, None
+
+
+torch.library.register_autograd(irffn, _backward, setup_context=_keep)

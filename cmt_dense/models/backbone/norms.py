@@ -1,0 +1,49 @@
+"""Hands a module's BatchNorm to the native kernels, and keeps its running statistics."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cmt_dense.compat.lone_values import BatchNorm
+from cmt_dense.kernels import batch_norm
+from cmt_dense.kernels.batch_norm import Norm
+from cmt_dense.kernels.calling import takes
+from cmt_dense.models.layers import as_map, as_tokens, is_stock
+
+
+def normalized(norm: Any, x: Tensor, with_gelu: bool = False) -> Tensor:
+    """norm(x), or norm(gelu(x))."""
+    if not (takes(x) and is_native(norm, x)):
+        return norm(F.gelu(x) if with_gelu else x)
+    out, statistics = batch_norm.native(as_tokens(x), for_kernel(norm), with_gelu)
+    track(norm, statistics, x)
+    return as_map(out)
+
+
+def is_native(norm: Any, x: Tensor) -> bool:
+    """Whether the kernels would do just what this module does, for a map with x's pixels."""
+    if not is_stock(norm, BatchNorm, nn.BatchNorm2d, nn.SyncBatchNorm):
+        return False
+    if not norm.affine or norm.running_var is None or not norm.track_running_stats:
+        return False
+    is_special = isinstance(norm, nn.SyncBatchNorm) or norm.momentum is None or _pixels(x) == 1
+    return not (norm.training and is_special)
+
+
+def for_kernel(norm: Any) -> Norm:
+    fixed = None if norm.training else torch.stack([norm.running_mean, norm.running_var])
+    return Norm(norm.weight, norm.bias, fixed, norm.eps)
+
+
+def track(norm: Any, statistics: Tensor, x: Tensor) -> None:
+    if norm.training:
+        norm.running_mean.lerp_(statistics[0], norm.momentum)
+        norm.running_var.lerp_(statistics[1] * (_pixels(x) / (_pixels(x) - 1)), norm.momentum)
+        if norm.num_batches_tracked is not None:
+            norm.num_batches_tracked.add_(1)
+
+
+def _pixels(x: Tensor) -> int:
+    return x.numel() // x.shape[1]
