@@ -35,7 +35,7 @@ def is_watched() -> bool:
     )
 
 
-def call(name: str, *arguments: Tensor | int | float) -> None:
+def call(name: str, *arguments: Tensor | int | float | None) -> None:
     if (native := library.chosen().library) is None:
         raise RuntimeError(
             f"cmt_dense::{name} is missing, as we use {library.chosen().description}"
@@ -77,7 +77,9 @@ def _function(native: ctypes.CDLL, name: str) -> Any:
     return function
 
 
-def _for_c(value: Tensor | int | float) -> Any:
+def _for_c(value: Tensor | int | float | None) -> Any:
+    if value is None:
+        return None
     if not isinstance(value, Tensor):
         return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value)
     if not (value.is_cpu and value.dtype == torch.float32 and value.is_contiguous()):

@@ -1,7 +1,7 @@
 """The IRFFN after its first layer: GELU, norm, depthwise, GELU, norm and the projection.
 
-Maps are [batch, height, width, channels]. The projection is PyTorch's matrix product. It is part
-of the operator so that its wide input need not be kept: the backward pass makes that again.
+Maps are [batch, height, width, channels]. The projection is part of the operator so that its wide
+input need not be kept: the backward pass makes that again.
 """
 
 from typing import Any
@@ -15,6 +15,7 @@ from cmt_dense.kernels import batch_norm, depthwise
 from cmt_dense.kernels.batch_norm import Norm, empty_statistics, norm_arguments, statistics_for
 from cmt_dense.kernels.calling import call, operator, require_shapes
 from cmt_dense.kernels.depthwise import TAPS, depthwise_arguments, kernel_and_bias
+from cmt_dense.kernels.linear import affine, as_rows, product
 
 Layer = tuple[Tensor, Tensor]  # a weight and a bias
 Results = tuple[Tensor, Tensor, Tensor]  # the map, and the statistics that each norm used
@@ -55,7 +56,7 @@ def irffn(
     second = norm_arguments(x, gain2, shift2, statistics2, fixed2 is None, epsilon2)
     wide = x.new_empty(x.shape)
     call("middle", *depthwise_arguments(x, kernel, bias), *first, *second, wide)
-    return F.linear(wide, weight, last_bias), statistics1, statistics2
+    return affine(wide, weight, last_bias), statistics1, statistics2
 
 
 @operator(lambda tensors, *_: [x.new_empty(x.shape) for x in tensors])
@@ -78,15 +79,16 @@ def irffn_backward(
     # Without the second gain and shift, one product gives their gradients and the weight's.
     unscaled = norm(1, torch.ones_like(gain2), torch.zeros_like(shift2), False)
     call("middle", *layer, *norm(0, gain1, shift1, False), *unscaled, wide := x.new_empty(x.shape))
-    rows = gradient.reshape(-1, len(weight))
-    by_unscaled, d_last_bias = rows.T @ wide.flatten(0, 2), rows.sum(0)
+    rows = as_rows(gradient).contiguous()
+    by_unscaled, d_last_bias = product(rows.T, as_rows(wide)), rows.sum(0)
     d_gain2, d_shift2 = (by_unscaled * weight).sum(0), d_last_bias @ weight
     d_weight = by_unscaled.mul_(gain2).addr_(d_last_bias, shift2)
 
     norms = *norm(0, gain1, shift1, are_live[0]), *norm(1, gain2, shift2, are_live[1])
     d_taps, d_first = x.new_empty(TAPS, x.shape[3]), [x.new_empty(x.shape[3]) for _ in range(2)]
     d_x = wide  # which has served, and whose pages are mapped already
-    call("middle_backward", *layer, *norms, rows @ weight, d_gain2, d_shift2, d_x, d_taps, *d_first)
+    d_wide = product(rows, weight)
+    call("middle_backward", *layer, *norms, d_wide, d_gain2, d_shift2, d_x, d_taps, *d_first)
     return [d_x, *kernel_and_bias(d_taps), d_weight, d_last_bias, *d_first, d_gain2, d_shift2]
 
 

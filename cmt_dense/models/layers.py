@@ -14,7 +14,7 @@ from mmcv.cnn import build_norm_layer
 from torch import Tensor, nn
 
 from cmt_dense.compat.lone_values import BatchNorm
-from cmt_dense.kernels import depthwise
+from cmt_dense.kernels import depthwise, linear
 from cmt_dense.kernels.calling import takes
 
 NormConfig = Mapping[str, Any]
@@ -71,6 +71,13 @@ class Pointwise(nn.Conv2d):
         # A dilation changes no arithmetic here, but keeps one thread off PyTorch's slow kernel.
         dilation = 2 if x.is_cpu and not is_traced() else 1
         return F.conv2d(x, self.weight, self.bias, dilation=dilation)
+
+
+def mixed(layer: Any, tokens: Tensor) -> Tensor:
+    """layer(tokens) for a linear layer, by the native kernel where that applies."""
+    if is_stock(layer, nn.Linear) and takes(tokens, layer.weight):
+        return linear.native(tokens, layer.weight, layer.bias)
+    return layer(tokens)
 
 
 class Depthwise(nn.Conv2d):

@@ -8,10 +8,7 @@
 #include "bias.h"
 #include "product.h"
 
-#ifndef KEYBLOCK
-#define KEYBLOCK 48
-#endif
-constexpr Index kKeyBlock = KEYBLOCK;  // its scores and a tile fit in the first-level cache together
+constexpr Index kKeyBlock = 48;  // its scores and a tile fit in the first-level cache together
 constexpr float kLog2e = 1.44269504f;
 
 struct Attention {

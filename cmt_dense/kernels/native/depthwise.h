@@ -7,15 +7,9 @@
 
 #include "batch_norm.h"
 
-#ifndef GROUP
-#define GROUP 128
-#endif
-#ifndef AHEAD
-#define AHEAD 4
-#endif
-constexpr Index kMostGroupVectors = GROUP / kLanes;
+constexpr Index kMostGroupVectors = 128 / kLanes;
 constexpr Index kLeastBandRows = 8;  // a band also computes the rows next to it
-constexpr Index kPixelsAhead = AHEAD;    // a group skips through memory, which prefetchers follow badly
+constexpr Index kPixelsAhead = 4;    // a group skips through memory, which prefetchers follow badly
 
 struct Depthwise {
   Index batch, height, width, channels;
@@ -121,10 +115,6 @@ struct Window {
   const Vec* rows[3];
   Index step;
 };
-
-INLINE void prefetch(const float* map, Index offset) {
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(map) + 4 * offset));
-}
 
 template <bool Active>
 void read_row(const Depthwise& layer, const Band& band, const Ring& ring, Index y, const float* x) {

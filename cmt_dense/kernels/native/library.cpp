@@ -2,6 +2,7 @@
 // The arrays are float32 and contiguous, and Python has checked their shapes.
 #include "attention.h"
 #include "depthwise.h"
+#include "matmul.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #define NORM_ARGUMENTS(name) \
@@ -24,6 +25,13 @@ EXPORT int usable_lanes() {
 
 EXPORT void use_pool(decltype(Pool::parallel_for) run, decltype(Pool::count_threads) count) {
   pool = {run, count};
+}
+
+EXPORT bool matmul(const float* a, Index a_stride, Index a_is_transposed, const float* b,
+                   Index b_stride, Index b_is_transposed, Index rows, Index depth, Index columns,
+                   const float* bias, float* out) {
+  const Matrix left{a, a_stride, a_is_transposed != 0}, right{b, b_stride, b_is_transposed != 0};
+  return Matmul{left, right, rows, depth, columns}.run(bias, out);
 }
 
 #define ATTENTION_ARGUMENTS \

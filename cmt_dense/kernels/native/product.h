@@ -19,13 +19,12 @@ constexpr int kSums = kRegisters * 3 / 4;  // the rest hold a row of B and a val
 constexpr int kWidestBlock = kRegisters == 32 ? 4 : 3;
 
 template <int Rows, int Vectors>
-void multiply_block(const Product& p, const float* a, const float* b, float* c) {
-  const Index a_row = p.a_row, a_column = p.a_column, row = p.row;
-  Vec sums[Rows][Vectors];
+INLINE void sum_products(Vec (&sums)[Rows][Vectors], const float* a, Index a_row, Index a_column,
+                         const float* b, Index b_row, Index depth) {
   UNROLLED for (int r = 0; r < Rows; ++r) {
     UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = Vec{};
   }
-  for (Index left = p.depth; left > 0; --left, a += a_column, b += row) {
+  for (; depth > 0; --depth, a += a_column, b += b_row) {
     Vec factors[Vectors];
     UNROLLED for (int v = 0; v < Vectors; ++v) factors[v] = load(b + v * kLanes);
     UNROLLED for (int r = 0; r < Rows; ++r) {
@@ -33,6 +32,13 @@ void multiply_block(const Product& p, const float* a, const float* b, float* c) 
       UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] += value * factors[v];
     }
   }
+}
+
+template <int Rows, int Vectors>
+void multiply_block(const Product& p, const float* a, const float* b, float* c) {
+  const Index row = p.row;
+  Vec sums[Rows][Vectors];
+  sum_products(sums, a, p.a_row, p.a_column, b, row, p.depth);
   const Vec* kept = p.kept;
   UNROLLED for (int r = 0; r < Rows; ++r) {
     UNROLLED for (int v = 0; v < Vectors; ++v) {

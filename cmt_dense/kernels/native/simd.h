@@ -66,6 +66,11 @@ INLINE void store(float* to, Vec value, Index count) {
 #endif
 }
 
+// The place may be outside the array.
+INLINE void prefetch(const float* array, Index offset) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(array) + 4 * offset));
+}
+
 // Both give `b` if either is NaN, so a value that must stay NaN goes second.
 #if defined(__AVX512F__)
 INLINE Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }

@@ -1,13 +1,15 @@
 """The CMT block."""
 
+import torch
 from mmcv.cnn.bricks import DropPath
 from torch import Tensor, nn
 
+from cmt_dense.kernels.calling import takes
 from cmt_dense.models.backbone.irffn import IRFFN
 from cmt_dense.models.backbone.lmhsa import LMHSA
 from cmt_dense.models.backbone.lpu import LPU
 from cmt_dense.models.backbone.position_bias import BiasFactors
-from cmt_dense.models.layers import ChannelNorm, NormConfig
+from cmt_dense.models.layers import ChannelNorm, NormConfig, is_stock
 
 
 class Block(nn.Module):
@@ -30,5 +32,12 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, bias: BiasFactors) -> Tensor:
         x = self.lpu(x)
-        x = x + self.drop_path(self.lmhsa(self.norm1(x), bias))
-        return x + self.drop_path(self.irffn(self.norm2(x)))
+        # On a CPU, fresh pages cost more than the sums.
+        add = Tensor.add_ if takes(x) and self._owns_its_map() else Tensor.add
+        x = add(x, self.drop_path(self.lmhsa(self.norm1(x), bias)))
+        return add(x, self.drop_path(self.irffn(self.norm2(x))))
+
+    def _owns_its_map(self) -> bool:
+        """Whether neither autograd nor a hook can hold it."""
+        layers = self.lpu, self.norm1, self.norm2
+        return not torch.is_grad_enabled() and all(is_stock(m, LPU, ChannelNorm) for m in layers)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from cmt_dense.kernels import irffn
+from cmt_dense.kernels import irffn, linear
 from cmt_dense.kernels.batch_norm import Norm
 from cmt_dense.kernels.calling import takes
 from cmt_dense.models.backbone import merging, norms
@@ -50,6 +50,7 @@ class IRFFN(nn.Module):
         return (
             takes(x)
             and is_stock(self.depthwise, Depthwise)
+            and is_stock(self.expand, Pointwise)
             and is_stock(self.project, Pointwise)
             and norms.is_native(self.expand_norm, x)
             and (self.is_fused or norms.is_native(self.depthwise_norm, x))
@@ -66,7 +67,7 @@ class IRFFN(nn.Module):
         else:
             second = norms.for_kernel(self.depthwise_norm)
         out, *statistics = irffn.native(
-            as_tokens(self.expand(x)),
+            linear.native(as_tokens(x), self.expand.weight.flatten(1), self.expand.bias),
             norms.for_kernel(self.expand_norm),
             (self.depthwise.weight, self.depthwise.bias),
             second,

@@ -7,7 +7,7 @@ from cmt_dense.models.backbone.attention import biased_attention
 from cmt_dense.models.backbone.key_pooling import pooled
 from cmt_dense.models.backbone.position_bias import BiasFactors
 from cmt_dense.models.backbone.recompute import keeping_one_map
-from cmt_dense.models.layers import NormConfig, as_map, as_tokens, build_norm, is_traced
+from cmt_dense.models.layers import NormConfig, as_map, as_tokens, build_norm, is_traced, mixed
 
 
 class LMHSA(nn.Module):
@@ -30,13 +30,13 @@ class LMHSA(nn.Module):
         reduced = as_tokens(self.reduce(x))  # [B, H / reduction, W / reduction, C]
         if bias.pooling is not None:
             reduced = pooled(reduced, bias.pooling)
-        q = self._split_heads(self.q(tokens))
-        k = self._split_heads(self.k(reduced))
-        v = self._split_heads(self.v(reduced))
+        q = self._split_heads(mixed(self.q, tokens))
+        k = self._split_heads(mixed(self.k, reduced))
+        v = self._split_heads(mixed(self.v, reduced))
         shape = tokens.shape
 
         def project(heads: Tensor) -> Tensor:
-            return as_map(self.proj(heads.transpose(1, 2).reshape(shape)))
+            return as_map(mixed(self.proj, heads.transpose(1, 2).reshape(shape)))
 
         heads = biased_attention(q, k, v, bias)
         if not is_traced() and heads.transpose(1, 2).is_contiguous():
