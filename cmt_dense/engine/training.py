@@ -15,6 +15,7 @@ from cmt_dense.data.once import reading_once
 from cmt_dense.engine.data_checks import check_config_data, write_split
 from cmt_dense.engine.lineage import check_lineage, write_lineage
 from cmt_dense.engine.loop import ranks
+from cmt_dense.engine.loop.allocator import keeping_freed_memory
 from cmt_dense.engine.loop.checkpoints import take_over_checkpoints
 from cmt_dense.engine.loop.history import headline_scores
 from cmt_dense.engine.loop.hooks import MetricsFileHook, PlotHook
@@ -93,7 +94,8 @@ def train(options: TrainOptions) -> Run:
             runner.register_hook(hook, priority="LOWEST")
         scope.report(runner, plan.setup.notes)
         try:
-            runner.train()
+            with keeping_freed_memory():
+                runner.train()
         finally:
             plot.draw(runner)
         return _finish(runner, plan.setup, metrics.latest)

@@ -17,7 +17,8 @@ INLINE Gelu gelu(Vec x) {
   constexpr float kLn2 = 0.693147181f;
   Vec size = (Vec)((Bits)x & 0x7fffffffu);
   Vec a = smaller(splat(16), size);  // there the tail is 0, and p soon turns upwards
-  Vec tail = power_of_two((((((c6 * a + c5) * a + c4) * a + c3) * a + c2) * a + c1) * a - 1);
+  Vec square = a * a, high = c6 * square + (c5 * a + c4);
+  Vec tail = power_of_two((high * square + (c3 * a + c2)) * square + (c1 * a - 1));
   Vec rate = (6 * c6 * kLn2 * a + 5 * c5 * kLn2) * a + 4 * c4 * kLn2;
   rate = ((rate * a + 3 * c3 * kLn2) * a + 2 * c2 * kLn2) * a + c1 * kLn2;
   Vec slope_on_left = tail * (size * rate + 1);

@@ -105,9 +105,9 @@ INLINE Vec power_of_two(Vec x) {
   x = larger(splat(-127), x);
   Vec rounded = x + kRounder, f = x - (rounded - kRounder);
 #endif
-  // The minimax polynomial for 2^f from -0.5 to 0.5.
-  Vec p = ((0.00132647375f * f + 0.00967151259f) * f + 0.0555073371f) * f + 0.240222421f;
-  p = (p * f + 0.693146978f) * f + 1;
+  // The minimax polynomial for 2^f from -0.5 to 0.5, in pairs of terms that run side by side.
+  Vec square = f * f, high = 0.00132647375f * f + 0.00967151259f;
+  Vec p = (high * square + (0.0555073371f * f + 0.240222421f)) * square + (0.693146978f * f + 1);
 #if defined(__AVX512F__)
   return _mm512_scalef_ps(p, x - f);
 #else
