@@ -11,11 +11,20 @@ from mmengine.logging import MMLogger
 
 from cmt_dense.data.shapes import write_shape_masks, write_shapes
 from tests import shortcuts
-from tests.helpers import ODD_MASK_NAMES, ROOT, quick_train, read, tiny_config, write_cells
+from tests.helpers import (
+    ODD_MASK_NAMES,
+    ROOT,
+    quick_train,
+    read,
+    tiny_config,
+    using_kernels,
+    write_cells,
+)
 
 
 def pytest_addoption(parser):
     parser.addoption("--full-demo", action="store_true", help="also train the demo at full length")
+    parser.addoption("--sanitize", action="store_true", help="also test under AddressSanitizer")
 
 
 def pytest_configure():
@@ -127,3 +136,10 @@ def mm_log():
     lines, logger = [], MMLogger.get_instance(uuid4().hex)
     logger.addFilter(lambda record: lines.append(record.getMessage()))
     return lines
+
+
+@pytest.fixture
+def plain():
+    """PyTorch's operators, in place of the native kernels."""
+    with using_kernels("off"):
+        yield

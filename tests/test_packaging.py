@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -6,23 +7,55 @@ from pathlib import Path
 
 import pytest
 
+from cmt_dense.kernels import library
 from cmt_dense.shipped import config_names
 from tests.helpers import ROOT, metrics_of, tiny_config
 
 
+def build(hook, source, **variables):
+    script = f"from setuptools import build_meta; build_meta.{hook}('..')"
+    options = dict(cwd=source, env=os.environ | variables, check=True, capture_output=True)
+    subprocess.run([sys.executable, "-c", script], **options)
+
+
 @pytest.fixture(scope="module")
-def unpacked_wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    source = folder / "source"
+def source(tmp_path_factory):
+    """As a source distribution holds it."""
+    folder = tmp_path_factory.mktemp("source")
+    ignored = shutil.ignore_patterns("__pycache__", "*.so")
     for name in ("cmt_dense", "configs"):
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / name, folder / "checkout" / name, ignore=ignored)
     for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
-    build = "from setuptools import build_meta as b; b.build_wheel('..'); b.build_editable('edit')"
-    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        wheel.extractall(folder / "site")
-    return folder / "site"
+        shutil.copy(ROOT / name, folder / "checkout")
+    build("build_sdist", folder / "checkout")
+    shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder / "unpacked")
+    return next((folder / "unpacked").iterdir())
+
+
+@pytest.fixture(scope="module")
+def unpacked_wheel(source):
+    """Built with no compiler. CI's own install has one."""
+    build("build_wheel", source, CC="false", CXX="false")
+    with zipfile.ZipFile(next(source.parent.glob("*-abi3-*.whl"))) as wheel:
+        wheel.extractall(source.parent / "site")
+    return source.parent / "site"
+
+
+def version_of(site):
+    command = [sys.executable, "-m", "cmt_dense", "--version"]
+    return subprocess.check_output(command, cwd=site, text=True)
+
+
+def test_a_wheel_says_why_it_has_no_kernels_and_takes_only_its_own(unpacked_wheel, tmp_path):
+    assert "PyTorch's operators (the native kernels were not built;" in version_of(unpacked_wheel)
+    if library.chosen().library is None:
+        pytest.skip("needs the native kernels")
+    kernels = shutil.copytree(unpacked_wheel, tmp_path / "site") / "cmt_dense/kernels"
+    for built in (ROOT / "cmt_dense/kernels").glob("*.so"):
+        shutil.copy(built, kernels)
+    assert "uses native kernels" in version_of(tmp_path / "site")
+    (kernels / "native/gelu.h").write_text("// changed")
+    assert "built from another version" in version_of(tmp_path / "site")
 
 
 def test_the_wheel_adds_one_file_to_mmcv_and_holds_the_configs(unpacked_wheel):
@@ -44,9 +77,11 @@ def test_the_wheel_trains_outside_the_checkout(unpacked_wheel, shapes, tmp_path)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
-def test_type_checkers_can_see_an_editable_install_and_no_more_of_the_checkout(unpacked_wheel):
-    source = unpacked_wheel.with_name("source")
-    with zipfile.ZipFile(next(source.glob("edit/*.whl"))) as wheel:
+def test_type_checkers_can_see_an_editable_install_and_no_more_of_the_checkout(
+    source, unpacked_wheel
+):
+    build("build_editable", source, CC="false", CXX="false")
+    with zipfile.ZipFile(next(source.parent.glob("*editable*.whl"))) as wheel:
         (shown,) = Path(wheel.read("cmt_dense_link.pth").decode().strip()).iterdir()
     assert shown.resolve() == source / "cmt_dense"
     assert (shown / "py.typed").is_file()

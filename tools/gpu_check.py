@@ -28,9 +28,9 @@ def main() -> int:
     parser.add_argument(
         "--max-time",
         type=for_argparse(duration),
-        default=8 * 60,
+        default=570,
         metavar="TIME",
-        help="by default, 8m",
+        help="by default, 9m30s",
     )
     options = parser.parse_args()
     try:

@@ -16,8 +16,10 @@ from cmt_dense.analysis.maps.subject import load_subject
 from cmt_dense.data.media.images import read_image
 from cmt_dense.errors import UserError
 from cmt_dense.models import CMT
+from cmt_dense.models.backbone.key_pooling import pooled
 from cmt_dense.models.backbone.lmhsa import LMHSA
 from cmt_dense.models.backbone.position_bias import BiasFactors
+from cmt_dense.models.layers import padded
 from cmt_dense.models.variants import STRIDES
 from cmt_dense.viz.attention import AttentionRow, plot_attention
 from cmt_dense.viz.tables import table
@@ -107,8 +109,10 @@ def attention_of(
     stages = []
     for index, weights in enumerate(query_attention(backbone, seen.tensor, (column, row), block)):
         _, rows, columns = weights.shape
-        step = STRIDES[index] * backbone.arch.reductions[index]
-        edges = seen.to_image(step * np.arange(max(rows, columns) + 1)[:, None])
+        # The keys, pooled or not, divide the padded input evenly.
+        extent = padded(seen.tensor, STRIDES[-1]).shape[:1:-1]
+        steps = np.divide(extent, (columns, rows))
+        edges = seen.to_image(steps * np.arange(max(rows, columns) + 1)[:, None])
         number = _block_number(backbone, index, block)
         x_edges, y_edges = edges[: columns + 1, 0], edges[: rows + 1, 1]
         stages.append(StageAttention(index + 1, number, weights.cpu().numpy(), x_edges, y_edges))
@@ -144,6 +148,8 @@ def query_attention(
 
 def _weights(lmhsa: LMHSA, x: Tensor, bias: BiasFactors, row: int, column: int) -> Tensor:
     reduced = lmhsa.reduce(x)[0].permute(1, 2, 0)  # [key rows, key columns, C]
+    if bias.pooling is not None:
+        reduced = pooled(reduced[None], bias.pooling)[0]
     q = lmhsa.q(x[0, :, row, column]).unflatten(0, (lmhsa.heads, -1))  # [heads, d]
     k = lmhsa.k(reduced).flatten(0, 1).unflatten(1, (lmhsa.heads, -1))  # [keys, heads, d]
     scores = torch.einsum("hd,khd->hk", q, k) * q.shape[1] ** -0.5

@@ -13,6 +13,7 @@ from cmt_dense.compat.environment import require_opencv, require_torchvision, re
 from cmt_dense.errors import Interrupted, UserError
 from cmt_dense.failures import explain
 from cmt_dense.flags.wording import on_command_line
+from cmt_dense.kernels import library
 
 _COMMANDS = {
     "demo": demo,
@@ -26,9 +27,21 @@ _COMMANDS = {
 }
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(f"{parser.prog} {__version__}\nOn a CPU, it uses {library.chosen().description}")
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="cmt-dense", description="CMT on OpenMMLab.")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    parser.add_argument(
+        "--version",
+        action=_Version,
+        nargs=0,
+        default=argparse.SUPPRESS,
+        help="also says which kernels run",
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

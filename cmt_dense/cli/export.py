@@ -21,6 +21,9 @@ def run(model: str, out: Path, **options: Any) -> None:
     if agreement := cmt_dense.export(model, out, **options).agreement:
         print(f"Checked against PyTorch {agreement}")
     print(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB)")
+    if options["portable"]:
+        print("Its input is `images`: float32 [batch, 3, height, width], in RGB from 0 to 255")
+        return
     if agreement:
         from cmt_dense.runs.model_file import is_model_file
 

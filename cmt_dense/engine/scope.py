@@ -16,6 +16,7 @@ from cmt_dense.engine.loop.logs import FILE_ONLY, LibraryWarnings
 from cmt_dense.engine.loop.runner import Runner, build_runner
 from cmt_dense.engine.options.devices import device_for_run
 from cmt_dense.flags.shared import RunOptions
+from cmt_dense.models.backbone import compile_backbones
 from cmt_dense.runs.record import Note
 from cmt_dense.tasks import task_of
 
@@ -41,6 +42,8 @@ class RunScope(ExitStack):
         runner = build_runner(cfg, self._options.verbose)
         self.callback(runner.close)
         self._warnings.send_to(runner.logger)
+        if self._options.compile:
+            compile_backbones(runner.model)
         return runner
 
     def report(self, runner: Runner, notes: Iterable[Note]) -> None:

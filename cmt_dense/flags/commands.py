@@ -8,9 +8,9 @@ from pathlib import Path
 from cmt_dense.flags import values
 from cmt_dense.flags.declaring import StrPath, flag, switch
 from cmt_dense.flags.shared import (
-    DeviceOptions,
     MaskOptions,
     ModelOptions,
+    RunningOptions,
     RunOptions,
     SplitOptions,
 )
@@ -111,6 +111,13 @@ class ExportOptions(ModelOptions):
         action="store_false",
         spelled="--no-resize",
     )
+    standard_ops: bool = switch("for ONNX: use no operator that only ONNX Runtime has")
+    portable: bool = switch(
+        "for ONNX: standard operators, a batch of images of one fixed size, and no NMS"
+    )
+    batch_size: int | None = flag(
+        "with --portable: fixes the batch too; by default, the file takes any", "N", positive_int
+    )
     int8: bool = switch("for ONNX: smaller and faster, and less exact")
     images: StrPath | None = flag(
         "for ONNX: to check and calibrate on; by default, the run's", "DIR", Path
@@ -118,7 +125,7 @@ class ExportOptions(ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictorOptions(DeviceOptions, ModelOptions):
+class PredictorOptions(RunningOptions, ModelOptions):
     batch_size: int = flag(
         "images or tiles in one pass through the model; by default, 1", "N", positive_int, default=1
     )

@@ -18,6 +18,11 @@ class DeviceOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RunningOptions(DeviceOptions):
+    compile: bool = switch("apply torch.compile to each of CMT's blocks; meant for a GPU")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ConfigOptions(Options):
     image_size: int | Sequence[int] | None = flag(
         "the size that images are scaled to fit, keeping their shape; by default, the model's",
@@ -76,7 +81,7 @@ class SplitOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(DeviceOptions, ConfigOptions, MaskOptions):
+class RunOptions(RunningOptions, ConfigOptions, MaskOptions):
     data: StrPath | None = flag("labelled objects, images and masks, or class folders", "DIR", Path)
     work_dir: StrPath | None = flag("where to write", "DIR", Path)
     skip_image_check: bool = switch(

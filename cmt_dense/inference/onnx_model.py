@@ -19,7 +19,7 @@ from cmt_dense.tasks import task_named
 
 class OnnxModel(Model):
     def __init__(self, path: Path, options: PredictorOptions) -> None:
-        for name in ("checkpoint", "image_size", "max_objects", "cfg_options", "tile"):
+        for name in ("checkpoint", "image_size", "max_objects", "cfg_options", "tile", "compile"):
             if getattr(options, name):
                 raise UserError(
                     f"{path}: an ONNX file fixes its model and its resizing, so it takes no "

@@ -29,7 +29,7 @@ from cmt_dense.inference.tiles import Tiling
 from cmt_dense.inference.trained import TrainedModel
 from cmt_dense.inference.writers.journal import digest_of
 from cmt_dense.inference.writers.outputs import Outputs, Recall, Result, Summary
-from cmt_dense.models.backbone import fuse_backbones
+from cmt_dense.models.backbone import compile_backbones, fuse_backbones
 from cmt_dense.runs.model_card import USUAL_THRESHOLD
 
 _MUCH_LARGER = 3  # on a side, than the typical training image
@@ -48,6 +48,7 @@ class Predictor:
         scale: Resizes tiles. By default, as training resized its typical image.
         threshold: The least score of an object in a picture. By default, the best on validation.
         device: By default, CUDA if there is one.
+        compile: Applies torch.compile to each of CMT's blocks. It is meant for a GPU.
         image_size: The size that images are scaled to fit. By default, that of the training.
         max_objects: The most objects that a detector keeps in an image or a tile.
         cfg_options: Changes to the config, by dotted key.
@@ -68,6 +69,7 @@ class Predictor:
         scale: float | None = None,
         threshold: float | None = None,
         device: str | None = None,
+        compile: bool = False,
         image_size: int | Sequence[int] | None = None,
         max_objects: int | None = None,
         cfg_options: Mapping[str, Any] | None = None,
@@ -200,6 +202,8 @@ def _load(source: str, options: PredictorOptions) -> tuple[Model, Tiling | None]
         return OnnxModel(Path(source).expanduser(), options), None
     trained = TrainedModel(source, options, options.device)
     fuse_backbones(trained.model)
+    if options.compile:
+        compile_backbones(trained.model)
     size = (tile[0], tile[-1]) if isinstance(tile, list) else None
     return trained, Tiling.for_model(
         trained, size, options.scale, options.overlap

@@ -52,7 +52,7 @@ def require_shapes(operator: str, **tensors: tuple[Tensor | None, tuple[int, ...
             raise ValueError(f"{operator}: {name} must have {wanted}, not {list(tensor.shape)}")
 
 
-def operator(shapes: Callable[..., Any], devices: str = "cpu") -> Callable[[Any], Any]:
+def operator(shapes: Callable[..., Any], key: str = "CPU") -> Callable[[Any], Any]:
     """Registers a function as cmt_dense::NAME. `shapes` gives its results, empty, for a compiler.
 
     torch.library.custom_op would do the same, but imports the compiler at its first call.
@@ -61,7 +61,7 @@ def operator(shapes: Callable[..., Any], devices: str = "cpu") -> Callable[[Any]
     def register(function: Callable[..., Any]) -> Any:
         name = function.__name__
         _OPERATORS.define(name + torch.library.infer_schema(function, mutates_args=()))
-        _OPERATORS.impl(name, function, devices.upper())
+        _OPERATORS.impl(name, function, key)
         torch.library.register_fake(f"cmt_dense::{name}", shapes, lib=_OPERATORS)
         return getattr(torch.ops.cmt_dense, name).default
 

@@ -6,6 +6,7 @@ as a sequence of tokens costs no copy.
 
 import math
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from cmt_dense.compat.lone_values import BatchNorm
 from cmt_dense.kernels import depthwise, linear
-from cmt_dense.kernels.calling import takes
+from cmt_dense.kernels.calling import is_watched, takes
 
 NormConfig = Mapping[str, Any]
 
@@ -90,9 +91,17 @@ class Depthwise(nn.Conv2d):
         if takes(x, self.weight):
             return as_map(depthwise.native(as_tokens(x), self.weight, self.bias))
         # With the identity in the kernel's centre, the map is passed over once.
-        centre = F.pad(self.weight.new_ones(1, 1), (1, 1, 1, 1))
+        is_real = not (is_traced() or is_watched())
+        centre = (_kept_centre if is_real else _centre)(self.weight.dtype, self.weight.device)
         kernel = (self.weight + centre).view(self.groups, 1, 3, 3)  # ONNX must know the shape
         return self._conv_forward(x, kernel, self.bias)
+
+
+def _centre(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return F.pad(torch.ones(1, 1, dtype=dtype, device=device), (1, 1, 1, 1))
+
+
+_kept_centre = cache(_centre)  # or each call would launch three kernels more on a GPU
 
 
 def padded(images: Tensor, multiple: int) -> Tensor:

@@ -10,6 +10,8 @@ from cmt_dense.errors import UserError
 from cmt_dense.failures import first_line
 from cmt_dense.runs.model_card import ModelCard
 
+PORTABLE_INPUT = "images"
+
 
 class OnnxFile:
     def __init__(self, path: Path) -> None:
@@ -22,6 +24,11 @@ class OnnxFile:
             raise UserError(f"{path}: cannot be read as ONNX ({str(error)[:200]})") from error
         self.path = path
         self.card = ModelCard.from_metadata(self._session.get_modelmeta().custom_metadata_map, path)
+        if any(each.name == PORTABLE_INPUT for each in self._session.get_inputs()):
+            raise UserError(
+                f"{path}: is a portable file, which leaves resizing and NMS to your own program. "
+                "To run a model here, use its work directory or an ordinary export"
+            )
 
     def run(self, image: np.ndarray) -> dict[str, np.ndarray]:
         """The outputs for one RGB image, by name."""

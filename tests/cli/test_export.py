@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 from PIL import Image
 
 from cmt_dense import Predictor, UserError
+from cmt_dense.analysis.speed.contenders import in_openvino
 from cmt_dense.inference.export import export, families
 from tests.helpers import ROOT, cli, metrics_of, read
 
@@ -137,8 +139,52 @@ def test_a_file_that_fails_its_check_does_not_replace_the_old_one(segmenter, mon
         ("detector", ["--out", "model.pth"], "ends in .onnx"),
         ("detector", ["--cfg-options", "model.test_cfg.nms.type=soft_nms"], "plain NMS only"),
         ("segmenter", ["--cfg-options", "model.test_cfg.mode=slide"], "test_cfg.mode=whole"),
+        ("instance_segmenter", ["--portable"], "Pass --standard-ops instead"),
+        ("detector", ["--batch-size", 2], "needs --portable"),
+        ("detector", ["--portable", "--int8"], "in its own runtime"),
     ],
 )
 def test_what_cannot_be_exported_is_named(run, flags, message, request, capsys):
     assert cli("export", request.getfixturevalue(run), "--out", "model.onnx", *flags) == 2
     assert message in capsys.readouterr().err
+
+
+def operators_of(path):
+    return {(node.domain, node.op_type) for node in onnx.load(path).graph.node}
+
+
+def test_standard_operators_and_pooled_keys_serve_every_size(detector):
+    # Of the sizes that export checks, some are pooled and some are not.
+    changes = {"model.backbone.max_keys": 25}
+    agreement = export(detector, "a.onnx", resize=False, standard_ops=True, cfg_options=changes)
+    assert agreement.compared >= 30
+    assert {domain for domain, _ in operators_of("a.onnx")} == {""}
+
+
+@pytest.mark.parametrize(
+    ("run", "options", "shapes_of_outputs"),
+    [
+        ("detector", dict(image_size=(90, 64)), [(3, 1134, 4), (3, 1134, 3)]),
+        ("segmenter", dict(batch_size=3), [(3, 64, 64)]),
+        ("classifier", {}, [(3, 3)]),
+    ],
+)
+def test_a_portable_file_runs_alike_in_openvino(run, options, shapes_of_outputs, request):
+    assert export(request.getfixturevalue(run), "a.onnx", portable=True, **options).compared
+    session = onnxruntime.InferenceSession("a.onnx")
+    batch, *sides = session.get_inputs()[0].shape
+    assert batch == options.get("batch_size", "batch")
+    images = np.random.default_rng(0).uniform(0, 255, (3, *sides)).astype(np.float32)
+    expected = session.run(None, {"images": images})
+    assert [values.shape for values in expected] == shapes_of_outputs
+    unwanted = {"NonMaxSuppression", "If", "Loop", "NonZero", "TopK", "Range", "ScatterND"}
+    unwanted |= {"Shape"} if "batch_size" in options else set()
+    assert all(not domain and name not in unwanted for domain, name in operators_of("a.onnx"))
+    with pytest.raises(UserError, match="is a portable file"):
+        Predictor("a.onnx")
+
+    if not find_spec("openvino"):
+        pytest.skip("needs OpenVINO")
+    found = in_openvino(Path("a.onnx").read_bytes(), 1)(images).to_tuple()
+    for ours, theirs in zip(found, expected, strict=True):
+        assert np.isclose(ours, theirs, atol=1e-3).mean() > 0.999

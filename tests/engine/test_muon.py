@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parameters_to_vector as as_vector
 
 from cmt_dense.engine.loop.muon import Muon, orthogonalised
 
@@ -43,3 +44,17 @@ def test_a_stored_state_continues_exactly():
     take_steps(model, optimizer, 2)
     take_steps(resumed_model, resumed, 2)
     torch.testing.assert_close(resumed_model.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_batches_of_matrices_take_the_same_steps(monkeypatch, device):
+    layers = (nn.Conv2d(8, 16, 1), nn.Conv2d(16, 8, 1), nn.Conv2d(8, 16, 1), nn.Conv2d(16, 8, 1))
+    start, moves = nn.Sequential(*layers), []
+    for candidate in ("", "batched-muon"):
+        monkeypatch.setenv("CMT_DENSE_CUDA", candidate)
+        model = copy.deepcopy(start)
+        torch.manual_seed(0)
+        for parameter in model.to(device).parameters():
+            parameter.grad = torch.randn_like(parameter)
+        Muon(model.parameters(), lr=0.01).step()
+        moves.append(as_vector(model.parameters()).cpu() - as_vector(start.parameters()))
+    assert (moves[0] - moves[1]).norm() < 0.05 * moves[0].norm()

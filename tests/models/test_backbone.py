@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from cmt_dense import CMT, UserError
 from cmt_dense.analysis.speed.naive import NaiveCMT
-from tests.helpers import TINY
+from tests.helpers import TINY, using_kernels
 
 
 def tiny(**options):
@@ -42,13 +42,14 @@ def outputs_and_gradients(model, images):
     batch=st.integers(1, 2),
     resize=st.sampled_from(["grid", "flat"]),
     training=st.booleans(),
+    max_keys=st.sampled_from([None, 1, 6]),
 )
-@example(height=1, width=1, batch=1, resize="grid", training=True)
-@example(height=1, width=1, batch=1, resize="flat", training=False)
-@example(height=33, width=300, batch=2, resize="grid", training=True)
-@example(height=161, width=95, batch=2, resize="flat", training=True)
-def test_any_size_matches_the_naive_form(height, width, batch, resize, training):
-    backbone = tiny(bias_resize=resize).double().train(training)
+@example(height=1, width=1, batch=1, resize="grid", training=True, max_keys=None)
+@example(height=1, width=1, batch=1, resize="flat", training=False, max_keys=1)
+@example(height=33, width=300, batch=2, resize="grid", training=True, max_keys=7)
+@example(height=161, width=95, batch=2, resize="flat", training=True, max_keys=8)
+def test_any_size_matches_the_naive_form(height, width, batch, resize, training, max_keys):
+    backbone = tiny(bias_resize=resize, max_keys=max_keys).double().train(training)
     images = torch.randn(batch, 3, height, width, dtype=torch.float64)
     before = copy.deepcopy(backbone)
     expected = outputs_and_gradients(NaiveCMT(copy.deepcopy(backbone)), images)
@@ -195,6 +196,8 @@ def test_bfloat16_autocast_stays_near_float32(grad):
         (dict(arch={**TINY, "native_size": 50}), "multiple of 32"),
         (dict(arch={**TINY, "reductions": (8, 8, 2, 1)}), "must divide"),
         (dict(bias_resize="nearest"), "bias_resize"),
+        (dict(max_keys=0), "max_keys"),
+        (dict(max_keys=16.0), "max_keys"),
         (dict(out_indices=(4,)), "out_indices"),
         (dict(frozen_stages=5), "frozen_stages"),
         (dict(drop_path_rate=1), "drop_path_rate"),
@@ -217,6 +220,7 @@ def test_every_registry_builds_it(library, name):
     assert isinstance(registry.build(dict(type=name, arch=TINY)), CMT)
 
 
+@pytest.mark.usefixtures("plain")
 def test_training_keeps_two_wide_maps_of_a_block_and_counts_the_batch_once():
     irffn, x = tiny().stages[3].blocks[0].irffn, torch.randn(2, 24, 5, 5, requires_grad=True)
     shapes = []
@@ -240,6 +244,7 @@ def test_training_does_not_recompute_a_small_map(monkeypatch, small_map, runs):
 
 
 @pytest.mark.parametrize(("small_map", "is_kept"), [(0, False), (2**10, True)])
+@pytest.mark.usefixtures("plain")
 def test_training_keeps_the_joined_heads_of_a_small_map_only(monkeypatch, small_map, is_kept):
     monkeypatch.setattr("cmt_dense.models.backbone.recompute._SMALL_MAP", small_map)
     backbone, joined, kept = tiny(), [], []
@@ -251,9 +256,13 @@ def test_training_keeps_the_joined_heads_of_a_small_map_only(monkeypatch, small_
     assert (joined[0].data_ptr() in {tensor.data_ptr() for tensor in kept}) == is_kept
 
 
-@pytest.mark.parametrize("mode", ["fused", "train", "with_cp"])
-def test_it_compiles_as_one_graph_for_all_sizes(mode):
-    backbone, graphs = tiny(with_cp=mode == "with_cp", out_indices=(0, 1)), []
+@pytest.mark.parametrize(
+    ("mode", "kernels", "max_keys"),
+    [("fused", "", None), ("train", "off", None), ("with_cp", "", 4)],
+)
+def test_it_compiles_as_one_graph_for_all_sizes(mode, kernels, max_keys):
+    backbone, graphs = tiny(with_cp=mode == "with_cp", out_indices=(0, 1), max_keys=max_keys), []
+    torch.compiler.reset()
     if mode == "fused":
         backbone.eval().fuse()
     compiled = torch.compile(
@@ -264,5 +273,22 @@ def test_it_compiles_as_one_graph_for_all_sizes(mode):
     )
     for size in [(130, 200), (97, 161), (256, 160)]:
         images = torch.randn(2, 3, *size)
-        assert_close(compiled(images), backbone(images), atol=1e-4, rtol=1e-4)
+        with using_kernels(kernels):
+            assert_close(compiled(images), backbone(images), atol=1e-4, rtol=1e-4)
     assert len(graphs) == 1
+
+
+def test_blocks_compile_once_for_a_stage_and_keep_their_names():
+    arch = {**TINY, "depths": (1, 1, 4, 1)}
+    backbone, graphs = CMT(arch, out_indices=(2,), drop_path_rate=0.2), []
+    compiled = copy.deepcopy(backbone).compile_blocks(
+        backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    for size in [(130, 200), (97, 161)]:
+        results = []
+        for model in (compiled, backbone):
+            torch.manual_seed(1)
+            results.append(outputs_and_gradients(model, torch.randn(2, 3, *size)))
+        assert_close(*results)
+    assert_close(compiled.state_dict(), backbone.state_dict())
+    assert len(graphs) == 3

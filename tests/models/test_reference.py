@@ -6,6 +6,7 @@ import torch
 from cmt_dense import CMT
 from cmt_dense.analysis.speed.naive import NaiveCMT
 from tests import published
+from tests.helpers import using_kernels
 
 PARAMETERS = {"ti": 7_736_546, "xs": 13_429_888, "s": 24_315_960, "b": 43_651_996}
 
@@ -29,8 +30,13 @@ def test_outputs_match_the_published_model(arch, case):
     image = published.noise("image", [1, 3, *expected["size"]])
 
     with torch.no_grad():
-        chunked, naive = backbone(image), NaiveCMT(backbone)(image)
-    for maps in (chunked, naive, backbone(image)):
+        found = [backbone(image)]
+    if arch in ("ti", "xs"):  # the larger ones would add time, and no other path
+        with using_kernels("off"):
+            found.append(backbone(image))
+            with torch.no_grad():
+                found += [backbone(image), NaiveCMT(backbone)(image)]
+    for maps in found:
         for level, stage in zip(maps, expected["stages"], strict=True):
             assert list(level.shape) == stage["shape"]
             error = (published.recorded_values(level) - torch.tensor(stage["values"])).abs().max()

@@ -18,6 +18,7 @@ from cmt_dense.data.shapes import write_shape_masks, write_shapes
 _COCO_CLASSES, _ADE_CLASSES = 80, 150
 _BATCH, _VAL_IMAGES = 2, 2  # the configs' own batch
 _LAST_LINES = 25
+_OUTPUT = "output.txt"  # of the latest command
 _MACHINE = """
 import platform, sys, cv2, torch, torchvision, cmt_dense
 print(f"cmt-dense {cmt_dense.__version__}, Python {platform.python_version()}")
@@ -50,7 +51,7 @@ class Bench:
     def python(self, *arguments: object, statuses: tuple[int, ...] = (0,)) -> str:
         words = [sys.executable, *map(str, arguments)]
         paths = os.pathsep.join(filter(None, [str(self.checkout), os.environ.get("PYTHONPATH")]))
-        with (self.folder / "output.txt").open("w+", encoding="utf-8", errors="replace") as output:
+        with (self.folder / _OUTPUT).open("w+", encoding="utf-8", errors="replace") as output:
             process = subprocess.Popen(
                 words,
                 stdout=output,
@@ -123,6 +124,14 @@ def benchmark(bench: Bench, mode: str) -> Iterator[str]:
         flags, rivals = ["--image-size", 96, 64, "--amp", "bf16", "--repeats", 1], rivals[-1:]
     text = bench.command("benchmark", "--mode", mode, *flags, "--against", *rivals)
     yield from (line for line in text.splitlines() if line.startswith(("Backbones", "+", "|")))
+
+
+def candidates(bench: Bench) -> Iterator[str]:
+    try:
+        bench.python("-m", f"{__package__}.choosing", bench.device)
+    finally:  # what was measured in time stands
+        lines = (bench.folder / _OUTPUT).read_text("utf-8", "replace").splitlines()
+        yield from (line[2:] for line in lines if line.startswith("> "))
 
 
 def cuda_tests(bench: Bench) -> Iterator[str]:

@@ -5,6 +5,7 @@ so that a change in the machine's load falls on all of them.
 """
 
 import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -24,6 +27,7 @@ from cmt_dense.analysis.speed.memory import PeakMemory
 from cmt_dense.analysis.speed.settings import RIVALS, Settings, peer_of
 from cmt_dense.compat.environment import require_onnx
 from cmt_dense.errors import UserError
+from cmt_dense.kernels import library
 
 _PASSES = {"inference": 1, "train": 3}  # a backward pass has twice the products of a forward one
 
@@ -50,7 +54,7 @@ def compare(settings: Settings, rivals: Sequence[str]) -> list[Result]:
     """CMT's result, and then that of each rival that applies to the mode."""
     rivals = [name for name in dict.fromkeys(rivals) if settings.mode in RIVALS[name]]
     names = [f"cmt-{settings.arch}", *rivals]
-    files = {name: _exported(name, settings) for name in names if name.endswith("onnx")}
+    files = {name: _exported(name, settings) for name in names if contenders.is_exported(name)}
     spawn = multiprocessing.get_context("spawn")
     seconds: dict[str, list[float]] = {name: [] for name in names}
     limit = 0.0
@@ -72,22 +76,26 @@ def compare(settings: Settings, rivals: Sequence[str]) -> list[Result]:
             seconds[name].append(ask(name, _Subject.time_one_step))
             limit = max(limit, _product_rate(settings))
         memory: dict[str, tuple[Any, Any]] = {name: ask(name, _Subject.megabytes) for name in names}
-    macs = {peer: _macs(peer, settings) for peer in {*map(peer_of, names)}}
+    count = cache(partial(_macs, settings))
     # The first step is a warm-up.
-    return [Result(n, seconds[n][1:], *memory[n], macs[peer_of(n)], limit) for n in names]
+    return [Result(n, seconds[n][1:], *memory[n], count(_counted_as(n)), limit) for n in names]
 
 
 def describe(settings: Settings) -> str:
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise UserError("--device cuda: PyTorch finds no CUDA device")
     machine = f"{settings.threads} CPU thread(s), {torch.backends.cpu.get_cpu_capability()}"
+    # Autocast takes PyTorch's operators whatever is built.
+    kernels = "PyTorch's operators" if settings.amp else library.chosen().description
+    machine += f"; CMT uses {kernels}"
     if settings.device == "cuda":
         machine = torch.cuda.get_device_name()
+    pooling = f", at most {settings.max_keys} keys" if settings.max_keys else ""
     width, height = settings.image_size
     return (
         f"{'RetinaNets' if settings.detector else 'Backbones'}, {settings.mode}: batch "
         f"{settings.batch_size}, {width} wide, {height} high, {settings.amp or 'float32'}"
-        f"{', compiled' * settings.compile}; {machine}; torch {torch.__version__}"
+        f"{', compiled' * settings.compile}{pooling}; {machine}; torch {torch.__version__}"
     )
 
 
@@ -113,17 +121,23 @@ def table(results: Sequence[Result]) -> str:
 
 def _exported(name: str, settings: Settings) -> bytes:
     require_onnx(f"--against {name}")
+    if name.endswith("openvino") and not find_spec("openvino"):
+        raise UserError(f"--against {name} needs OpenVINO. Install it with: pip install openvino")
     if settings.detector or settings.amp or settings.device != "cpu":
         raise UserError(f"--against {name}: times backbones only, in float32 on a CPU")
     return contenders.onnx_file(name, settings)
 
 
-def _macs(peer: str | None, settings: Settings) -> int:
+def _counted_as(name: str) -> str:
+    if peer := peer_of(name):
+        return f"{peer}-stock"
+    return name if name == "all-keys" else "unfused"
+
+
+def _macs(settings: Settings, name: str) -> int:
     from cmt_dense.analysis.cost import model_cost  # slow to import, and --help needs none of it
 
-    model = contenders.build(
-        f"{peer}-stock" if peer else "unfused", replace(settings, mode="inference")
-    )
+    model = contenders.build(name, replace(settings, mode="inference"))
     one_image = model_cost(model, settings.image_size).total.macs
     return one_image * settings.batch_size * _PASSES[settings.mode]
 
@@ -132,12 +146,12 @@ def _product_rate(settings: Settings) -> float:
     threads = torch.get_num_threads()
     torch.set_num_threads(settings.threads)
     macs, steps = contenders.product_steps(settings)
-    rate = max(macs / _timed(step, settings.device) for step in steps)
+    rate = max(macs / timed(step, settings.device) for step in steps)
     torch.set_num_threads(threads)
     return rate
 
 
-def _timed(step: Step, device: str) -> float:
+def timed(step: Step, device: str) -> float:
     wait = torch.get_device_module(device).synchronize
     wait()
     start = time.perf_counter()
@@ -156,14 +170,17 @@ class _Subject:
     def create(cls, name: str, settings: Settings, onnx: bytes | None) -> None:
         torch.set_num_threads(settings.threads)
         torch.manual_seed(0)
-        cls.step = (
-            contenders.onnx_step(onnx, settings) if onnx else contenders.model_step(name, settings)
-        )
+        if name == "plain":
+            os.environ[library.VARIABLE] = "off"
+        if onnx:
+            cls.step = contenders.onnx_step(name, onnx, settings)
+        else:
+            cls.step = contenders.model_step(name, settings)
         cls.memory = PeakMemory(settings.device)
 
     @classmethod
     def time_one_step(cls) -> float:
-        return _timed(cls.step, cls.memory.device)
+        return timed(cls.step, cls.memory.device)
 
     @classmethod
     def megabytes(cls) -> tuple[float | None, float | None]:

@@ -1,7 +1,10 @@
 """The models of a benchmark, each as one step to time."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
+from io import BytesIO
 from typing import Any
 
 import torch
@@ -24,7 +27,8 @@ def build(name: str, settings: Settings) -> Any:
 
     is_training, peer = settings.mode == "train", peer_of(name)
     if peer is None:
-        backbone: Any = CMT(settings.arch, with_cp=name == "with-cp")
+        max_keys = None if name == "all-keys" else settings.max_keys
+        backbone: Any = CMT(settings.arch, with_cp=name == "with-cp", max_keys=max_keys)
         widths: Sequence[int] = VARIANTS[settings.arch].widths
     else:
         backbone, widths = peers.stock_peer(peer), peers.WIDTHS[peer]
@@ -56,16 +60,20 @@ def model_step(name: str, settings: Settings) -> Step:
     model = build(name, settings).to(settings.device)
     if settings.compile:
         getattr(model, "backbone", model).compile()
+    return step_of(model, settings)
+
+
+def step_of(model: Any, settings: Settings) -> Step:
     step = (_detector_step if settings.detector else _backbone_step)(model, settings)
     return torch.set_grad_enabled(settings.mode == "train")(step)
 
 
 def _backbone_step(backbone: Any, settings: Settings) -> Step:
-    images = _images(settings)
+    images = random_images(settings)
 
     def step() -> None:
         backbone.zero_grad()
-        with _autocast(settings):
+        with autocast(settings):
             maps = backbone(images)
         if settings.mode == "train":
             torch.stack([level.float().square().mean() for level in maps]).sum().backward()
@@ -82,7 +90,7 @@ def _detector_step(detector: Any, settings: Settings) -> Step:
     optimizer = torch.optim.AdamW(detector.parameters(), 1e-6)
 
     def step() -> None:
-        with _autocast(settings):
+        with autocast(settings):
             if settings.mode != "train":
                 detector.test_step(batch)
                 return
@@ -94,24 +102,44 @@ def _detector_step(detector: Any, settings: Settings) -> Step:
     return step
 
 
+def is_exported(name: str) -> bool:
+    return name.endswith(("onnx", "openvino"))
+
+
 def onnx_file(name: str, settings: Settings) -> bytes:
-    """For any image size, as `export` writes it."""
+    """As `export` writes it: for any image size or, if portable, for this one."""
     from cmt_dense.inference.export.operators import trace
+    from cmt_dense.inference.export.portable import portable_graph
     from cmt_dense.inference.export.quantizing import quantized
 
+    backbone = build(name, settings)
+    if name.endswith(("portable-onnx", "openvino")):
+        model = portable_graph(backbone, settings.image_size, settings.batch_size, [])
+        return model.SerializeToString()
     example, axes = torch.zeros(settings.batch_size, 3, 96, 128), {2: "height", 3: "width"}
-    model = trace(build(name, settings), example, {"images": axes}, {})
+    model = trace(backbone, example, {"images": axes}, {})
     if name.startswith("int8"):
         model = quantized(model, [{"images": example.normal_().numpy()}])
     return model.SerializeToString()
 
 
-def onnx_step(file: bytes, settings: Settings) -> Step:
+def onnx_step(name: str, file: bytes, settings: Settings) -> Step:
     from cmt_dense.runs.onnx_file import open_session
 
-    return partial(
-        open_session(file, settings.threads).run, None, {"images": _images(settings).numpy()}
-    )
+    inputs = {"images": random_images(settings).numpy()}
+    if name.endswith("openvino"):
+        return partial(in_openvino(file, settings.threads), inputs)
+    return partial(open_session(file, settings.threads).run, None, inputs)
+
+
+def in_openvino(file: bytes, threads: int) -> Any:
+    """In float32, where OpenVINO would choose bfloat16 on some processors."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("openvino_telemetry", None)  # or importing it would report to its makers
+    core = import_module("openvino").Core()
+    options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    options |= {"ENABLE_CPU_PINNING": False}  # as no other model pins its threads
+    return core.compile_model(core.read_model(BytesIO(file)), "CPU", options)
 
 
 def product_steps(settings: Settings) -> tuple[int, list[Step]]:
@@ -125,10 +153,10 @@ def product_steps(settings: Settings) -> tuple[int, list[Step]]:
     ]
 
 
-def _images(settings: Settings) -> torch.Tensor:
+def random_images(settings: Settings) -> torch.Tensor:
     width, height = settings.image_size
     return torch.randn(settings.batch_size, 3, height, width, device=settings.device)
 
 
-def _autocast(settings: Settings) -> torch.autocast:
+def autocast(settings: Settings) -> torch.autocast:
     return torch.autocast(settings.device, _DTYPES[settings.amp], settings.amp is not None)

@@ -5,12 +5,14 @@ resized, and each block's whole score matrix is built.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cmt_dense.models import CMT
+from cmt_dense.models.backbone.key_pooling import pooled_grid
 from cmt_dense.models.variants import STRIDES
 
 
@@ -26,17 +28,21 @@ class NaiveCMT(nn.Module):
             x = layer(x)
         maps = []
         for stage, stride in zip(self.backbone.stages, STRIDES, strict=False):
-            x = _stage(stage, x)
+            x = _stage(stage, x, self.backbone.max_keys)
             maps.append(x[..., : math.ceil(height / stride), : math.ceil(width / stride)])
         return tuple(maps[index] for index in self.backbone.out_indices)
 
 
-def _stage(stage: Any, x: Tensor) -> Tensor:
+def _stage(stage: Any, x: Tensor, max_keys: int | None) -> Tensor:
     x = _layer_norm(stage.norm, stage.downsample(x))
     bias = _whole_bias(stage.position_bias, *x.shape[2:])
+    rows, columns = grid = tuple(side // stage.position_bias.reduction for side in x.shape[2:])
+    if max_keys and rows * columns > max_keys:
+        grid = pooled_grid(rows, columns, max_keys)
+        bias = _averaged(bias.unflatten(2, (rows, columns)), grid).flatten(2)
     for block in stage.blocks:
         x = x + _conv(block.lpu, x)
-        x = x + block.drop_path(_attention(block.lmhsa, _layer_norm(block.norm1, x), bias))
+        x = x + block.drop_path(_attention(block.lmhsa, _layer_norm(block.norm1, x), bias, grid))
         x = x + block.drop_path(_ffn(block.irffn, _layer_norm(block.norm2, x)))
     return x
 
@@ -52,12 +58,12 @@ def _whole_bias(position_bias: Any, height: int, width: int) -> Tensor:
     return _bicubic(by_key, height, width).flatten(2).transpose(1, 2).contiguous()
 
 
-def _attention(lmhsa: Any, x: Tensor, bias: Tensor) -> Tensor:
+def _attention(lmhsa: Any, x: Tensor, bias: Tensor, grid: Sequence[int]) -> Tensor:
     def project(linear: nn.Linear, source: Tensor) -> Tensor:
         tokens = linear(source.flatten(2).transpose(1, 2))
         return tokens.unflatten(2, (lmhsa.heads, -1)).transpose(1, 2)
 
-    reduced = lmhsa.reduce(x)
+    reduced = _averaged(lmhsa.reduce(x), grid)
     q, k, v = project(lmhsa.q, x), project(lmhsa.k, reduced), project(lmhsa.v, reduced)
     weights = (q @ k.transpose(2, 3) / math.sqrt(q.shape[-1]) + bias).softmax(dim=-1)
     tokens = lmhsa.proj((weights @ v).transpose(1, 2).flatten(2))
@@ -77,6 +83,14 @@ def _conv(conv: nn.Conv2d, x: Tensor) -> Tensor:
 def _layer_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
     tokens = F.layer_norm(x.movedim(1, -1), norm.normalized_shape, norm.weight, norm.bias, norm.eps)
     return tokens.movedim(-1, 1)
+
+
+def _averaged(maps: Tensor, grid: Sequence[int]) -> Tensor:
+    """Each new cell is the mean of the area that it covers."""
+    for axis, new in zip((2, 3), grid, strict=True):
+        if (old := maps.shape[axis]) != new:
+            maps = maps.repeat_interleave(new, axis).unflatten(axis, (new, old)).mean(axis + 1)
+    return maps
 
 
 def _bicubic(maps: Tensor, height: int, width: int) -> Tensor:

@@ -12,19 +12,25 @@ PEERS = ("pvtv2-b2", "swin-t", "resnet-50")
 _BOTH = ("inference", "train")
 RIVALS = {
     "naive": _BOTH,
+    "plain": _BOTH,
+    "all-keys": _BOTH,
     "unfused": ("inference",),
     "with-cp": ("train",),
     "onnx": ("inference",),
     "int8-onnx": ("inference",),
+    "portable-onnx": ("inference",),
+    "openvino": ("inference",),
     **dict.fromkeys(PEERS, _BOTH),
     **{f"{peer}-stock": _BOTH for peer in PEERS},
     "pvtv2-b2-onnx": ("inference",),
+    "pvtv2-b2-openvino": ("inference",),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     arch: str = flag("the variant of CMT", default="s", choices=list(VARIANTS))
+    max_keys: int | None = flag("pools CMT's keys; by default, all stay", "N", positive_int)
     image_size: Sequence[int] = (1344, 800)  # width, height
     batch_size: int = flag("by default, 1", "N", positive_int, default=1)
     mode: str = "inference"  # or "train"

@@ -1,10 +1,13 @@
 """The optimizer of the small segmentation recipes."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from cmt_dense.kernels import candidates
 
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Jordan et al., 2024
 _ITERATIONS = 5
@@ -23,10 +26,10 @@ class Muon(torch.optim.AdamW):
         loss = closure() if closure is not None else None
         held = {}
         for group in self.param_groups:
-            for weight in group["params"] if group.get("muon", True) else ():
-                mixes_channels = weight.ndim > 1 and weight.shape[1] >= _FEWEST_INPUTS
-                if mixes_channels and weight.grad is not None:
-                    self._update(weight, weight.grad, group)
+            weights = filter(_mixes_channels, group["params"] if group.get("muon", True) else ())
+            for batch in _batches(weights):
+                self._update(batch, group)
+                for weight in batch:
                     held[weight], weight.grad = weight.grad, None  # so that AdamW skips it
         super().step()
         for weight, gradient in held.items():
@@ -34,27 +37,47 @@ class Muon(torch.optim.AdamW):
         return loss
 
     @torch.no_grad()
-    def _update(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        state, beta = self.state[weight], group["betas"][0]
-        if not state:  # AdamW's loader expects a step
-            state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))
-        state["step"] += 1
-        state["exp_avg"].lerp_(gradient, 1 - beta)
-        direction = orthogonalised(gradient.lerp(state["exp_avg"], beta).flatten(1))
-        rate = group["lr"] * _ADAMW_RMS * max(direction.shape) ** 0.5
-        weight.mul_(1 - group["lr"] * group["weight_decay"])
-        weight.add_(direction.reshape(weight.shape), alpha=-rate)
+    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
+        """Of weights that have one shape."""
+        states, beta = [self.state[weight] for weight in weights], group["betas"][0]
+        for weight, state in zip(weights, states, strict=True):
+            if not state:  # AdamW's loader expects a step
+                state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))
+            state["step"] += 1
+        gradients, averages = [w.grad for w in weights], [state["exp_avg"] for state in states]
+        torch._foreach_lerp_(averages, gradients, 1 - beta)
+        ahead = torch.stack(torch._foreach_lerp(gradients, averages, beta))
+        directions = orthogonalised(ahead.flatten(2).squeeze(0)).reshape(ahead.shape).to(ahead)
+        rate = group["lr"] * _ADAMW_RMS * max(ahead.flatten(2).shape[1:]) ** 0.5
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_add_(weights, directions.unbind(), alpha=-rate)
+
+
+def _mixes_channels(weight: Tensor) -> bool:
+    return weight.ndim > 1 and weight.shape[1] >= _FEWEST_INPUTS and weight.grad is not None
+
+
+def _batches(weights: Iterable[Tensor]) -> list[list[Tensor]]:
+    """A CPU does best with one matrix at a time, in its cache. A GPU may prefer few launches."""
+    if not candidates.is_on("batched-muon"):
+        return [[weight] for weight in weights]
+    by_kind = defaultdict(list)
+    for weight in weights:
+        by_kind[weight.shape, weight.dtype, weight.device].append(weight)
+    return list(by_kind.values())
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
-    """The matrix with its singular values moved close to 1."""
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
+    """The matrix, or each of a batch, with its singular values moved close to 1."""
+    if matrix.shape[-2] > matrix.shape[-1]:
+        return orthogonalised(matrix.mT).mT
     # bfloat16 is three times as fast on a CPU that has it, and far slower on one that does not.
     has_bfloat16 = matrix.is_cpu and torch.cpu.get_capabilities().get("avx512_bf16")
-    x = (matrix / (matrix.norm() + 1e-7)).to(torch.bfloat16 if has_bfloat16 else torch.float32)
+    x = matrix / (torch.linalg.matrix_norm(matrix, keepdim=True) + 1e-7)
+    x = x.to(torch.bfloat16 if has_bfloat16 else torch.float32)
+    add_product = torch.addmm if matrix.ndim == 2 else torch.baddbmm
     a, b, c = _NEWTON_SCHULZ
     for _ in range(_ITERATIONS):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = x @ x.mT
+        x = add_product(x, add_product(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x

@@ -11,7 +11,7 @@ _MOST_GREY_LEVELS = 0.5  # on average; the libraries round their resizing differ
 @dataclass(frozen=True)
 class Agreement:
     sizes: list[tuple[int, int]]
-    grey_levels: float
+    grey_levels: float | None  # None for a file that does not resize
     feature_error: float
     agreed: int
     compared: int
@@ -21,7 +21,7 @@ class Agreement:
     @property
     def holds(self) -> bool:
         return (
-            self.grey_levels <= _MOST_GREY_LEVELS
+            (self.grey_levels or 0) <= _MOST_GREY_LEVELS
             and self.feature_error <= _MOST_FEATURE_ERROR
             and (self.int8_error or 0) <= _MOST_INT8_ERROR
             and self.agreed >= _LEAST_AGREEMENT * self.compared
@@ -29,12 +29,12 @@ class Agreement:
 
     def __str__(self) -> str:
         answers = f"{self.agreed:,} of {self.compared:,} {self.unit} agree"
-        return (
-            f"at {', '.join(f'{width} by {height}' for width, height in self.sizes)}: "
-            f"resized pixels differ by {self.grey_levels:.2f} grey levels, features by "
-            f"{self.feature_error:.0e}, and {answers if self.compared else 'neither finds objects'}"
-        ) + (
-            ""
-            if self.int8_error is None
-            else f". In int8, features differ by {self.int8_error:.1%}"
-        )
+        sizes = ", ".join(f"{width} by {height}" for width, height in self.sizes)
+        features = "features differ"
+        if self.grey_levels is not None:
+            features = f"resized pixels differ by {self.grey_levels:.2f} grey levels, features"
+        text = f"at {sizes}: {features} by {self.feature_error:.0e}, and "
+        text += answers if self.compared else "neither finds objects"
+        if self.int8_error is not None:
+            text += f". In int8, features differ by {self.int8_error:.1%}"
+        return text

@@ -1,6 +1,7 @@
 """Traces a trained model, and puts the file in place once it has passed its check."""
 
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
@@ -33,47 +34,70 @@ _PHOTOS = 16
 
 def write_onnx(options: ExportOptions) -> Agreement:
     """Returns how the float32 model agrees with PyTorch."""
-    out, resize, int8 = Path(options.out), options.resize, options.int8
+    resize, int8 = options.resize, options.int8
     if options.image_size is not None and not resize:
         raise UserError("--image-size and --no-resize contradict each other")
-    trained, fused = (TrainedModel(options.model, options, "cpu") for _ in range(2))
+    trained, fused = stock_and_fused(options)
     if not (resize or trained.task.is_dense):
         raise UserError("--no-resize: a classifier needs its resize and crop")
-    fuse_backbones(fused.model)
     whole = WholeModel(fused, resize)
-    photos = _photos(trained, options.images)
+    photos = typical_photos(trained, options.images)
     if int8 and not photos:
         raise UserError("--int8 needs typical images, and the run's are gone. Pass --images DIR")
+    example, *checked = at_sizes(photos, (_TRACED_SIZE, *_CHECKED_SIZES))
+    with partial_file(Path(options.out)) as partial:
+        outputs, is_standard = trained.task.outputs, options.standard_ops
+        with explaining_trace(trained):
+            model = trace(whole, torch.from_numpy(example), INPUTS, outputs | PROBES, is_standard)
+        finish(model, len(outputs), trained)
+        partial.write_bytes(model.SerializeToString())
+        agreement = _checked(partial, trained, checked, resize)
+        if int8:
+            model = quantized(model, ({"image": photo} for photo in photos))
+            partial.write_bytes(model.SerializeToString())
+            error = compare(partial, trained, checked, resize).feature_error
+            agreement = replace(agreement, int8_error=error)
+            require_holds(agreement, trained)
+        return agreement
+
+
+def stock_and_fused(options: ExportOptions) -> tuple[TrainedModel, TrainedModel]:
+    """The one to check against, and the one to trace."""
+    trained, fused = (TrainedModel(options.model, options, "cpu") for _ in range(2))
+    fuse_backbones(fused.model)
+    return trained, fused
+
+
+def at_sizes(photos: Sequence[np.ndarray], sizes: Iterable[tuple[int, int]]) -> list[np.ndarray]:
+    """An image of each size, made up if there are no photos."""
     blotches = np.random.default_rng(0).integers(0, 256, (4, 12, 12, 3), np.uint8)
-    sized = zip(cycle(photos or blotches), (_TRACED_SIZE, *_CHECKED_SIZES))
-    example, *checked = (cv2.resize(image, size) for image, size in sized)
+    return [cv2.resize(image, size) for image, size in zip(cycle(photos or blotches), sizes)]
+
+
+@contextmanager
+def partial_file(out: Path) -> Iterator[Path]:
+    """It takes the place of `out` if nothing is raised."""
     with writing_to(f"--out {out}"):
         out.parent.mkdir(parents=True, exist_ok=True)
         with replacing(out) as partial:
             partial.touch()
-            model = _traced(whole, trained, example)
-            partial.write_bytes(model.SerializeToString())
-            agreement = _checked(partial, trained, checked, resize)
-            if int8:
-                model = quantized(model, ({"image": photo} for photo in photos))
-                partial.write_bytes(model.SerializeToString())
-                agreement = replace(
-                    agreement, int8_error=compare(partial, trained, checked, resize).feature_error
-                )
-                _require_holds(agreement, trained)
-            return agreement
+            yield partial
 
 
-def _traced(whole: WholeModel, trained: TrainedModel, example: np.ndarray) -> onnx.ModelProto:
-    outputs = trained.task.outputs
+@contextmanager
+def explaining_trace(trained: TrainedModel) -> Iterator[None]:
     try:
-        model = trace(whole, torch.from_numpy(example), INPUTS, {**outputs, **PROBES})
+        yield
     except (RuntimeError, TypeError) as error:
         reason = first_line(error)[:300]
         raise UserError(f"{trained.cfg.filename}: cannot be exported ({reason})") from error
-    del model.graph.output[len(outputs) :]
-    onnx.helper.set_model_props(model, trained.card().to_metadata(trained.task.has_threshold))
-    return model
+
+
+def finish(model: onnx.ModelProto, outputs: int, trained: TrainedModel, **facts: str) -> None:
+    """Hides the probes, which follow the outputs, and describes the model."""
+    del model.graph.output[outputs:]
+    card = trained.card().to_metadata(trained.task.has_threshold)
+    onnx.helper.set_model_props(model, card | facts)
 
 
 def _checked(
@@ -83,11 +107,11 @@ def _checked(
         agreement = compare(path, trained, images, resize)
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise _failure(trained, f"does not run at every size ({str(error)[:300]})") from error
-    _require_holds(agreement, trained)
+    require_holds(agreement, trained)
     return agreement
 
 
-def _require_holds(agreement: Agreement, trained: TrainedModel) -> None:
+def require_holds(agreement: Agreement, trained: TrainedModel) -> None:
     if not agreement.holds:
         raise _failure(trained, f"differs from PyTorch {agreement}")
 
@@ -98,7 +122,7 @@ def _failure(trained: TrainedModel, reason: str) -> UserError:
     )
 
 
-def _photos(trained: TrainedModel, folder: StrPath | None) -> list[np.ndarray]:
+def typical_photos(trained: TrainedModel, folder: StrPath | None) -> list[np.ndarray]:
     """A spread of the training images, so that a score on val owes nothing to the calibration."""
     if folder is not None:
         sources = list_sources([folder])

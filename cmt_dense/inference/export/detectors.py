@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cmt_dense.inference.export.intake import sides
 from cmt_dense.inference.export.operators import AlignRegions, Suppress
+from cmt_dense.tasks.base import Arrays
 
 Objects = tuple[Tensor, Tensor, Tensor]  # boxes, scores and labels
 
@@ -37,6 +38,33 @@ def nms_obstacle(model: Any) -> str | None:
 def one_stage(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Tensor, ...]:
     boxes, scores, labels, _ = _candidates(model.bbox_head, features, frame)
     return _best(boxes * frame.to_original, scores, labels, model.test_cfg)
+
+
+def every_anchor(model: Any, features: Sequence[Tensor], images: Tensor) -> tuple[Tensor, Tensor]:
+    """Boxes [batch, anchors, 4] and scores [batch, anchors, classes], at one fixed size."""
+    head, found = model.bbox_head, []
+    limits = torch.tensor([int(side) for side in images.shape[:1:-1]] * 2).float()
+    for level, (logits, deltas) in enumerate(zip(*head(features), strict=True)):
+        grid = [int(side) for side in logits.shape[2:]]
+        anchors = head.prior_generator.single_level_grid_priors(grid, level, device="cpu")
+        count = int(anchors.shape[0])
+        deltas = deltas.permute(0, 2, 3, 1).reshape(-1, count, 4)
+        boxes = head.bbox_coder.decode(anchors.expand_as(deltas), deltas)
+        if head.bbox_coder.clip_border:
+            boxes = torch.minimum(boxes.clamp(min=0), limits)
+        found.append((boxes, logits.permute(0, 2, 3, 1).reshape(-1, count, head.cls_out_channels)))
+    boxes, logits = (torch.cat(column, dim=1) for column in zip(*found, strict=True))
+    return boxes, logits.sigmoid()
+
+
+def anchors_of(found: Arrays, sample: Any) -> Arrays:
+    """For each object that PyTorch kept, the anchor whose box and score are the most like it."""
+    kept, boxes, scores = sample.pred_instances.numpy(), found["boxes"], found["scores"]
+    rows = [
+        (abs(boxes - box).max(axis=1) + 100 * abs(scores[:, label] - score)).argmin()
+        for box, score, label in zip(kept.bboxes, kept.scores, kept.labels, strict=True)
+    ]
+    return {"boxes": boxes[rows], "scores": scores[rows, kept.labels], "labels": kept.labels}
 
 
 def two_stage(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Tensor, ...]:

@@ -1,13 +1,28 @@
 """The families of models that can be exported, and how each gets from features to its answer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from cmt_dense.errors import UserError
-from cmt_dense.inference.export.detectors import Frame, nms_obstacle, one_stage, two_stage
+from cmt_dense.inference.export.detectors import (
+    Frame,
+    anchors_of,
+    every_anchor,
+    nms_obstacle,
+    one_stage,
+    two_stage,
+)
+from cmt_dense.tasks.base import Arrays
+
+
+class PortableForm(NamedTuple):
+    outputs: tuple[str, ...]
+    answer: Callable[[Any, Any, Tensor], tuple[Tensor, ...]]  # of the model, features and images
+    # One image's outputs as the task's own, given PyTorch's prediction. Only the check needs it.
+    comparable: Callable[[Arrays, Any], Arrays] = lambda found, sample: found
 
 
 class Family(NamedTuple):
@@ -15,16 +30,25 @@ class Family(NamedTuple):
     parts: Mapping[str, str]  # the class that each of these attributes must have
     answer: Callable[[Any, Any, Frame], tuple[Tensor, ...]]  # in the order of the task's `outputs`
     obstacle: Callable[[Any], str | None] = lambda model: None
+    portable: PortableForm | None = None
 
 
 def _labels(model: Any, features: Any, frame: Frame) -> tuple[Tensor]:
-    head = model.decode_head
+    # mmseg goes by way of the model's input size too.
+    return (_label_maps(model.decode_head, features, frame.shapes)[0],)
+
+
+def _portable_labels(model: Any, features: Any, images: Tensor) -> tuple[Tensor]:
+    return (_label_maps(model.decode_head, features, [images.shape[2:]]).int(),)
+
+
+def _label_maps(head: Any, features: Any, shapes: Iterable[Any]) -> Tensor:
     logits = head(features)
-    for shape in frame.shapes:  # mmseg goes by way of the model's input size too
+    for shape in shapes:
         logits = F.interpolate(logits, shape, mode="bilinear", align_corners=head.align_corners)
     if head.out_channels == 1:
-        return ((logits[0, 0].sigmoid() > head.threshold).long(),)
-    return (logits[0].argmax(dim=0),)
+        return (logits[:, 0].sigmoid() > head.threshold).long()
+    return logits.argmax(dim=1)
 
 
 def _labels_obstacle(model: Any) -> str | None:
@@ -36,17 +60,26 @@ def _labels_obstacle(model: Any) -> str | None:
 
 
 def _scores(model: Any, features: Any, frame: Frame) -> tuple[Tensor]:
-    return (model.head(features).softmax(dim=1)[0],)
+    return (_portable_scores(model, features)[0][0],)
+
+
+def _portable_scores(model: Any, features: Any, *_: Tensor) -> tuple[Tensor]:
+    return (model.head(features).softmax(dim=1),)
 
 
 _R_CNN = {"rpn_head": "RPNHead", "roi_head": "StandardRoIHead"}
+_ANCHORS = PortableForm(("boxes", "scores"), every_anchor, anchors_of)
+_LABELS = PortableForm(("labels",), _portable_labels)
+_SCORES = PortableForm(("scores",), _portable_scores)
 # By the name of the model's class.
 FAMILIES = {
-    "RetinaNet": Family("RetinaNet", {"bbox_head": "RetinaHead"}, one_stage, nms_obstacle),
+    "RetinaNet": Family(
+        "RetinaNet", {"bbox_head": "RetinaHead"}, one_stage, nms_obstacle, _ANCHORS
+    ),
     "FasterRCNN": Family("Faster R-CNN", _R_CNN, two_stage, nms_obstacle),
     "MaskRCNN": Family("Mask R-CNN", _R_CNN, two_stage, nms_obstacle),
-    "EncoderDecoder": Family("segmenters with one head", {}, _labels, _labels_obstacle),
-    "ImageClassifier": Family("classifiers", {}, _scores),
+    "EncoderDecoder": Family("segmenters with one head", {}, _labels, _labels_obstacle, _LABELS),
+    "ImageClassifier": Family("classifiers", {}, _scores, portable=_SCORES),
 }
 
 
@@ -58,3 +91,12 @@ def family_of(model: Any, source: object) -> Family:
     if reason := family.obstacle(model):
         raise UserError(f"{source}: {reason}")
     return family
+
+
+def portable_form_of(model: Any, source: object) -> PortableForm:
+    if (family := family_of(model, source)).portable is None:
+        raise UserError(
+            f"{source}: --portable leaves out NMS, which {family.title} needs between its two "
+            "stages. Pass --standard-ops instead"
+        )
+    return family.portable

@@ -1,7 +1,8 @@
 """Traces a module to ONNX, with the operators that PyTorch would not choose by itself.
 
-This is PyTorch's tracing exporter. The newer one takes over ten times as long on CMT, and needs
-a proof for every size that depends on the image's contents.
+This is PyTorch's tracing exporter, which is deprecated, so the `export` extra bounds PyTorch's
+version. The newer one takes over ten times as long on CMT, and needs a proof for every size that
+depends on the image's contents.
 """
 
 import warnings
@@ -17,11 +18,24 @@ from torch import Tensor, nn
 from cmt_dense.tasks.base import Axes
 
 _OPSET = 20
+_FIXED_OPSET = 17  # the first with LayerNorm; it suits older runtimes
 _ATTENTION = "aten::scaled_dot_product_attention"
 
 
-def trace(module: nn.Module, example: Tensor, inputs: Axes, outputs: Axes) -> onnx.ModelProto:
-    torch.onnx.register_custom_op_symbolic(_ATTENTION, _fused_attention, _OPSET)
+def trace(
+    module: nn.Module,
+    example: Tensor,
+    inputs: Axes,
+    outputs: Axes,
+    is_standard: bool = False,
+    is_fixed: bool = False,
+) -> onnx.ModelProto:
+    """`is_standard` keeps to ONNX's own operators. `is_fixed` says that only the batch may vary."""
+    ours: dict[str, Any] = {_ATTENTION: _standard_attention if is_standard else _fused_attention}
+    ours |= {"aten::size": _known_size} if is_fixed else {}
+    opset = _FIXED_OPSET if is_fixed else _OPSET
+    for name, symbolic in ours.items():
+        torch.onnx.register_custom_op_symbolic(name, symbolic, opset)
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             file: Any = BytesIO()
@@ -30,14 +44,40 @@ def trace(module: nn.Module, example: Tensor, inputs: Axes, outputs: Axes) -> on
                 (example,),
                 file,
                 dynamo=False,
-                opset_version=_OPSET,
+                opset_version=opset,
                 input_names=list(inputs),
                 output_names=list(outputs),
                 dynamic_axes={**inputs, **outputs},
             )
     finally:
-        torch.onnx.unregister_custom_op_symbolic(_ATTENTION, _OPSET)
+        for name in ours:
+            torch.onnx.unregister_custom_op_symbolic(name, opset)
     return onnx.load_from_string(file.getvalue())
+
+
+def _known_size(g: Any, x: Any, axis: Any = None) -> Any:
+    """The traced size, for any axis but the first. The exporter would ask for each at run time."""
+    if axis is None:
+        return g.op("Shape", x)
+    traced = g.original_node.inputsAt(0).type().varyingSizes()
+    number = int(axis.node().t("value"))
+    if not traced or number % len(traced) == 0 or traced[number] is None:
+        return g.op("Gather", g.op("Shape", x), axis)
+    return g.op("Constant", value_t=torch.tensor(traced[number]))
+
+
+def _standard_attention(g: Any, q: Any, k: Any, v: Any, mask: Any, *options: Any) -> Any:
+    """A product, a softmax and a product, which runtimes look for. The few keys take the scale."""
+    if not mask.node().mustBeNone():
+        raise NotImplementedError("attention with a mask")
+    if (given := options[2].node()).mustBeNone():
+        last = g.op("Gather", g.op("Shape", q), g.op("Constant", value_t=torch.tensor(3)))
+        width = g.op("Cast", last, to_i=onnx.TensorProto.FLOAT)
+        scale = g.op("Reciprocal", g.op("Sqrt", width))
+    else:
+        scale = g.op("Constant", value_t=given.t("value").float())
+    scores = g.op("MatMul", q, g.op("Transpose", g.op("Mul", k, scale), perm_i=[0, 1, 3, 2]))
+    return g.op("MatMul", g.op("Softmax", scores, axis_i=-1), v)
 
 
 def _fused_attention(g: Any, q: Any, k: Any, v: Any, mask: Any, *options: Any) -> Any:

@@ -1,6 +1,7 @@
 """Runs a model's matrix products in 8 bits. Attention and the depthwise layers stay exact."""
 
 import logging
+import re
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -37,6 +38,6 @@ def quantized(
 
 def _gains(node: onnx.NodeProto) -> bool:
     if node.op_type == "MatMul":
-        return "/lmhsa/" in node.name
+        return bool(re.search("/lmhsa/(q|k|v|proj)/", node.name))
     is_dense = all(field.i == 1 for field in node.attribute if field.name == "group")
     return node.op_type == "Conv" and is_dense and "/stem/" not in node.name

@@ -31,24 +31,29 @@ def export(options: ExportOptions) -> Exported:
 
     `model` is what `train` returned, a work directory, a checkpoint in one, a .safetensors file,
     or a config that `checkpoint` fits. `out` ends in .safetensors, for cmt-dense itself, or in
-    .onnx, for ONNX Runtime. The keywords are the command's flags.
+    .onnx, for other runtimes. The keywords are the command's flags.
     """
     out = Path(options.out)
     if out.is_dir() or not (out.suffix == ".onnx" or is_model_file(out)):
         raise UserError(f"--out {out}: must be a file whose name ends in .onnx or .safetensors")
+    if options.batch_size and not options.portable:
+        raise UserError("--batch-size needs --portable, since other files take one image")
     with LibraryWarnings():
         if is_model_file(out):
             _write_safetensors(options, out)
             return Exported(out, None)
         require_onnx("export to ONNX")
         from cmt_dense.inference.export.as_onnx import write_onnx
+        from cmt_dense.inference.export.portable import write_portable
 
-        return Exported(out, write_onnx(options))
+        return Exported(out, (write_portable if options.portable else write_onnx)(options))
 
 
 def _write_safetensors(options: ExportOptions, out: Path) -> None:
     if options.int8 or options.images or not options.resize:
         raise UserError(f"{out}: --int8, --images and --no-resize are for an .onnx file")
+    if options.portable or options.standard_ops:
+        raise UserError(f"{out}: --portable and --standard-ops are for an .onnx file")
     trained = TrainedModel(options.model, options, "cpu")
     state, has_threshold = trained.model.state_dict(), trained.task.has_threshold
     contents = model_file_bytes(trained.cfg, state, trained.card(), has_threshold, trained.recipe)

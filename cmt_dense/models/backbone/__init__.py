@@ -1,5 +1,5 @@
 """The CMT backbone, one layer to a file."""
 
-from cmt_dense.models.backbone.cmt import CMT, fuse_backbones
+from cmt_dense.models.backbone.cmt import CMT, compile_backbones, fuse_backbones
 
-__all__ = ["CMT", "fuse_backbones"]
+__all__ = ["CMT", "compile_backbones", "fuse_backbones"]

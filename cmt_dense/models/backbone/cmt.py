@@ -15,6 +15,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from cmt_dense.compat.checkpoint import DownloadError, read_checkpoint
 from cmt_dense.errors import UserError
+from cmt_dense.kernels import candidates
+from cmt_dense.kernels.calling import is_watched
+from cmt_dense.models.backbone.block import Block
 from cmt_dense.models.backbone.feature_info import FeatureInfo
 from cmt_dense.models.backbone.irffn import IRFFN
 from cmt_dense.models.backbone.lmhsa import LMHSA
@@ -31,6 +34,8 @@ from cmt_dense.models.weights import (
     load_backbone_weights,
     variant_in,
 )
+
+_VERSIONS_OF_A_BLOCK = 64
 
 
 @MODELS.register_module()
@@ -168,8 +173,23 @@ class CMT(BaseModule):
         for stage, stride in zip(self.stages, STRIDES, strict=False):
             x = stage(x, self.max_keys)
             maps.append(x[..., : (height + stride - 1) // stride, : (width + stride - 1) // stride])
-        # Necks and heads may call view() on these.
-        return tuple(maps[index].contiguous() for index in self.out_indices)
+        # Some necks and heads call view() on these, which needs the usual order.
+        is_last = candidates.is_on("channels-last") and not is_watched()
+        order = torch.channels_last if is_last else torch.contiguous_format
+        return tuple(maps[index].contiguous(memory_format=order) for index in self.out_indices)
+
+    def compile_blocks(self, **options: Any) -> Self:
+        """Applies torch.compile to each block, in place. A stage's blocks share their code.
+
+        That compiles far sooner than the whole backbone, and the parameters keep their names.
+        """
+        # A block's code has a version for each stage, mode and precision, and for sides of one.
+        settings = torch._dynamo.config
+        settings.recompile_limit = max(settings.recompile_limit, _VERSIONS_OF_A_BLOCK)
+        for module in self.modules():
+            if isinstance(module, Block):
+                module.compile(**{"dynamic": True, **options})
+        return self
 
     def fuse(self) -> Self:
         """Merges BatchNorms into the convolutions, in place, for inference alone."""
@@ -233,6 +253,14 @@ def fuse_backbones(model: nn.Module) -> None:
     for module in list(model.modules()):
         if isinstance(module, CMT):
             module.fuse()
+
+
+def compile_backbones(model: nn.Module) -> None:
+    backbones = [module for module in model.modules() if isinstance(module, CMT)]
+    if not backbones:
+        raise UserError("--compile is for CMT's blocks, and this model has another backbone")
+    for backbone in backbones:
+        backbone.compile_blocks()
 
 
 def _sorted_entries(init_cfg: Any) -> tuple[list[Any], list[Any]]:

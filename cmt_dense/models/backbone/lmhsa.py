@@ -15,7 +15,7 @@ class LMHSA(nn.Module):
 
     def __init__(self, width: int, heads: int, reduction: int, norm_cfg: NormConfig) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.head_width = heads, width // heads
         self.reduce = nn.Sequential()
         if reduction > 1:
             self.reduce.append(nn.Conv2d(width, width, reduction, reduction, groups=width))
@@ -50,4 +50,6 @@ class LMHSA(nn.Module):
 
     def _split_heads(self, tokens: Tensor) -> Tensor:
         """[B, H, W, C] to [B, heads, H·W, C / heads]."""
-        return tokens.flatten(1, 2).unflatten(2, (self.heads, -1)).transpose(1, 2)
+        # Not unflatten, after which the exporter takes the batch for a constant.
+        batch, rows, columns, _ = tokens.shape
+        return tokens.reshape(batch, rows * columns, self.heads, self.head_width).transpose(1, 2)

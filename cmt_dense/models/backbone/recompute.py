@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
+from cmt_dense.kernels import candidates
 from cmt_dense.models.backbone.norms import normalized
 
 _SMALL_MAP = 2**19  # elements; below this, running again costs more time than the memory is worth
@@ -34,7 +35,9 @@ def keeping_one_map(function: Callable[[Tensor], Tensor], owner: nn.Module, x: T
     # SyncBN would talk to the other processes again, and the compiler makes its own choice.
     if not x.requires_grad or _is_shared(owner) or torch.compiler.is_compiling():
         return function(x)
-    return function(x) if x.numel() < _SMALL_MAP else recomputed(function, owner, x)
+    if x.numel() < _SMALL_MAP or candidates.is_on("keep-maps"):
+        return function(x)
+    return recomputed(function, owner, x)
 
 
 def activate_then(norm: nn.Module, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -1,0 +1,99 @@
+"""An ONNX file as TensorRT and phones want it: standard operators, fixed sizes and no NMS."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor, nn
+
+from cmt_dense.errors import UserError
+from cmt_dense.flags.commands import ExportOptions
+from cmt_dense.inference.export import as_onnx
+from cmt_dense.inference.export.agreement import Agreement
+from cmt_dense.inference.export.checking import in_pytorch, with_probes
+from cmt_dense.inference.export.families import PortableForm
+from cmt_dense.inference.export.graphs import PortableModel
+from cmt_dense.inference.export.operators import trace
+from cmt_dense.inference.trained import TrainedModel
+from cmt_dense.runs.onnx_file import PORTABLE_INPUT
+
+_CHECKED_BATCH = 2
+_USUAL_PHOTO = (640, 480)
+
+
+def write_portable(options: ExportOptions) -> Agreement:
+    if options.int8:
+        raise UserError("--int8 is for ONNX Runtime. Quantise a --portable file in its own runtime")
+    if not options.resize:
+        raise UserError("--portable never resizes. Give its size with --image-size W H")
+    trained, fused = as_onnx.stock_and_fused(options)
+    module, photos = PortableModel(fused), as_onnx.typical_photos(trained, options.images)
+    size, batch = _fixed_size(trained, options.size), options.batch_size
+    images = as_onnx.at_sizes(photos, [size] * (batch or _CHECKED_BATCH))
+    with as_onnx.partial_file(Path(options.out)) as partial:
+        with as_onnx.explaining_trace(trained):
+            model = portable_graph(module, size, batch, [*module.form.outputs, "features"])
+        mean, _, is_rgb = module.intake.normalization
+        colour = json.dumps([round(value) for value in (mean if is_rgb else mean[::-1])])
+        as_onnx.finish(model, len(module.form.outputs), trained, padding=colour)
+        partial.write_bytes(model.SerializeToString())
+        agreement = _compare(partial, trained, module.form, images)
+        as_onnx.require_holds(agreement, trained)
+        return agreement
+
+
+def portable_graph(
+    module: nn.Module, size: Sequence[int], batch: int | None, outputs: Sequence[str]
+) -> onnx.ModelProto:
+    """With no `batch`, it takes any."""
+    axes = {} if batch else {0: "batch"}
+    example = torch.zeros(batch or 1, 3, *size[::-1])
+    named = {PORTABLE_INPUT: axes}, dict.fromkeys(outputs, axes)
+    return _folded(trace(module, example, *named, is_standard=True, is_fixed=True))
+
+
+def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Computes what depends only on sizes, such as the bias, whose operators a phone may lack."""
+    with TemporaryDirectory() as folder:
+        settings = onnxruntime.SessionOptions()
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        settings.optimized_model_filepath = str(path := Path(folder, "folded.onnx"))
+        settings.log_severity_level = 4
+        onnxruntime.InferenceSession(model.SerializeToString(), settings, ["CPUExecutionProvider"])
+        folded = onnx.load(path)
+    del folded.opset_import[:]  # ONNX Runtime lists all of its own, though this level uses none
+    folded.opset_import.extend(model.opset_import)
+    onnx.checker.check_model(folded)
+    return folded
+
+
+def _fixed_size(trained: TrainedModel, asked: tuple[int, int] | None) -> tuple[int, int]:
+    """By default, the size at which the model sees a typical image."""
+    if asked and trained.task.is_dense:
+        return asked
+    width, height = trained.setup.record.typical_image or _USUAL_PHOTO
+    _, height, width = trained.prepare(np.zeros((height, width, 3), np.uint8))["inputs"][0].shape
+    return width, height
+
+
+def _compare(
+    path: Path, trained: TrainedModel, form: PortableForm, images: Sequence[np.ndarray]
+) -> Agreement:
+    pixels: Tensor = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).float().contiguous()
+    outputs = with_probes(path, ["features"])({PORTABLE_INPUT: pixels.numpy()})
+    errors, counts = [], []
+    for row, image in enumerate(images):
+        found = {name: values[row] for name, values in outputs.items()}
+        batch = trained.prepare(image, (1.0, 1.0) if trained.task.is_dense else None)
+        batch["inputs"] = [pixels[row].flip(0)]  # OpenMMLab's order is BGR
+        sample, error = in_pytorch(trained, batch, found["features"])
+        errors.append(error)
+        counts.append(trained.task.agreement(form.comparable(found, sample), sample))
+    agreed, compared = map(int, np.sum(counts, axis=0))
+    size = (images[0].shape[1], images[0].shape[0])
+    return Agreement([size], None, float(np.max(errors)), agreed, compared, trained.task.unit)

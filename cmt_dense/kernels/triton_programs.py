@@ -1,0 +1,158 @@
+"""Biased attention and its gradients, as Triton's programs.
+
+The bias is a second product, of each query's row of `table` with each key's row of `factor`, and
+the scores are kept in base 2. q, k, v and their gradients are [batch, rows, heads, WIDTH].
+"""
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+# Otherwise Triton compiles again for sizes that are 1, or multiples of 16.
+program = triton.jit(do_not_specialize=["queries", "keys", "heads"])
+
+
+@triton.jit
+def _read(
+    start: tensor,
+    rows: tensor,
+    count: tensor,
+    stride: tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> tensor:
+    columns = tl.arange(0, PADDED)
+    inside = (rows[:, None] < count) & (columns[None, :] < WIDTH)
+    return tl.load(start + rows[:, None] * stride + columns[None, :], inside, 0.0)
+
+
+@triton.jit
+def _write(
+    start: tensor,
+    tile: tensor,
+    rows: tensor,
+    count: tensor,
+    stride: tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, PADDED)
+    inside = (rows[:, None] < count) & (columns[None, :] < WIDTH)
+    places = start + rows[:, None] * stride + columns[None, :]
+    tl.store(places, tile.to(start.dtype.element_ty), inside)
+
+
+@triton.jit
+def _origin(part: tensor, heads: tensor, count: tensor, WIDTH: tl.constexpr) -> tensor:
+    """Of one head of one image. A `part` is image · heads + head."""
+    return (part // heads * count * heads + part % heads) * WIDTH
+
+
+@triton.jit
+def _times(a: tensor, b: tensor) -> tensor:
+    return tl.dot(a.to(b.dtype), b, input_precision="ieee")
+
+
+@triton.jit
+def _scores(
+    q: tensor, k: tensor, table: tensor, factor: tensor, scale: tensor, is_key: tensor
+) -> tensor:
+    scores = _times(q, tl.trans(k)) * scale + _times(table, tl.trans(factor))
+    return tl.where(is_key[None, :], scores * LOG2_E, float("-inf"))
+
+
+@program
+def attend(
+    q_all: tensor, k_all: tensor, v_all: tensor, tables: tensor, factors: tensor, out_all: tensor,
+    totals: tensor,
+    queries: tensor, keys: tensor, heads: tensor, scale: tensor,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, RANK: tl.constexpr, PADDED_RANK: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One tile of queries. `totals` gets log2 of each softmax's denominator."""
+    part, rows = tl.program_id(1).to(tl.int64), tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
+    ours, theirs = _origin(part, heads, queries, WIDTH), _origin(part, heads, keys, WIDTH)
+    stride = heads * WIDTH
+    q = _read(q_all + ours, rows, queries, stride, WIDTH, PADDED)
+    table = _read(tables + part % heads * queries * RANK, rows, queries, RANK, RANK, PADDED_RANK)
+    highest = tl.full([QUERIES], -3e38, tl.float32)
+    total, sums = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, PADDED], tl.float32)
+    for first in range(0, keys, KEYS):
+        some = first + tl.arange(0, KEYS)
+        k = _read(k_all + theirs, some, keys, stride, WIDTH, PADDED)
+        v = _read(v_all + theirs, some, keys, stride, WIDTH, PADDED)
+        factor = _read(factors, some, keys, RANK, RANK, PADDED_RANK)
+        scores = _scores(q, k, table, factor, scale, some < keys)
+        higher = tl.maximum(highest, tl.max(scores, 1))
+        kept, weights = tl.exp2(highest - higher), tl.exp2(scores - higher[:, None])
+        total = total * kept + tl.sum(weights, 1)
+        sums = sums * kept[:, None] + _times(weights, v)
+        highest = higher
+    _write(out_all + ours, sums / total[:, None], rows, queries, stride, WIDTH, PADDED)
+    tl.store(totals + part * queries + rows, highest + tl.log2(total), rows < queries)
+
+
+@program
+def by_queries(
+    q_all: tensor, k_all: tensor, v_all: tensor, tables: tensor, factors: tensor,
+    d_out_all: tensor, totals: tensor, means: tensor, d_q_all: tensor, d_tables: tensor,
+    queries: tensor, keys: tensor, heads: tensor, scale: tensor,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, RANK: tl.constexpr, PADDED_RANK: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gradients of a tile of q, and of its rows of the table, which has a copy per image."""
+    part, rows = tl.program_id(1).to(tl.int64), tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
+    ours, theirs = _origin(part, heads, queries, WIDTH), _origin(part, heads, keys, WIDTH)
+    stride = heads * WIDTH
+    q = _read(q_all + ours, rows, queries, stride, WIDTH, PADDED)
+    d_out = _read(d_out_all + ours, rows, queries, stride, WIDTH, PADDED)
+    table = _read(tables + part % heads * queries * RANK, rows, queries, RANK, RANK, PADDED_RANK)
+    total = tl.load(totals + part * queries + rows, rows < queries, 0.0)
+    mean = tl.load(means + part * queries + rows, rows < queries, 0.0)
+    d_q = tl.zeros([QUERIES, PADDED], tl.float32)
+    d_table = tl.zeros([QUERIES, PADDED_RANK], tl.float32)
+    for first in range(0, keys, KEYS):
+        some = first + tl.arange(0, KEYS)
+        k = _read(k_all + theirs, some, keys, stride, WIDTH, PADDED)
+        v = _read(v_all + theirs, some, keys, stride, WIDTH, PADDED)
+        factor = _read(factors, some, keys, RANK, RANK, PADDED_RANK)
+        weights = tl.exp2(_scores(q, k, table, factor, scale, some < keys) - total[:, None])
+        d_scores = weights * (_times(d_out, tl.trans(v)) - mean[:, None])
+        d_q += _times(d_scores, k)
+        d_table += _times(d_scores, factor)
+    _write(d_q_all + ours, d_q * scale, rows, queries, stride, WIDTH, PADDED)
+    _write(d_tables + part * queries * RANK, d_table, rows, queries, RANK, RANK, PADDED_RANK)
+
+
+@program
+def by_keys(
+    q_all: tensor, k_all: tensor, v_all: tensor, tables: tensor, factors: tensor,
+    d_out_all: tensor, totals: tensor, means: tensor, d_k_all: tensor, d_v_all: tensor,
+    queries: tensor, keys: tensor, heads: tensor, scale: tensor,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, RANK: tl.constexpr, PADDED_RANK: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gradients of a tile of k and v from one share of the queries. The caller sums them."""
+    part, some = tl.program_id(1).to(tl.int64), tl.program_id(0) * KEYS + tl.arange(0, KEYS)
+    ours, theirs = _origin(part, heads, queries, WIDTH), _origin(part, heads, keys, WIDTH)
+    stride, share = heads * WIDTH, tl.program_id(2)
+    k = _read(k_all + theirs, some, keys, stride, WIDTH, PADDED)
+    v = _read(v_all + theirs, some, keys, stride, WIDTH, PADDED)
+    factor = _read(factors, some, keys, RANK, RANK, PADDED_RANK)
+    head_table = tables + part % heads * queries * RANK
+    d_k, d_v = tl.zeros([KEYS, PADDED], tl.float32), tl.zeros([KEYS, PADDED], tl.float32)
+    for first in range(share * QUERIES, queries, tl.num_programs(2) * QUERIES):
+        rows = first + tl.arange(0, QUERIES)
+        q = _read(q_all + ours, rows, queries, stride, WIDTH, PADDED)
+        d_out = _read(d_out_all + ours, rows, queries, stride, WIDTH, PADDED)
+        table = _read(head_table, rows, queries, RANK, RANK, PADDED_RANK)
+        total = tl.load(totals + part * queries + rows, rows < queries, 0.0)
+        mean = tl.load(means + part * queries + rows, rows < queries, 0.0)
+        weights = tl.exp2(_scores(q, k, table, factor, scale, some < keys) - total[:, None])
+        d_scores = weights * (_times(d_out, tl.trans(v)) - mean[:, None])
+        d_k += _times(tl.trans(d_scores), q)
+        d_v += _times(tl.trans(weights), d_out)
+    to = _origin(share * tl.num_programs(1) + part, heads, keys, WIDTH)
+    _write(d_k_all + to, d_k * scale, some, keys, stride, WIDTH, PADDED)
+    _write(d_v_all + to, d_v, some, keys, stride, WIDTH, PADDED)
