@@ -15,6 +15,7 @@ from mmcv.cnn import build_norm_layer
 from torch import Tensor, nn
 
 from cmt_dense.compat.lone_values import BatchNorm
+from cmt_dense.compat.sealed_convolution import by_channel
 from cmt_dense.kernels import depthwise, linear
 from cmt_dense.kernels.calling import is_watched, takes
 
@@ -69,6 +70,8 @@ class Pointwise(nn.Conv2d):
         super().__init__(in_channels, out_channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:
+        if _is_compiled():  # for the reason that `by_channel` gives
+            return as_map(F.linear(as_tokens(x), self.weight.flatten(1), self.bias))
         # A dilation changes no arithmetic here, but keeps one thread off PyTorch's slow kernel.
         dilation = 2 if x.is_cpu and not is_traced() else 1
         return F.conv2d(x, self.weight, self.bias, dilation=dilation)
@@ -81,11 +84,23 @@ def mixed(layer: Any, tokens: Tensor) -> Tensor:
     return layer(tokens)
 
 
-class Depthwise(nn.Conv2d):
+class ByChannel(nn.Conv2d):
+    """A convolution of each channel by itself."""
+
+    def __init__(self, width: int, side: int, stride: int = 1, padding: int = 0) -> None:
+        super().__init__(width, width, side, stride, padding, groups=width)
+
+    def _conv_forward(self, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        if _is_compiled():
+            return by_channel(x, weight, bias, self.stride[0], int(self.padding[0]))
+        return super()._conv_forward(x, weight, bias)
+
+
+class Depthwise(ByChannel):
     """x + a depthwise 3×3 convolution of x."""
 
     def __init__(self, width: int) -> None:
-        super().__init__(width, width, 3, padding=1, groups=width)
+        super().__init__(width, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
         if takes(x, self.weight):
@@ -115,6 +130,10 @@ def padded(images: Tensor, multiple: int) -> Tensor:
 
 def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def _is_compiled() -> bool:
+    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
 
 
 def is_eager_cpu_inference(*inputs: Tensor) -> bool:

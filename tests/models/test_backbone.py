@@ -258,7 +258,7 @@ def test_training_keeps_the_joined_heads_of_a_small_map_only(monkeypatch, small_
 
 @pytest.mark.parametrize(
     ("mode", "kernels", "max_keys"),
-    [("fused", "", None), ("train", "off", None), ("with_cp", "", 4)],
+    [("fused", "", 9), ("train", "off", None), ("with_cp", "", None)],
 )
 def test_it_compiles_as_one_graph_for_all_sizes(mode, kernels, max_keys):
     backbone, graphs = tiny(with_cp=mode == "with_cp", out_indices=(0, 1), max_keys=max_keys), []
@@ -278,9 +278,9 @@ def test_it_compiles_as_one_graph_for_all_sizes(mode, kernels, max_keys):
     assert len(graphs) == 1
 
 
-def test_blocks_compile_once_for_a_stage_and_keep_their_names():
-    arch = {**TINY, "depths": (1, 1, 4, 1)}
-    backbone, graphs = CMT(arch, out_indices=(2,), drop_path_rate=0.2), []
+def test_compiled_blocks_share_their_code_and_keep_their_names():
+    arch = {**TINY, "depths": (1, 1, 8, 1)}
+    backbone, graphs = CMT(arch, out_indices=(2,), drop_path_rate=0.2).double(), []
     compiled = copy.deepcopy(backbone).compile_blocks(
         backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
     )
@@ -288,7 +288,7 @@ def test_blocks_compile_once_for_a_stage_and_keep_their_names():
         results = []
         for model in (compiled, backbone):
             torch.manual_seed(1)
-            results.append(outputs_and_gradients(model, torch.randn(2, 3, *size)))
-        assert_close(*results)
+            results.append(outputs_and_gradients(model, torch.randn(2, 3, *size).double()))
+        assert_close(*results, atol=1e-6, rtol=1e-6)
     assert_close(compiled.state_dict(), backbone.state_dict())
-    assert len(graphs) == 3
+    assert len(graphs) == 3  # for ten blocks and two sizes

@@ -182,6 +182,7 @@ class CMT(BaseModule):
         """Applies torch.compile to each block, in place. A stage's blocks share their code.
 
         That compiles far sooner than the whole backbone, and the parameters keep their names.
+        Any `options` are torch.compile's.
         """
         # A block's code has a version for each stage, mode and precision, and for sides of one.
         settings = torch._dynamo.config

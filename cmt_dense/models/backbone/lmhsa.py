@@ -7,7 +7,15 @@ from cmt_dense.models.backbone.attention import biased_attention
 from cmt_dense.models.backbone.key_pooling import pooled
 from cmt_dense.models.backbone.position_bias import BiasFactors
 from cmt_dense.models.backbone.recompute import keeping_one_map
-from cmt_dense.models.layers import NormConfig, as_map, as_tokens, build_norm, is_traced, mixed
+from cmt_dense.models.layers import (
+    ByChannel,
+    NormConfig,
+    as_map,
+    as_tokens,
+    build_norm,
+    is_traced,
+    mixed,
+)
 
 
 class LMHSA(nn.Module):
@@ -18,7 +26,7 @@ class LMHSA(nn.Module):
         self.heads, self.head_width = heads, width // heads
         self.reduce = nn.Sequential()
         if reduction > 1:
-            self.reduce.append(nn.Conv2d(width, width, reduction, reduction, groups=width))
+            self.reduce.append(ByChannel(width, reduction, stride=reduction))
             self.reduce.append(build_norm(norm_cfg, width))
         self.q = nn.Linear(width, width)
         self.k = nn.Linear(width, width)

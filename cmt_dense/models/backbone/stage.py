@@ -41,6 +41,8 @@ class Stage(nn.Module):
         x = self.norm(self.downsample(x))
         bias = self.position_bias(x.shape[2], x.shape[3], max_keys)
         bias = shared_by_blocks(bias, len(self.blocks), x)
+        if self.blocks[0]._compiled_call_impl:  # a view would get code of its own
+            x = x.clone()
         recompute = self.with_cp and torch.is_grad_enabled()
         for block in self.blocks:
             x = recomputed(block, block, x, bias) if recompute else block(x, bias)
