@@ -66,6 +66,8 @@ def build_norm(norm_cfg: NormConfig, channels: int) -> nn.Module:
 class Pointwise(nn.Conv2d):
     """A 1×1 convolution."""
 
+    bias: Tensor
+
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__(in_channels, out_channels, 1)
 
@@ -86,6 +88,8 @@ def mixed(layer: Any, tokens: Tensor) -> Tensor:
 
 class ByChannel(nn.Conv2d):
     """A convolution of each channel by itself."""
+
+    bias: Tensor
 
     def __init__(self, width: int, side: int, stride: int = 1, padding: int = 0) -> None:
         super().__init__(width, width, side, stride, padding, groups=width)

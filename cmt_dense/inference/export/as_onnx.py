@@ -46,9 +46,9 @@ def write_onnx(options: ExportOptions) -> Agreement:
         raise UserError("--int8 needs typical images, and the run's are gone. Pass --images DIR")
     example, *checked = at_sizes(photos, (_TRACED_SIZE, *_CHECKED_SIZES))
     with partial_file(Path(options.out)) as partial:
-        outputs, is_standard = trained.task.outputs, options.standard_ops
+        outputs, is_standard = dict(trained.task.outputs), options.standard_ops
         with explaining_trace(trained):
-            model = trace(whole, torch.from_numpy(example), INPUTS, outputs | PROBES, is_standard)
+            model = trace(whole, torch.from_numpy(example), INPUTS, {**outputs, **PROBES}, is_standard)
         finish(model, len(outputs), trained)
         partial.write_bytes(model.SerializeToString())
         agreement = _checked(partial, trained, checked, resize)

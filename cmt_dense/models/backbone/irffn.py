@@ -59,10 +59,7 @@ class IRFFN(nn.Module):
     def _natively(self, x: Tensor) -> Tensor:
         """Up to the last norm."""
         if self.is_fused:
-            zeros, ones = (
-                torch.zeros_like(self.depthwise.bias),
-                torch.ones_like(self.depthwise.bias),
-            )
+            zeros, ones = torch.zeros_like(self.expand.bias), torch.ones_like(self.expand.bias)
             second = Norm(ones, zeros, torch.stack([zeros, ones]), 0.0)
         else:
             second = norms.for_kernel(self.depthwise_norm)
