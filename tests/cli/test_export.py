@@ -188,3 +188,19 @@ def test_a_portable_file_runs_alike_in_openvino(run, options, shapes_of_outputs,
     found = in_openvino(Path("a.onnx").read_bytes(), 1)(images).to_tuple()
     for ours, theirs in zip(found, expected, strict=True):
         assert np.isclose(ours, theirs, atol=1e-3).mean() > 0.999
+
+
+@pytest.mark.skipif(not find_spec("openvino"), reason="needs OpenVINO")
+def test_the_manuals_portable_example_finds_what_the_predictor_does(detector, shapes):
+    run = shutil.copytree(detector, "run")
+    Path(run, "metrics.json").write_text('{"coco/bbox_threshold": 0}')
+    assert cli("export", run, "--out", "model.onnx", "--portable", "--image-size", 64, 64) == 0
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[1]
+    script = f"import sys; sys.modules.update(torch=None, openvino_telemetry=None)\n{example}"
+    image = shapes / "val/0001.png"
+    printed = subprocess.check_output([sys.executable, "-c", script, image], text=True)
+    name, score, *box = re.sub(r"[][]", "", printed.splitlines()[0]).split()
+    expected = Predictor(run)(image)
+    assert name == expected.classes[expected.labels[0]]
+    assert float(score) == pytest.approx(expected.scores[0], rel=0.02)  # OpenVINO may use bfloat16
+    assert list(map(float, box)) == pytest.approx(expected.boxes[0], abs=1)

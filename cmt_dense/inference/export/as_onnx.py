@@ -48,7 +48,9 @@ def write_onnx(options: ExportOptions) -> Agreement:
     with partial_file(Path(options.out)) as partial:
         outputs, is_standard = dict(trained.task.outputs), options.standard_ops
         with explaining_trace(trained):
-            model = trace(whole, torch.from_numpy(example), INPUTS, {**outputs, **PROBES}, is_standard)
+            model = trace(
+                whole, torch.from_numpy(example), INPUTS, {**outputs, **PROBES}, is_standard
+            )
         finish(model, len(outputs), trained)
         partial.write_bytes(model.SerializeToString())
         agreement = _checked(partial, trained, checked, resize)
