@@ -202,5 +202,5 @@ def test_the_manuals_portable_example_finds_what_the_predictor_does(detector, sh
     name, score, *box = re.sub(r"[][]", "", printed.splitlines()[0]).split()
     expected = Predictor(run)(image)
     assert name == expected.classes[expected.labels[0]]
-    assert float(score) == pytest.approx(expected.scores[0], rel=0.02)  # OpenVINO may use bfloat16
-    assert list(map(float, box)) == pytest.approx(expected.boxes[0], abs=1)
+    assert float(score) == pytest.approx(expected.scores[0], rel=1e-3)
+    assert list(map(float, box)) == pytest.approx(expected.boxes[0], abs=0.05)
