@@ -146,13 +146,15 @@ def is_eager_cpu_inference(*inputs: Tensor) -> bool:
     return inputs[0].is_cpu and not (needs_grad or is_traced())
 
 
-def in_strips(layers: Callable[[Tensor], Tensor], x: Tensor, widest: int, halo: int) -> Tensor:
+def in_strips(
+    layers: Callable[[Tensor], Tensor], x: Tensor, widest: int, halo: int, room: float = 1
+) -> Tensor:
     """layers(x), a few rows at a time. They keep x's shape, and reach `halo` rows each way.
 
     Their maps of `widest` channels then stay in the cache, and need no fresh pages.
     """
     batch, _, height, width = x.shape
-    count = math.ceil(batch * height * width * widest / _STRIP_ELEMENTS)
+    count = math.ceil(batch * height * width * widest / (room * _STRIP_ELEMENTS))
     step = max(math.ceil(height / count), _LEAST_STRIP_ROWS)
     if step >= height:
         return layers(x)

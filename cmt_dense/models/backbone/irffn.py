@@ -20,6 +20,8 @@ from cmt_dense.models.layers import (
     is_stock,
 )
 
+_NATIVE_ROOM = 2.5  # the kernel passes over a wide map once, so taller strips pay
+
 
 class IRFFN(nn.Module):
     scale: Tensor  # `expand_norm`, once fused
@@ -39,8 +41,8 @@ class IRFFN(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         is_native = self._is_native(x)
         if self.is_fused and is_eager_cpu_inference(x):
-            layers = self._natively if is_native else self._in_place
-            return in_strips(layers, x, self.expand.out_channels, halo=1)
+            layers, room = (self._natively, _NATIVE_ROOM) if is_native else (self._in_place, 1)
+            return in_strips(layers, x, self.expand.out_channels, halo=1, room=room)
         if is_native:
             return norms.normalized(self.project_norm, self._natively(x))
         x = activate_then(self.expand_norm, self.depthwise, self.expand(x))  # [B, hidden, H, W]
