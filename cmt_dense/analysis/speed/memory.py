@@ -20,7 +20,7 @@ class PeakMemory:
 
     def extra_megabytes(self) -> float | None:
         peak = self._peak_bytes()
-        return None if peak is None or self._start is None else (peak - self._start) / 1e6
+        return None if peak is None or self._start is None else max(0, peak - self._start) / 1e6
 
     def peak_megabytes(self) -> float | None:
         peak = self._peak_bytes()
