@@ -287,3 +287,14 @@ def test_fine_tuning_from_a_work_directory_refits_its_schedule_to_the_new_data(s
     rates = [row["lr"] for row in logged_steps("work_dirs/finetuned")]
     assert len(rates) == 3 * read_checkpoint(last_checkpoint(segmenter))["meta"]["iter"]
     assert rates[-3] > rates[-2] > rates[-1]
+
+
+def test_compile_reaches_the_backbone_in_each_command(shapes, tmp_path, monkeypatch):
+    compiled = []
+    monkeypatch.setattr("cmt_dense.CMT.compile_blocks", lambda self: compiled.append(self))
+    assert quick_train(tiny_config(tmp_path), shapes, "run", "--compile") == 0
+    assert cli("test", "run", "--compile") == 0
+    for flags in ([], ["--compile"]):
+        out = f"found{len(flags)}"
+        assert cli("predict", "run", shapes / "val/0001.png", "--out", out, *flags) == 0
+    assert len(compiled) == 3
