@@ -106,11 +106,11 @@ def attention_of(
     _require_inside(seen, (x, y), (width, height))
     column, row = seen.from_image(centre).astype(int).tolist()
 
+    # The keys, pooled or not, divide the padded input evenly.
+    extent = padded(seen.tensor, STRIDES[-1]).shape[:1:-1]
     stages = []
     for index, weights in enumerate(query_attention(backbone, seen.tensor, (column, row), block)):
         _, rows, columns = weights.shape
-        # The keys, pooled or not, divide the padded input evenly.
-        extent = padded(seen.tensor, STRIDES[-1]).shape[:1:-1]
         steps = np.divide(extent, (columns, rows))
         edges = seen.to_image(steps * np.arange(max(rows, columns) + 1)[:, None])
         number = _block_number(backbone, index, block)

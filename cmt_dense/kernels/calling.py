@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from cmt_dense.kernels import library
 
+ANY_DEVICE = "CompositeExplicitAutograd"
 _OPERATORS = torch.library.Library("cmt_dense", "FRAGMENT")
 
 

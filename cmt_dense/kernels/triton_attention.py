@@ -14,10 +14,9 @@ from torch.autograd.function import once_differentiable
 
 from cmt_dense.errors import UserError
 from cmt_dense.kernels.attention import keep
-from cmt_dense.kernels.calling import operator, require_shapes
+from cmt_dense.kernels.calling import ANY_DEVICE, operator, require_shapes
 from cmt_dense.kernels.candidates import VARIABLE
 
-_ANY_DEVICE = "CompositeExplicitAutograd"  # the interpreter takes a CPU's tensors
 _ENOUGH_PROGRAMS = 1024  # to fill a large GPU several times over
 _LEAST_SIDE = 16  # of Triton's products
 
@@ -40,7 +39,7 @@ def _results(q: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty(batch, heads, queries, dtype=torch.float32)
 
 
-@operator(_results, _ANY_DEVICE)
+@operator(_results, ANY_DEVICE)  # the interpreter takes a CPU's tensors
 def triton_attention(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, factor: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -48,7 +47,7 @@ def triton_attention(
     return results
 
 
-@operator(lambda *inputs: tuple(x.new_empty(x.shape) for x in inputs[:4]), _ANY_DEVICE)
+@operator(lambda *inputs: tuple(x.new_empty(x.shape) for x in inputs[:4]), ANY_DEVICE)
 def triton_attention_backward(
     q: Tensor,
     k: Tensor,

@@ -62,6 +62,15 @@ def _scores(
     return tl.where(is_key[None, :], scores * LOG2_E, float("-inf"))
 
 
+@triton.jit
+def _through_softmax(
+    scores: tensor, v: tensor, d_out: tensor, total: tensor, mean: tensor
+) -> tuple[tensor, tensor]:
+    """The weights again, and the gradient of the scores."""
+    weights = tl.exp2(scores - total[:, None])
+    return weights, weights * (_times(d_out, tl.trans(v)) - mean[:, None])
+
+
 @program
 def attend(
     q_all: tensor, k_all: tensor, v_all: tensor, tables: tensor, factors: tensor, out_all: tensor,
@@ -117,8 +126,8 @@ def by_queries(
         k = _read(k_all + theirs, some, keys, stride, WIDTH, PADDED)
         v = _read(v_all + theirs, some, keys, stride, WIDTH, PADDED)
         factor = _read(factors, some, keys, RANK, RANK, PADDED_RANK)
-        weights = tl.exp2(_scores(q, k, table, factor, scale, some < keys) - total[:, None])
-        d_scores = weights * (_times(d_out, tl.trans(v)) - mean[:, None])
+        scores = _scores(q, k, table, factor, scale, some < keys)
+        _, d_scores = _through_softmax(scores, v, d_out, total, mean)
         d_q += _times(d_scores, k)
         d_table += _times(d_scores, factor)
     _write(d_q_all + ours, d_q * scale, rows, queries, stride, WIDTH, PADDED)
@@ -149,8 +158,8 @@ def by_keys(
         table = _read(head_table, rows, queries, RANK, RANK, PADDED_RANK)
         total = tl.load(totals + part * queries + rows, rows < queries, 0.0)
         mean = tl.load(means + part * queries + rows, rows < queries, 0.0)
-        weights = tl.exp2(_scores(q, k, table, factor, scale, some < keys) - total[:, None])
-        d_scores = weights * (_times(d_out, tl.trans(v)) - mean[:, None])
+        scores = _scores(q, k, table, factor, scale, some < keys)
+        weights, d_scores = _through_softmax(scores, v, d_out, total, mean)
         d_k += _times(tl.trans(d_scores), q)
         d_v += _times(tl.trans(weights), d_out)
     to = _origin(share * tl.num_programs(1) + part, heads, keys, WIDTH)

@@ -15,9 +15,9 @@ from mmcv.cnn import build_norm_layer
 from torch import Tensor, nn
 
 from cmt_dense.compat.lone_values import BatchNorm
-from cmt_dense.compat.sealed_convolution import by_channel
 from cmt_dense.kernels import depthwise, linear
 from cmt_dense.kernels.calling import is_watched, takes
+from cmt_dense.kernels.sealed_convolution import by_channel
 
 NormConfig = Mapping[str, Any]
 

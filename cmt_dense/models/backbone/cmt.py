@@ -66,7 +66,6 @@ class CMT(BaseModule):
 
     is_init: bool
     is_fused = False
-    max_keys: int | None = None
     _awaits_weights = False
     host_normalization: Normalization | None = None  # set when a model takes this backbone
 
