@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CMT",
     "Classification",
+    "Converted",
     "Detections",
     "Exported",
     "Interrupted",
@@ -25,6 +26,7 @@ __all__ = [
     "UserError",
     "check",
     "config",
+    "convert",
     "evaluate",
     "export",
     "train",
@@ -37,6 +39,8 @@ _LAZY = {
     "evaluate": "cmt_dense.engine.evaluation",
     "check": "cmt_dense.data.checks.report",
     "Report": "cmt_dense.data.checks.report",
+    "convert": "cmt_dense.data.converting",
+    "Converted": "cmt_dense.data.converting",
     "Problem": "cmt_dense.data.problems",
     "export": "cmt_dense.inference.export.writing",
     "Exported": "cmt_dense.inference.export.writing",
@@ -73,6 +77,7 @@ if TYPE_CHECKING:
     from cmt_dense.compat.bfloat16 import BFloat16OptimWrapper as BFloat16OptimWrapper
     from cmt_dense.compat.roi_extractor import Float32RoIExtractor as Float32RoIExtractor
     from cmt_dense.data.checks.report import Report, check
+    from cmt_dense.data.converting import Converted, convert
     from cmt_dense.data.datasets.classes import CifarDataset as CifarDataset
     from cmt_dense.data.datasets.classes import ClassFolderDataset as ClassFolderDataset
     from cmt_dense.data.datasets.masks import LoadMask as LoadMask

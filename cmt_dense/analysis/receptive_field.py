@@ -20,7 +20,8 @@ from cmt_dense.analysis.maps.resnet import load_resnet
 from cmt_dense.analysis.maps.subject import RANDOM, Subject, load_subject
 from cmt_dense.analysis.sizes import usual_size
 from cmt_dense.data.files import IMAGE_SUFFIXES, files_under
-from cmt_dense.data.media.images import Size, read_image
+from cmt_dense.data.media.header import Size
+from cmt_dense.data.media.images import read_image
 from cmt_dense.errors import UserError
 from cmt_dense.models.variants import STRIDES
 from cmt_dense.viz.receptive_fields import FieldPanel, plot_fields

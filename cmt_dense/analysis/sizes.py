@@ -5,7 +5,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from cmt_dense.data.media.images import Size
+from cmt_dense.data.media.header import Size
 from cmt_dense.runs.config_tree import dicts_in, type_name
 from cmt_dense.tasks.image_size import resize_step
 

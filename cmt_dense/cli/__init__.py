@@ -8,7 +8,8 @@ import sys
 from collections.abc import Sequence
 
 from cmt_dense import __version__
-from cmt_dense.cli import analyze, benchmark, check, demo, export, predict, test, train
+from cmt_dense.cli import analyze, benchmark, check, convert, demo, export, predict, test, train
+from cmt_dense.cli.common import with_data_apart
 from cmt_dense.compat.environment import require_opencv, require_torchvision, require_working
 from cmt_dense.errors import Interrupted, UserError
 from cmt_dense.failures import explain
@@ -18,6 +19,7 @@ from cmt_dense.kernels import library
 _COMMANDS = {
     "demo": demo,
     "check": check,
+    "convert": convert,
     "train": train,
     "test": test,
     "predict": predict,
@@ -48,13 +50,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
     name = "cmt-dense"
     try:
-        arguments = vars(parser.parse_args(argv))
+        arguments = vars(parser.parse_args(with_data_apart(sys.argv[1:] if argv is None else argv)))
         module = _COMMANDS[command_name := arguments.pop("command")]
         name = f"cmt-dense {command_name}"
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # for names that a locale lacks
         require_opencv()
-        if module is not check:
+        if module not in (check, convert):
             require_working()
             require_torchvision()
         with on_command_line():

@@ -65,6 +65,8 @@ def run(
         print(f"{summary.matched} image(s) have their ids from {summary.annotations}")
     if summary.images:
         print(f"{len(summary.images)} image(s) done: {', '.join(map(str, summary.written))}")
+    if summary.unused:
+        print(f"{len(summary.unused)} other file(s) were passed over, which index.json lists")
     if summary.errors:
         first = printable(summary.errors[0])
         raise UserError(f"{len(summary.errors)} input(s) were skipped, such as {first}")

@@ -1,58 +1,78 @@
 """Lists, finds and reads the files of a data set, within stated limits."""
 
 import os
-import re
-import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from cmt_dense.data.names import folded
+from cmt_dense.data.once import once, reading_once
 from cmt_dense.errors import UserError
 
 # The largest public COCO-format files, such as Objects365's, have a few GiB.
 MAX_COCO_BYTES = 8 * 2**30
 MAX_TEXT_BYTES = 256 * 2**20  # one image's labels, or a list of images or classes
-IMAGE_SUFFIXES = {".bmp", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
-WHOLE = "all"  # the one split of an export that has none
-SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "val": ("val", "validation", "valid"),
-    "test": ("test", "testing"),
+IMAGE_SUFFIXES = {
+    *(".avif", ".bmp", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 }
-_NOT_DATA = (".", "__MACOSX", "work_dirs")
-
-
-def split_named_in(text: str) -> str | None:
-    """Gives "val" for "instances_valid2017", and None if the words name no split, or several."""
-    words = set(re.findall("[a-z]+", text.lower()))
-    named = [split for split, names in SPLIT_NAMES.items() if words.intersection(names)]
-    return named[0] if len(named) == 1 else None
+VIDEO_SUFFIXES = {".avi", ".gif", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"}
+UNREAD_IMAGE_SUFFIXES = {
+    *(".arw", ".cr2", ".cr3", ".czi", ".dcm", ".dng", ".exr", ".fits", ".jp2", ".jxl", ".nd2"),
+    *(".ndpi", ".nef", ".nii", ".npy", ".pgm", ".ppm", ".psd", ".raw", ".svs", ".tga"),
+}
+_NOT_DATA = ("__MACOSX", "work_dirs")
 
 
 def is_data(name: str) -> bool:
     """False for hidden files, and for what archivers and our own commands leave in a folder."""
-    return not name.startswith(_NOT_DATA)
+    return not name.startswith(".") and name not in _NOT_DATA
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def walk(
+    folder: Path, closed: dict[Path, str] | None = None, _above: tuple[str, ...] = ()
+) -> Iterator[tuple[Path, list[Path]]]:
+    """Each folder with its files, in order. Those that cannot be listed go into `closed`."""
+    if (real := os.path.realpath(folder)) in _above:
+        return
+    try:
+        with os.scandir(folder) as listed:
+            entries = sorted((e.name, e.is_dir()) for e in listed if is_data(e.name))
+    except OSError as error:
+        if closed is not None:
+            closed[folder] = f"the folder cannot be opened ({error.strerror})"
+        return
+    yield folder, [folder / name for name, is_folder in entries if not is_folder]
+    for name in (name for name, is_folder in entries if is_folder):
+        yield from walk(folder / name, closed, (*_above, real))
 
 
 def files_under(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    found, visited = [], set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        real = os.path.realpath(parent)
-        folders[:] = [] if real in visited else sorted(filter(is_data, folders))
-        if real not in visited:
-            paths = (Path(parent, name) for name in names if is_data(name))
-            found += [path for path in paths if path.suffix.lower() in suffixes]
-        visited.add(real)
-    return sorted(found)
+    """A folder that links lead to twice counts once."""
+
+    def listed() -> list[Path]:
+        folders: dict[str, list[Path]] = {}
+        for parent, files in walk(folder):
+            folders.setdefault(os.path.realpath(parent), files)
+        return sorted(f for fs in folders.values() for f in fs if f.suffix.lower() in suffixes)
+
+    return once(("files", folder, frozenset(suffixes)), listed)
 
 
-def folded(name: str) -> str:
-    """One spelling for names that Windows or macOS would take as the same."""
-    return unicodedata.normalize("NFC", name).casefold()
+def existing(path: Path) -> Path | None:
+    """`path` as it is spelled on the disk, whatever the case of its letters."""
+    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
+        return path
+    if path.parent == path or (parent := existing(path.parent)) is None:
+        return None
 
+    def spellings() -> dict[str, Path]:
+        is_open = parent.is_dir() and os.access(parent, os.R_OK)
+        return {folded(each.name): each for each in parent.iterdir()} if is_open else {}
 
-def class_name(name: object) -> str:
-    """One spelling for names that look the same, so that splits and files agree on a class."""
-    return " ".join(unicodedata.normalize("NFC", str(name)).split())
+    return once(("spellings", parent), spellings).get(folded(path.name))
 
 
 def tails(name: str) -> list[str]:
@@ -63,20 +83,28 @@ def tails(name: str) -> list[str]:
 
 def locate(names: Sequence[str], folder: Path) -> list[Path | None]:
     """The image of each name. Labelling tools often record the paths of another machine."""
-    index: dict[str, Path] | None = None
-    found: list[Path | None] = []
-    for name in names:
-        path = folder / name
-        exists = os.path.isfile(path)  # noqa: PTH113 (Path.is_file raises on an overlong name)
-        if exists and not Path(name).is_absolute():
-            found.append(path)
-            continue
-        if index is None:
-            images = files_under(folder, IMAGE_SUFFIXES)
-            index = {folded(image.relative_to(folder).as_posix()): image for image in images}
-        matches = (index[tail] for tail in tails(folded(name)) if tail in index)
-        found.append(next(matches, path if exists else None))
-    return found
+    with reading_once():
+        return [_located(name, folder) for name in names]
+
+
+def _located(name: str, folder: Path) -> Path | None:
+    path = folder / name
+    exists = os.path.isfile(path)  # noqa: PTH113
+    if exists and not Path(name).is_absolute():
+        return path
+    index, folders = once(("index", folder), lambda: _index(folder))
+    for tail in tails(folded(name)):
+        if tail in index:
+            return index[tail]
+        if tail.rpartition("/")[0] in folders:  # its folder is here, so a namesake is another image
+            break
+    return path if exists else None
+
+
+def _index(folder: Path) -> tuple[dict[str, Path], set[str]]:
+    images = files_under(folder, IMAGE_SUFFIXES)
+    index = {folded(image.relative_to(folder).as_posix()): image for image in images}
+    return index, {name.rpartition("/")[0] for name in index}
 
 
 def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
@@ -91,21 +119,12 @@ def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
         raise UserError(f"{path}: {error.strerror}") from error
 
 
-def read_lines(path: Path) -> list[str]:
+def read_text(path: Path) -> str:
     try:
-        return [line.strip() for line in read_bytes(path).decode("utf-8-sig").splitlines()]
+        return read_bytes(path).decode("utf-8-sig")
     except UnicodeError as error:
         raise UserError(f"{path}: not UTF-8 text. Save it as UTF-8") from error
 
 
-def split_folders(
-    root: Path, patterns: tuple[str, ...], among: set[Path] | None = None
-) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for folder in (path for pattern in patterns for path in sorted(root.glob(pattern))):
-        parts = folder.relative_to(root).parts
-        split = split_named_in("/".join(parts))
-        is_wanted = folder.is_dir() if among is None else folder in among
-        if split and is_wanted and all(map(is_data, parts)):
-            found.setdefault(split, folder)
-    return found
+def read_lines(path: Path) -> list[str]:
+    return [line.strip() for line in read_text(path).splitlines()]

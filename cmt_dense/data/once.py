@@ -13,7 +13,7 @@ _results: ContextVar[dict[Hashable, Any] | None] = ContextVar("results", default
 @contextmanager
 def reading_once() -> Iterator[None]:
     """Leave it before training starts, so that gigabytes of parsed annotations are freed."""
-    token = _results.set({})
+    token = _results.set({} if (outer := _results.get()) is None else outer)
     try:
         yield
     finally:

@@ -8,7 +8,7 @@ import numpy as np
 from pycocotools import mask as rle
 
 from cmt_dense.data.labels.annotations import compressed
-from cmt_dense.data.media.images import Size
+from cmt_dense.data.media.header import Size
 
 
 class Patch(NamedTuple):
@@ -25,7 +25,26 @@ class Patch(NamedTuple):
 
     @classmethod
     def from_coco(cls, mask: Any, size: Size) -> Self:
-        return cls.of(rle.decode(compressed(mask, size)))
+        """The whole image, which may be huge, is never drawn."""
+        if not isinstance(mask, list):
+            return cls._from_runs(_run_lengths(mask["counts"]), mask["size"][0])
+        polygons = [np.reshape(polygon, (-1, 2)) for polygon in mask]
+        points = np.concatenate(polygons)
+        start = np.clip(np.floor(points.min(axis=0)) - 1, 0, np.subtract(size, 1)).astype(int)
+        end = np.clip(np.ceil(points.max(axis=0)) + 1, start + 1, size).astype(int)
+        moved = [(polygon - start).ravel().tolist() for polygon in polygons]
+        return cls.of(rle.decode(compressed(moved, (end - start).tolist())), *start.tolist())
+
+    @classmethod
+    def _from_runs(cls, runs: Sequence[int], height: int) -> Self:
+        """They go down each column in turn, and begin with the background."""
+        if len(runs) < 2:
+            return cls.of(np.zeros((1, 1), bool))
+        left, above = divmod(runs[0], height)
+        kept = [above, *runs[1 : len(runs) // 2 * 2]]
+        flat = np.repeat(np.arange(len(kept)) % 2 == 1, kept)
+        columns = np.pad(flat, (0, -len(flat) % height or height)).reshape(-1, height)
+        return cls.of(columns.T, left, 0)
 
     @classmethod
     def joined(cls, patches: Sequence["Patch"]) -> Self:
@@ -78,3 +97,18 @@ class Patch(NamedTuple):
         counts = np.diff([0, *edges, width * height]).tolist()
         runs = rle.frPyObjects({"size": [height, width], "counts": counts}, height, width)
         return {"size": [height, width], "counts": runs["counts"].decode()}
+
+
+def _run_lengths(counts: Sequence[int] | str | bytes) -> Sequence[int]:
+    """COCO packs each into letters of five bits, as a difference from the run before last."""
+    if not isinstance(counts, str | bytes):
+        return counts
+    runs, value, shift = list[int](), 0, 0
+    for letter in counts.encode() if isinstance(counts, str) else counts:
+        has_more, bits = divmod(letter - ord("0"), 32)
+        value, shift = value + (bits << shift), shift + 5
+        if not has_more:
+            value -= (bits >= 16) << shift
+            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
+            value = shift = 0
+    return runs

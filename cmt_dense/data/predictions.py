@@ -8,8 +8,9 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from cmt_dense.data.labels.mask_labels import IGNORED
-from cmt_dense.data.media.images import Size
+from cmt_dense.data.media.header import Size
+from cmt_dense.data.media.masks import IGNORED
+from cmt_dense.data.media.pixels import as_picture
 from cmt_dense.data.patch import Patch
 from cmt_dense.viz.boxes import Box, draw_boxes
 from cmt_dense.viz.colours import colour_of
@@ -56,7 +57,9 @@ class Detections:
             for name in ("scores", "mask_scores")
         )
         patches = None
-        if "masks" in found:
+        if isinstance(found.get("masks"), list):
+            patches = [Patch.from_coco(mask, size) for mask in found.masks]
+        elif "masks" in found:
             masks = found.masks
             masks = masks.to_ndarray() if hasattr(masks, "to_ndarray") else masks.numpy()
             patches = [Patch.of(mask) for mask in masks]
@@ -204,7 +207,7 @@ def backdrop(image: np.ndarray, side: int | None = None) -> Image.Image:
     ratio = (side or min(max(longer, _SIDES[0]), _SIDES[1])) / longer
     size = [max(1, round(length * ratio)) for length in image.shape[1::-1]]
     method = cv2.INTER_AREA if ratio < 1 else cv2.INTER_CUBIC
-    return Image.fromarray(cv2.resize(image, size, interpolation=method))
+    return Image.fromarray(cv2.resize(as_picture(image), size, interpolation=method))
 
 
 def shrunk_labels(labels: np.ndarray, size: Size) -> np.ndarray:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from cmt_dense.errors import UserError
 from cmt_dense.flags.wording import invocation
 
+UNREADABLE = "Files that cannot be read"
+MISSING = "Missing images"
 _EXAMPLES = 3
 
 

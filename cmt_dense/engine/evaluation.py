@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +11,19 @@ from mmengine.model import BaseTTAModel, is_model_wrapper
 
 from cmt_dense.compat.environment import require_onnx
 from cmt_dense.data.once import reading_once
-from cmt_dense.data.splits.choice import HoldoutOptions
-from cmt_dense.engine.data_checks import check_config_data
+from cmt_dense.data.splits.drawing import HoldoutOptions
+from cmt_dense.engine.data_checks import check_config_data, check_pixels
 from cmt_dense.engine.loop import ranks
 from cmt_dense.engine.loop.hooks import MetricsFileHook
 from cmt_dense.engine.loop.runner import Runner
 from cmt_dense.engine.loop.time_budget import describe_left_out
-from cmt_dense.engine.options.data import set_data, set_workers, stored_folder
+from cmt_dense.engine.options.data import set_data, set_workers
 from cmt_dense.engine.options.setup import setup_and_checkpoint
 from cmt_dense.engine.options.tta import enable_tta
 from cmt_dense.engine.pictures import PicturesHook
 from cmt_dense.engine.report import REPORT_FILE, ReportHook
 from cmt_dense.engine.scope import RunScope, conclude
+from cmt_dense.engine.tiled_scoring import TiledScoringHook
 from cmt_dense.errors import UserError
 from cmt_dense.flags.calling import takes
 from cmt_dense.flags.commands import EvaluateOptions
@@ -37,6 +37,7 @@ from cmt_dense.runs.model_card import USUAL_THRESHOLD
 from cmt_dense.runs.model_file import is_model_file
 from cmt_dense.runs.record import Note, Setup
 from cmt_dense.tasks import task_of
+from cmt_dense.tasks.bands import use_pixels
 from cmt_dense.writing import require_writable
 
 
@@ -99,16 +100,23 @@ def _plan(setup: Setup, checkpoint: str, options: EvaluateOptions) -> tuple[Setu
     cfg.update(work_dir=str(_output_folder(cfg, Path(checkpoint), options.work_dir)))
     cfg.update(launcher=options.launcher, load_from=checkpoint, resume=False)
     info = CheckpointInfo.of(checkpoint)
-    if options.split and options.data is None:
-        options = replace(options, data=stored_folder(setup, "--split"))
-    holdout = HoldoutOptions(recorded=info.record.holdout or setup.record.holdout)
-    set_data(setup, options, {"test": options.split or "val"}, holdout, info.metainfo)
+    holdout = HoldoutOptions(recorded=info.record.holdouts or setup.record.holdouts)
+    splits, flag = {"test": options.split or "val"}, "--split" if options.split else None
+    set_data(setup, options, splits, holdout, info.metainfo, needs_data=flag)
+    record, trained_with = setup.record, info.record.over(setup.record)
+    record.pixels, record.tile = trained_with.pixels, trained_with.tile
+    if options.bands is not None:
+        record.pixels = record.pixels.picking(options.bands)
+    use_pixels(cfg, record.pixels)
+    if record.tile and options.tta:
+        raise UserError("--tta: a model that was trained with --tile is scored on tiles alone")
     task.restore(setup, info.record)
     if options.workers is not None:
         set_workers(cfg, options.workers)
     if options.max_objects is not None:
         task.set_max_objects(cfg, options.max_objects)
     check_config_data(setup, ["test"], images=not options.skip_image_check)
+    check_pixels(setup, ["test"], images=not options.skip_image_check)
     if left_out := info.progress.get("left_out"):
         notes.append(Note(describe_left_out(left_out, info.meta["iter"])))
     if info.progress.get("finished") is False:
@@ -120,7 +128,9 @@ def _plan(setup: Setup, checkpoint: str, options: EvaluateOptions) -> tuple[Setu
         task.set_image_size(cfg, options.size)
     elif info.setup is not None:
         trained, tested = map(task.image_size, (info.setup.cfg, cfg))
-        if trained and tested and trained != tested:
+        if trained and record.tile:  # or the tiles would be seen at another scale
+            task.set_image_size(cfg, trained)
+        elif trained and tested and trained != tested:
             text = "The model was trained at --image-size {} {}, and is tested at {} {}"
             notes.append(Note(text.format(*trained, *tested)))
     if (options.show or options.show_dir) and not _draws_pictures_itself(cfg, options):
@@ -143,6 +153,11 @@ def _build(
     cfg, runner = setup.cfg, scope.build_runner(setup.cfg)
     runner.test_loop  # noqa: B018 (built now, while the annotations are still parsed)
     report = ReportHook(setup.notes, threshold)
+    if setup.record.tile:
+        hooks = [
+            *hooks,
+            TiledScoringHook(setup.record.tile, "test", getattr(hooks[0], "predict_tiles", None)),
+        ]
     for hook in (_StrictLoadHook(cfg.load_from), _FuseHook(), *hooks, report):
         runner.register_hook(hook, priority="LOWEST")
     if options.show_dir and _draws_pictures_itself(cfg, options):

@@ -7,7 +7,8 @@ from zipfile import BadZipFile
 import numpy as np
 from mmengine.config import Config
 
-from cmt_dense.data.checks.images import look_alikes, thumbnails_of
+from cmt_dense.data.checks.leaks import look_alikes
+from cmt_dense.data.checks.scans import thumbnails_of
 from cmt_dense.data.once import once
 from cmt_dense.data.problems import Problem, summarise
 from cmt_dense.engine.data_checks import LEAKED

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from cmt_dense.compat.checkpoint import is_url
 from cmt_dense.data.once import reading_once
-from cmt_dense.engine.data_checks import check_config_data, write_split
+from cmt_dense.engine.data_checks import check_config_data, check_pixels, write_split
 from cmt_dense.engine.lineage import check_lineage, write_lineage
 from cmt_dense.engine.loop import ranks
 from cmt_dense.engine.loop.allocator import keeping_freed_memory
@@ -22,12 +22,15 @@ from cmt_dense.engine.loop.hooks import MetricsFileHook, PlotHook
 from cmt_dense.engine.loop.loops import ResumableLoop
 from cmt_dense.engine.loop.runner import Runner, has_stock_loop
 from cmt_dense.engine.loop.time_budget import TimeBudget, describe_left_out
+from cmt_dense.engine.options.bands import fit_pixels
 from cmt_dense.engine.options.epochs import set_epochs
 from cmt_dense.engine.options.schedule import fit_runner_schedule, length_of_schedule
+from cmt_dense.engine.options.tiles import holding_windows, shrinking_notes
 from cmt_dense.engine.options.training import apply_options, load_for_training, set_patience
 from cmt_dense.engine.options.weights import FineTuneHook
 from cmt_dense.engine.resuming import checkpoint_to_resume, read_resumable, require_same_run
 from cmt_dense.engine.scope import RunScope, conclude
+from cmt_dense.engine.tiled_scoring import TiledScoringHook
 from cmt_dense.errors import UserError
 from cmt_dense.failures import first_line, is_out_of_memory
 from cmt_dense.flags.calling import takes
@@ -139,12 +142,15 @@ def _plan(setup: Setup, options: TrainOptions, held: ExitStack) -> _Plan:
     if options.patience is not None:
         set_patience(setup, options)
     check_config_data(setup, ["train", "val"], images=not options.skip_image_check)
+    fit_pixels(setup, options, start.record, is_resumed=checkpoint is not None)
+    check_pixels(setup, ["train", "val"], images=not options.skip_image_check)
     if not options.skip_image_check:
-        setup.notes += check_lineage(cfg, start)
+        setup.notes += shrinking_notes(setup) + check_lineage(cfg, start)
     task_of(cfg).fit_to_data(setup, is_resumed=checkpoint is not None)
     held.enter_context(work_dir.claimed(Path(cfg.work_dir)))
     if checkpoint_to_resume(cfg, options.resume) != checkpoint:
         raise UserError(f"{cfg.work_dir}: another training has just written there")
+    held.enter_context(holding_windows(setup))
     return _Plan(setup, stock_length, start, checkpoint is not None)
 
 
@@ -168,6 +174,8 @@ def _build(plan: _Plan, options: TrainOptions, scope: RunScope, started: float) 
     elif now.load_from:
         runner.register_hook(FineTuneHook(now.load_from, start.metainfo.get("classes")))
     runner.val_loop  # noqa: B018 (built now, while the annotations are still parsed)
+    if record.tile and runner.val_loop is not None:
+        runner.register_hook(TiledScoringHook(record.tile, "val"), priority="LOWEST")
     if checkpoints is not None:
         runner.register_hook(checkpoints)
     if isinstance(loop, ResumableLoop):

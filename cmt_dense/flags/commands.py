@@ -4,34 +4,51 @@ import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import Any
 
 from cmt_dense.flags import values
 from cmt_dense.flags.declaring import StrPath, flag, switch
 from cmt_dense.flags.shared import (
-    MaskOptions,
+    BandOptions,
+    LabelOptions,
     ModelOptions,
+    Paths,
     RunningOptions,
     RunOptions,
     SplitOptions,
 )
 from cmt_dense.flags.values import duration, positive_float, positive_int
 
+_TASKS = ["detection", "instance", "semantic", "classification"]
+
 
 @dataclass(frozen=True)
-class CheckOptions(SplitOptions, MaskOptions):
-    data: StrPath
-    _: KW_ONLY
+class DataOptions(SplitOptions, LabelOptions):
+    """Of the commands that read data and no model."""
+
+    data: Paths
+
+    @property
+    def paths(self) -> list[Path]:
+        return list(map(Path, self._argument("data", self.data)))
+
+    def _argument(self, name: str, value: Any) -> list[str]:
+        if not (given := [value] if isinstance(value, str | os.PathLike) else list(value)):
+            raise ValueError("must not be empty")
+        return [os.fspath(each) for each in given]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertOptions(DataOptions):
+    to: str = flag("the format to write", choices=["coco", "yolo", "voc", "masks"], required=True)
+    out: StrPath = flag("a new or empty folder", "DIR", Path, required=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions(DataOptions, BandOptions):
     task: str | None = flag(
         "for a folder that could be read in more than one way: the task, or its kind of labels",
-        choices=[
-            "detection",
-            "instance",
-            "semantic",
-            "classification",
-            "objects",
-            "masks",
-            "classes",
-        ],
+        choices=[*_TASKS, "objects", "masks", "classes"],
     )
     out: StrPath | None = flag(
         "for the report; on the command line, by default, work_dirs/check/NAME", "DIR", Path
@@ -42,6 +59,16 @@ class CheckOptions(SplitOptions, MaskOptions):
 class TrainOptions(SplitOptions, RunOptions):
     config: StrPath | None = None
     _: KW_ONLY
+    task: str | None = flag(
+        "without a config, for data that could train more than one", choices=_TASKS
+    )
+    tile: bool | int | Sequence[int] = flag(
+        "learn from windows of large images: of SIDE, of W H or, alone, of the config's image size",
+        "SIDE",
+        positive_int,
+        default=False,
+        nargs="*",
+    )
     pretrained: StrPath | None = flag("the backbone's starting weights", "FILE|URL|none", os.fspath)
     finetune: StrPath | None = flag(
         "start from a trained model; with other classes, its class layers start anew",
@@ -125,15 +152,15 @@ class ExportOptions(ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictorOptions(RunningOptions, ModelOptions):
+class PredictorOptions(RunningOptions, ModelOptions, BandOptions):
     batch_size: int = flag(
         "images or tiles in one pass through the model; by default, 1", "N", positive_int, default=1
     )
-    tile: bool | int | Sequence[int] = flag(
-        "cut large images into tiles: of SIDE, of W H or, alone, as the training images were",
+    tile: bool | int | Sequence[int] | None = flag(
+        "cut large images into tiles: of SIDE, of W H or, alone, as the training images were; "
+        "a model that was trained with --tile does so by itself",
         "SIDE",
         positive_int,
-        default=False,
         nargs="*",
     )
     overlap: float = flag("of tiles; by default, 0.25", "F", float, default=0.25)

@@ -39,10 +39,18 @@ class Options:
                 object.__setattr__(self, each.name, each.default)
                 continue
             try:
-                read = _read(value, **each.metadata) if each.metadata else os.fspath(value)
+                read = (
+                    _read(value, **each.metadata)
+                    if each.metadata
+                    else self._argument(each.name, value)
+                )
             except (TypeError, ValueError) as error:
                 raise UserError(f"{each.name}={value!r}: {error}") from None
             object.__setattr__(self, each.name, read)
+
+    def _argument(self, name: str, value: Any) -> Any:
+        """Reads a field that is no flag."""
+        return os.fspath(value)
 
 
 def _read(value: Any, read: Callable[[Any], Any] | None, settings: Mapping[str, Any]) -> Any:
@@ -51,7 +59,7 @@ def _read(value: Any, read: Callable[[Any], Any] | None, settings: Mapping[str, 
         if not isinstance(value, Mapping):
             raise TypeError('must be a dict, such as {"model.backbone.with_cp": True}')
         return value
-    if action:
+    if action and action != "extend":
         return bool(value)
     if count == "?" and isinstance(value, bool):
         return settings["const"] if value else None
@@ -62,6 +70,8 @@ def _read(value: Any, read: Callable[[Any], Any] | None, settings: Mapping[str, 
         items = list(value) if is_many else [value] * (2 if count == 2 else 1)
         if count == 2 and len(items) != 2:
             raise ValueError("must be a side, or (width, height)")
+        if count == "+" and not items:
+            raise ValueError("must not be empty")
         return [_read(item, read, {}) for item in items]
     if choices and value not in choices:
         raise ValueError(f"must be one of {choices}")

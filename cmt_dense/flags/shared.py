@@ -7,7 +7,11 @@ from pathlib import Path
 from typing import Any, cast
 
 from cmt_dense.flags.declaring import KeyValues, Options, StrPath, flag, switch
-from cmt_dense.flags.values import count, mask_value, positive_int, seed, share, word
+from cmt_dense.flags.values import band, count, mask_value, pattern, positive_int, seed, share, word
+
+FORMATS = ["coco", "yolo", "yolo-pose", "yolo-polygons", "voc", "labelme", "cvat", "labelstudio"]
+FORMATS += ["kitti", "csv", "masks"]
+Paths = StrPath | Sequence[StrPath]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +59,12 @@ class ModelOptions(ConfigOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MaskOptions(Options):
+class LabelOptions(Options):
+    format: str | None = flag(
+        "for images that are labelled in more than one format: the one to read", choices=FORMATS
+    )
     classes: Sequence[str] | int | StrPath | None = flag(
-        "for masks: the names in order of label, their number, or a file of names or colours",
+        "for masks, or YOLO without names: the names in order, their number, or a file of them",
         "NAME",
         word,
         nargs="+",
@@ -78,11 +85,30 @@ class SplitOptions(Options):
         "for data with no val split: the share to set aside; by default, 0.2", "F", share
     )
     split_seed: int | None = flag("draws that share; by default, 0", "N", seed)
+    group: str | None = flag(
+        "keeps images on one side if this regular expression finds the same text in their names "
+        "or paths; or `folder`. By default, frames that are named as one video's",
+        "PATTERN",
+        pattern,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(RunningOptions, ConfigOptions, MaskOptions):
-    data: StrPath | None = flag("labelled objects, images and masks, or class folders", "DIR", Path)
+class BandOptions(Options):
+    bands: Sequence[int] | None = flag(
+        "the bands of each image to use, counted from 1; by default, all", "N", band, nargs="+"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(RunningOptions, ConfigOptions, LabelOptions, BandOptions):
+    data: Paths | None = flag(
+        "labelled objects, images and masks, or class folders; several are merged",
+        "DIR",
+        Path,
+        nargs="+",
+        action="extend",
+    )
     work_dir: StrPath | None = flag("where to write", "DIR", Path)
     skip_image_check: bool = switch(
         "do not decode every image first; for a large set that has passed `check`"
@@ -92,3 +118,8 @@ class RunOptions(RunningOptions, ConfigOptions, MaskOptions):
     launcher: str = flag(
         "what started the processes", default="none", choices=["none", "pytorch", "slurm", "mpi"]
     )
+
+    @property
+    def paths(self) -> list[Path]:
+        """`data`, as it has been read."""
+        return cast("list[Path]", self.data or [])

@@ -18,6 +18,7 @@ def _whole(value: object, least: int, limit: float, wanted: str) -> int:
 positive_int = partial(_whole, least=1, limit=math.inf, wanted="a whole number above 0")
 count = partial(_whole, least=0, limit=math.inf, wanted="a whole number, 0 or more")
 mask_value = partial(_whole, least=0, limit=2**16, wanted=f"from 0 to {2**16 - 1}")
+band = partial(_whole, least=1, limit=2**16, wanted="the number of a band, counted from 1")
 seed = partial(_whole, least=0, limit=2**31, wanted=f"from 0 to {2**31 - 1}")
 
 
@@ -32,6 +33,13 @@ def positive_float(value: Any) -> float:
         if 0 < float(value) < math.inf:
             return float(value)
     raise ValueError("must be a number above 0, such as 1e-4")
+
+
+def pattern(value: object) -> str:
+    try:
+        return re.compile(str(getattr(value, "pattern", value))).pattern
+    except re.error as error:
+        raise ValueError(f"must be a regular expression ({error})") from None
 
 
 def word(value: object) -> str:

@@ -87,7 +87,7 @@ def _argument(option: Field[Any], rest: str, is_subject: bool) -> tuple[str, int
         return f"{name}=({match[1]}, {match[2]})", match.end()
     known = "|".join([*settings.get("choices", ()), "none"])
     match = re.match(r" (\S+|[~./].*?)(?=: )", rest) if is_subject else None
-    if match := match or re.match(rf" ({_PLAIN}|(?:{known})\b|\S*/\S*[\w/])", rest):
+    if match := match or re.match(rf" ({_PLAIN}|(?:{known})(?![\w-])|\S*/\S*[\w/])", rest):
         return f"{name}={_literal(match[1])}", match.end()
     takes_true = settings.get("nargs") in ("?", "*") and not is_subject
     return f"{name}=True" if takes_true else f"`{name}`", 0

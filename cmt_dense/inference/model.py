@@ -9,6 +9,7 @@ import numpy as np
 
 from cmt_dense.runs.record import Setup
 from cmt_dense.tasks.base import AnyTask
+from cmt_dense.tasks.forward import Scale
 
 
 class Model(ABC):
@@ -23,8 +24,8 @@ class Model(ABC):
         return tuple(map(str, self.metainfo["classes"]))
 
     @abstractmethod
-    def predict(self, images: Sequence[np.ndarray]) -> list[Any]:
-        """A prediction for each RGB image, at the image's own size."""
+    def predict(self, images: Sequence[np.ndarray], scale: Scale | None = None) -> list[Any]:
+        """A prediction for each image, at the image's own size. A `scale` makes them tiles."""
 
     @abstractmethod
     def fingerprint(self) -> object:

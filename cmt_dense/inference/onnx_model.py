@@ -19,7 +19,15 @@ from cmt_dense.tasks import task_named
 
 class OnnxModel(Model):
     def __init__(self, path: Path, options: PredictorOptions) -> None:
-        for name in ("checkpoint", "image_size", "max_objects", "cfg_options", "tile", "compile"):
+        for name in (
+            "checkpoint",
+            "image_size",
+            "max_objects",
+            "cfg_options",
+            "tile",
+            "scale",
+            "compile",
+        ):
             if getattr(options, name):
                 raise UserError(
                     f"{path}: an ONNX file fixes its model and its resizing, so it takes no "
@@ -36,8 +44,8 @@ class OnnxModel(Model):
         self.task, self.setup = task, Setup(Config(), card.record)
         self.metainfo, self.validated_threshold = card.metainfo, card.threshold
 
-    def predict(self, images: Sequence[np.ndarray]) -> list[Any]:
-        """The file takes one image at a time."""
+    def predict(self, images: Sequence[np.ndarray], scale: object = None) -> list[Any]:
+        """The file takes one image at a time, and scales it by itself."""
         return [
             self.task.read_exported(self._file.run(x), (x.shape[1], x.shape[0]), self.classes)
             for x in images

@@ -15,8 +15,11 @@ from cmt_dense import __version__
 from cmt_dense.compat.environment import require_onnx
 from cmt_dense.compat.ops.missing import MissingOperatorError
 from cmt_dense.console import progress, warn
+from cmt_dense.data.media.pixels import PixelRule
+from cmt_dense.data.media.video import Moment
 from cmt_dense.data.predictions import Prediction
-from cmt_dense.data.problems import printable
+from cmt_dense.data.problems import printable, summarise
+from cmt_dense.data.splits.account import Unused
 from cmt_dense.engine.loop.logs import LibraryWarnings
 from cmt_dense.errors import UserError
 from cmt_dense.failures import explain
@@ -24,15 +27,25 @@ from cmt_dense.flags.commands import PredictorOptions
 from cmt_dense.flags.declaring import StrPath
 from cmt_dense.flags.wording import worded, wording_errors
 from cmt_dense.inference.model import Model
-from cmt_dense.inference.sources import Input, Source, is_several, list_sources
-from cmt_dense.inference.tiles import Tiling
+from cmt_dense.inference.sources import NO_MEDIA, Input, Source, is_several, list_sources
+from cmt_dense.inference.tiles import tiling_for
 from cmt_dense.inference.trained import TrainedModel
 from cmt_dense.inference.writers.journal import digest_of
 from cmt_dense.inference.writers.outputs import Outputs, Recall, Result, Summary
 from cmt_dense.models.backbone import compile_backbones, fuse_backbones
 from cmt_dense.runs.model_card import USUAL_THRESHOLD
+from cmt_dense.tasks.tiling import Tiling
 
 _MUCH_LARGER = 3  # on a side, than the typical training image
+_SHRUNK = (
+    "is {} by {}, and is shrunk to fit a model trained on {} by {}. If it covers a wider scene "
+    "than those images, its objects become too small to find: pass --tile"
+)
+_UNSCALED = "has 8 bits, so the intensity range of the training images is not applied to it"
+_SCALED_ALONE = (
+    "has 16 bits, and the model records no intensity range. Each such image is scaled by the depth "
+    "that its brightest value needs"
+)
 
 
 class Predictor:
@@ -43,7 +56,8 @@ class Predictor:
             .safetensors or .onnx file, or a config that `checkpoint` fits.
         batch_size: The most images, frames or tiles in one pass through the model.
         tile: True, a side or (width, height), in the image's pixels. True takes the size of the
-            typical training image.
+            typical training image. By default, a model that was trained on tiles uses them.
+        bands: The bands of each image that the model is to take, counted from 1.
         overlap: The least share of a tile's side that its neighbour sees too.
         scale: Resizes tiles. By default, as training resized its typical image.
         threshold: The least score of an object in a picture. By default, the best on validation.
@@ -64,7 +78,8 @@ class Predictor:
         checkpoint: StrPath | None = None,
         *,
         batch_size: int = 1,
-        tile: bool | int | Sequence[int] = False,
+        tile: bool | int | Sequence[int] | None = None,
+        bands: Sequence[int] | None = None,
         overlap: float = 0.25,
         scale: float | None = None,
         threshold: float | None = None,
@@ -80,12 +95,14 @@ class Predictor:
         )
         with wording_errors(), LibraryWarnings():
             self.trained, self.tiling = _load(os.fspath(work_dir), options)
+            self._rule = self.trained.setup.record.pixels
+            self._rule = self._rule.picking(options.bands) if options.bands else self._rule
         self.task, self.classes = self.trained.task.name, self.trained.classes
         self.batch_size = options.batch_size
         self.validated_threshold = self.trained.validated_threshold
         choices = (options.threshold, self.validated_threshold, USUAL_THRESHOLD)
         self.threshold = next(choice for choice in choices if choice is not None)
-        self._has_advised_tiles = False
+        self._remarked: set[str] = set()
 
     @overload
     def __call__(self, image: Input) -> Prediction: ...  # type: ignore[overload-overlap]
@@ -99,15 +116,17 @@ class Predictor:
         Unlike `predict`, it raises if an image cannot be read.
         """
         with wording_errors():
-            sources = map(_only_source, image if is_several(image) else [image])
+            sources = (
+                _only_source(x, self._rule) for x in (image if is_several(image) else [image])
+            )
             found: list[Prediction] = []
             while batch := list(islice(sources, self.batch_size)):
-                found += self._predict([(each.name, next(each.frames())) for each in batch])
+                found += self._predict([(each.name, next(self._images(each))[0]) for each in batch])
         return found if is_several(image) else found[0]
 
     def predict(self, *inputs: Input | Iterable[Input], progress: bool = True) -> Iterator[Result]:
         """A result for each image and frame, as it is ready. What cannot be read has an `error`."""
-        return self._results(list_sources(inputs), None, progress)
+        return self._results(self._sources(inputs)[0], None, progress)
 
     def save(
         self,
@@ -119,20 +138,56 @@ class Predictor:
     ) -> Summary:
         """Writes what `cmt-dense predict` does. Results take their ids from `data` or the run's."""
         with wording_errors():
-            sources = list_sources(inputs, Outputs.earlier_folders(Path(out)))
+            sources, unused = self._sources(inputs, Outputs.earlier_folders(Path(out)))
             trained, files = self.trained, [s.path for s in sources if s.path and not s.is_video]
             folder = Path(data) if data else None
             identities = trained.task.identify(trained.setup, trained.classes, files, folder)
             sources = [replace(s, labelled=identities.labelled_size(s.path)) for s in sources]
-            outputs = Outputs(Path(out), trained, identities, pictures, self.threshold)
-            method = digest_of(__version__, trained.fingerprint(), self.tiling)
+            outputs = Outputs(Path(out), trained, identities, pictures, self.threshold, unused)
+            method = digest_of(__version__, trained.fingerprint(), self.tiling, self._rule)
             return outputs.write(sources, partial(self._results, has_bar=progress), method)
+
+    def _sources(
+        self, inputs: Iterable[Any], skipped: Iterable[Path] = ()
+    ) -> tuple[list[Source], list[Unused]]:
+        sources = list_sources(inputs, self._rule, skipped, unused := list[Unused]())
+        if missed := [each.problem for each in unused if each.reason != NO_MEDIA]:
+            warn(summarise(missed))
+        return sources, unused
+
+    def _images(self, source: Source) -> Iterator[tuple[np.ndarray, Moment | None]]:
+        """As the model takes them."""
+        for pixels, moment in source.frames():
+            image = self._rule.apply(pixels, source.path or source.name)
+            if (pixels.dtype != np.uint8) != bool(self._rule.ranges):
+                self._remark(source.name, _UNSCALED if self._rule.ranges else _SCALED_ALONE)
+            yield image, moment
+
+    def _remark(self, name: str, text: str, *values: object) -> None:
+        if text not in self._remarked:
+            self._remarked.add(text)
+            warn(f"{printable(name)} {text.format(*values)}")
+
+    def _frames(
+        self, sources: Sequence[Source], recall: Recall | None, failed: set[Source]
+    ) -> Iterator[Result]:
+        """Each image and frame, with its prediction if that is known already."""
+        for source in sources:
+            try:
+                for number, (image, moment) in enumerate(self._images(source)):
+                    if source in failed:
+                        break
+                    frame = number if source.has_frames else None
+                    known = recall(source, number) if recall and source.has_frames else None
+                    yield Result(source, frame, image, known, moment=moment)
+            except UserError as error:
+                yield Result(source, error=worded(str(error)))
 
     def _results(
         self, sources: Sequence[Source], recall: Recall | None, has_bar: bool
     ) -> Iterator[Result]:
         total, failed = sum(source.count() for source in sources), set[Source]()
-        frames = _frames(sources, recall, failed)
+        frames = self._frames(sources, recall, failed)
         with progress("Predicting", total, "image", disable=not has_bar) as bar:
             while batch := list(islice(frames, self.batch_size)):
                 for result in self._completed(batch):
@@ -160,8 +215,9 @@ class Predictor:
     def _predict(self, named: Sequence[tuple[str, np.ndarray]]) -> list[Prediction]:
         trained, images = self.trained, [image for _, image in named]
         try:
-            if self.tiling and isinstance(trained, TrainedModel):
-                found = [self.tiling.predict(trained, image, self.batch_size) for image in images]
+            if self.tiling:
+                tiled = partial(self.tiling.predict, trained.task, trained.predict)
+                found = [tiled(image, self.batch_size) for image in images]
             else:
                 for name, image in named:
                     self._advise_tiles(image, name)
@@ -176,57 +232,40 @@ class Predictor:
 
     def _advise_tiles(self, image: np.ndarray, name: str) -> None:
         typical, (height, width) = self.trained.setup.record.typical_image, image.shape[:2]
-        if typical is None or self._has_advised_tiles:
-            return
-        if max(width, height) >= _MUCH_LARGER * max(typical):
-            self._has_advised_tiles = True
-            warn(
-                f"{printable(name)} is {width} by {height}, and is shrunk to fit a model trained "
-                f"on {typical[0]} by {typical[1]}. If it covers a wider scene than those images, "
-                "its objects become too small to find: pass --tile"
-            )
+        if typical is not None and max(width, height) >= _MUCH_LARGER * max(typical):
+            self._remark(name, _SHRUNK, width, height, *typical)
 
 
 def _load(source: str, options: PredictorOptions) -> tuple[Model, Tiling | None]:
     tile: Any = options.tile
     if options.threshold is not None and not 0 <= options.threshold <= 1:
         raise UserError(f"--threshold {options.threshold}: must be from 0 to 1")
-    if options.scale is not None and not tile:
-        raise UserError("--scale resizes tiles, so it needs --tile. Or pass --image-size")
+    if not 0 <= options.overlap <= 0.5:
+        raise UserError(f"--overlap {options.overlap}: must be from 0 to 0.5")
     if isinstance(tile, list) and len(tile) > 2:
         raise UserError("--tile takes a side, or a width and a height")
     if Path(source).suffix.lower() == ".onnx":
         require_onnx(source)
         from cmt_dense.inference.onnx_model import OnnxModel
 
-        return OnnxModel(Path(source).expanduser(), options), None
+        file = OnnxModel(Path(source).expanduser(), options)
+        size = file.setup.record.tile if tile is None else None
+        return file, Tiling(size, (1, 1), options.overlap) if size else None
     trained = TrainedModel(source, options, options.device)
     fuse_backbones(trained.model)
     if options.compile:
         compile_backbones(trained.model)
+    tile = bool(trained.setup.record.tile) if tile is None else tile
+    if options.scale is not None and not tile:
+        raise UserError("--scale resizes tiles, so it needs --tile. Or pass --image-size")
     size = (tile[0], tile[-1]) if isinstance(tile, list) else None
-    return trained, Tiling.for_model(
-        trained, size, options.scale, options.overlap
-    ) if tile else None
+    return trained, tiling_for(trained, size, options.scale, options.overlap) if tile else None
 
 
-def _only_source(image: Input) -> Source:
-    source, *others = list_sources([image])
-    if others or source.is_video:
-        raise UserError("this takes images. For a folder or a video, use Predictor.predict")
+def _only_source(image: Input, rule: PixelRule) -> Source:
+    source, *others = list_sources([image], rule)
+    if others or source.has_frames:
+        raise UserError(
+            "this takes images. For a folder, a video or a stack of pages, use Predictor.predict"
+        )
     return source
-
-
-def _frames(
-    sources: Sequence[Source], recall: Recall | None, failed: set[Source]
-) -> Iterator[Result]:
-    """Each image and frame, with its prediction if that is known already."""
-    for source in sources:
-        try:
-            for number, image in enumerate(source.frames()):
-                if source in failed:
-                    break
-                known = recall(source, number) if recall and source.is_video else None
-                yield Result(source, number if source.is_video else None, image, known)
-        except UserError as error:
-            yield Result(source, error=str(error))

@@ -2,20 +2,29 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
-from cmt_dense.data.files import IMAGE_SUFFIXES, files_under, folded
-from cmt_dense.data.media.images import MAX_PIXELS, Size, read_image, to_eight_bits
-from cmt_dense.data.media.video import VIDEO_SUFFIXES, count_frames, read_frames
+from cmt_dense.data.files import VIDEO_SUFFIXES, is_image, walk
+from cmt_dense.data.media.header import Size
+from cmt_dense.data.media.images import read_header, read_pages
+from cmt_dense.data.media.pixels import PLAIN, PixelRule
+from cmt_dense.data.media.tiff import is_tiff
+from cmt_dense.data.media.video import Moment, count_frames, read_frames
+from cmt_dense.data.names import folded
+from cmt_dense.data.splits.account import Unused, why_unreadable
 from cmt_dense.errors import UserError
+from cmt_dense.inference.arrays import as_array
 
+NO_MEDIA = "it is no image or video"
 Input = str | os.PathLike[str] | np.ndarray | Image.Image | Tensor
 
 
@@ -26,73 +35,71 @@ class Source:
     pixels: Any = None
     stem: str = ""  # for the files written about it; unique even where case is ignored
     labelled: Size | None = None  # the size in its labels, which can overrule an EXIF rotation
+    rule: PixelRule = PLAIN
 
     @property
     def is_video(self) -> bool:
         return self.path is not None and self.path.suffix.lower() in VIDEO_SUFFIXES
 
-    def count(self) -> int:
-        return count_frames(self.path) if self.path and self.is_video else 1
+    @cached_property
+    def pages(self) -> int:
+        """Of a TIFF stack, each of which is predicted on."""
+        with suppress(UserError):  # told when its turn comes
+            if self.path and is_tiff(self.path):
+                header = read_header(self.path)
+                are_bands = header.most_bands == self.rule.count > header.bands
+                return 1 if are_bands else header.pages
+        return 1
 
-    def frames(self) -> Iterator[np.ndarray]:
-        """As RGB. An image has one."""
+    @property
+    def has_frames(self) -> bool:
+        return self.is_video or self.pages > 1
+
+    def count(self) -> int:
+        return count_frames(self.path) if self.path and self.is_video else self.pages
+
+    def frames(self) -> Iterator[tuple[np.ndarray, Moment | None]]:
+        """Each with its own values and bands, and with its time if it is a video's."""
         if self.path is None:
-            yield as_rgb(self.pixels, self.name)
+            yield as_array(self.pixels, self.name, self.rule), None
         elif self.is_video:
             yield from read_frames(self.path)
         else:
-            yield read_image(self.path, self.labelled)
+            yield from ((x, None) for x in read_pages(self.path, self.labelled, self.rule.count))
 
 
-def list_sources(inputs: Iterable[Any], skipped: Iterable[Path] = ()) -> list[Source]:
-    """Folders are searched at any depth, but not inside `skipped`. A file counts once."""
+def list_sources(
+    inputs: Iterable[Any],
+    rule: PixelRule = PLAIN,
+    skipped: Iterable[Path] = (),
+    unused: list[Unused] | None = None,
+) -> list[Source]:
+    """Folders are searched at any depth, but not inside `skipped`. A file counts once.
+
+    What else they hold is added to `unused`.
+    """
     sources: dict[object, Source] = {}
     skipped = [folder.resolve() for folder in skipped]
     for number, given in enumerate(_flattened(inputs)):
         if not isinstance(given, str | os.PathLike):
-            sources[number] = Source(f"array_{number}", pixels=given)
+            sources[number] = Source(f"array_{number}", pixels=given, rule=rule)
             continue
         path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100 (keeps links' names)
         if path.is_dir():
-            files = files_under(path, IMAGE_SUFFIXES | VIDEO_SUFFIXES)
-            files = [f for f in files if not any(map(f.resolve().is_relative_to, skipped))]
+            files, others = _sorted_out(path, skipped)
+            (unused if unused is not None else []).extend(others)
             if not files:
-                raise UserError(f"{given}: holds no images or videos")
+                cause = f". {others[0].path.name}: {others[0].reason}" if others else ""
+                raise UserError(f"{given}: holds no images or videos{cause}")
         elif path.is_file():
             files, path = [path], path.parent
         else:
             raise UserError(f"{given}: no such file or folder")
         for file in files:
-            sources.setdefault(file, Source(file.relative_to(path).as_posix(), file))
+            sources.setdefault(file, Source(file.relative_to(path).as_posix(), file, rule=rule))
     if not sources:
         raise UserError("there is nothing to predict on")
     return _with_stems(_with_unique_names(list(sources.values())))
-
-
-def as_rgb(pixels: Any, name: str = "the image") -> np.ndarray:
-    """By the rules for files: grey is repeated, alpha is dropped, and 16 bits are scaled."""
-    if isinstance(pixels, Tensor):
-        pixels = _from_tensor(pixels, name)
-    if isinstance(pixels, Image.Image):
-        upright = ImageOps.exif_transpose(pixels)
-        pixels = np.asarray(
-            upright if upright.mode.startswith(("I", "F")) else upright.convert("RGB")
-        )
-    if not isinstance(pixels, np.ndarray):
-        raise UserError(
-            f"{name}: is of type {type(pixels).__name__}, not a path, array, tensor or image"
-        )
-    shape, pixels = pixels.shape, pixels[..., None] if pixels.ndim == 2 else pixels
-    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
-        raise UserError(
-            f"{name}: has the shape {shape}, not [height, width] or [height, width, RGB]"
-        )
-    if pixels.dtype.kind != "u" or pixels.itemsize > 2:
-        raise UserError(f"{name}: holds {pixels.dtype}, not uint8 or uint16")
-    if shape[0] * shape[1] > MAX_PIXELS:
-        raise UserError(f"{name}: is over the limit of {MAX_PIXELS:,} pixels")
-    pixels = to_eight_bits(pixels[..., :3])
-    return np.ascontiguousarray(pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels)
 
 
 def is_several(given: object) -> bool:
@@ -100,25 +107,24 @@ def is_several(given: object) -> bool:
     return is_batch or isinstance(given, list | tuple | Iterator)
 
 
+def _sorted_out(folder: Path, skipped: Sequence[Path]) -> tuple[list[Path], list[Unused]]:
+    closed: dict[Path, str] = {}
+    listed: dict[Path, list[Path]] = {}
+    for parent, files in walk(folder, closed):
+        if not any(map((real := parent.resolve()).is_relative_to, skipped)):
+            listed.setdefault(real, files)
+    files, others = [], [Unused(*each) for each in closed.items()]
+    for file in sorted(file for each in listed.values() for file in each):
+        if is_image(file) or file.suffix.lower() in VIDEO_SUFFIXES:
+            files.append(file)
+        else:
+            others.append(Unused(file, why_unreadable(file) or NO_MEDIA))
+    return files, others
+
+
 def _flattened(inputs: Iterable[Any]) -> Iterator[Any]:
     for given in inputs:
         yield from _flattened(given) if is_several(given) else [given]
-
-
-def _from_tensor(pixels: Tensor, name: str) -> np.ndarray:
-    """As torchvision has images: channels first, and floats from 0 to 1."""
-    if not (pixels.ndim == 2 or (pixels.ndim == 3 and len(pixels) in (1, 3, 4))):
-        raise UserError(f"{name}: a tensor must be [RGB, height, width], not {list(pixels.shape)}")
-    pixels = pixels.detach().cpu()
-    if pixels.is_floating_point():
-        pixels = (pixels.float() * 255).round()
-        if not ((pixels >= 0) & (pixels <= 255)).all():
-            raise UserError(
-                f"{name}: a float tensor must hold values from 0 to 1. Do not normalise it, since "
-                "the model does that"
-            )
-        pixels = pixels.byte()
-    return (pixels.permute(1, 2, 0) if pixels.ndim == 3 else pixels).numpy()
 
 
 def _with_unique_names(sources: list[Source]) -> list[Source]:

@@ -1,21 +1,16 @@
 """A trained model, ready to run, with the pipeline that it was evaluated through."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from mmengine.config import Config
-from mmengine.dataset import Compose
 from mmengine.registry import DATASETS
 
 from cmt_dense.compat.checkpoint import read_checkpoint
-from cmt_dense.data.datasets.load_image import LoadImage
 from cmt_dense.engine.options.data import require_data
 from cmt_dense.engine.options.devices import usable_device
 from cmt_dense.engine.options.setup import setup_and_checkpoint
@@ -25,20 +20,17 @@ from cmt_dense.flags.shared import ModelOptions
 from cmt_dense.inference.model import Model
 from cmt_dense.models.weights import fitting_weights
 from cmt_dense.runs.checkpoint_info import CheckpointInfo
-from cmt_dense.runs.config_tree import datasets_in, dicts_in, tested_dataset, type_name
+from cmt_dense.runs.config_tree import datasets_in, dicts_in
 from cmt_dense.runs.model_card import ModelCard
 from cmt_dense.runs.model_file import digest_of_tensors
 from cmt_dense.tasks import task_of
+from cmt_dense.tasks.bands import use_pixels
 from cmt_dense.tasks.building import build_model, in_scope, quietly
-from cmt_dense.tasks.wiring import LABEL_READERS, size_heads
-
-Batch = dict[str, list[Any]]
-Scale = tuple[float, float]
-
-_RESIZERS = ("Resize", "FixScaleResize", "FixShapeResize", "ResizeShortestEdge")
+from cmt_dense.tasks.forward import Forward
+from cmt_dense.tasks.wiring import size_heads
 
 
-class TrainedModel(Model):
+class TrainedModel(Forward, Model):
     """`source` is a work directory, a checkpoint in one, a model file, or a config."""
 
     def __init__(self, source: StrPath, options: ModelOptions, device: str | None = None) -> None:
@@ -63,28 +55,11 @@ class TrainedModel(Model):
             task.set_image_size(cfg, image_size)
         if options.max_objects is not None:
             task.set_max_objects(cfg, options.max_objects)
-        self.model = build_model(cfg)
+        use_pixels(cfg, setup.record.pixels)
+        super().__init__(cfg, build_model(cfg))
         state = fitting_weights(self.model, contents, self.checkpoint)
         self.model.load_state_dict(self.model.state_dict() | state)
         self.model.to(self.device).eval()
-        self._pipelines: dict[Scale | None, Compose] = {}
-
-    def predict(self, images: Sequence[np.ndarray], scale: Scale | None = None) -> list[Any]:
-        """A `scale` makes them tiles."""
-        by_shape: dict[Any, dict[int, dict[str, Any]]] = defaultdict(dict)
-        for row, image in enumerate(images):
-            packed = {key: values[0] for key, values in self.prepare(image, scale).items()}
-            self.task.limit_memory(self.cfg, len(self.classes), packed)
-            by_shape[self.task.batch_key(packed)][row] = packed
-        found: list[Any] = [None] * len(images)
-        for group in by_shape.values():
-            batch = {key: [each[key] for each in group.values()] for key in packed}
-            with torch.no_grad():
-                samples = self.model.test_step(batch)
-            for row, sample in zip(group, samples, strict=True):
-                size = (images[row].shape[1], images[row].shape[0])
-                found[row] = self.task.read(sample, size, self.classes, self.model, bool(scale))
-        return found
 
     def fingerprint(self) -> object:
         tensors = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
@@ -98,36 +73,11 @@ class TrainedModel(Model):
         with suppress(UserError, OSError, LookupError, AttributeError):
             require_data(self.setup, ["train"])
             with quietly(logging.WARNING), in_scope(self.cfg):
-                return DATASETS.build(self.cfg.train_dataloader.dataset)
+                settings = deepcopy(self.cfg.train_dataloader.dataset)
+                for dataset in datasets_in(settings):
+                    dataset.pop("windows", None)  # which would write into the run
+                return DATASETS.build(settings)
         return None
-
-    def prepare(self, image: np.ndarray, scale: Scale | None = None) -> Batch:
-        """A batch of one RGB image, resized as in evaluation, or else by `scale` on each axis."""
-        if scale is not None:  # a side keeps one pixel
-            scale = (max(scale[0], 1 / image.shape[1]), max(scale[1], 1 / image.shape[0]))
-        if scale not in self._pipelines:
-            self._pipelines[scale] = self._pipeline(scale)
-        packed = self._pipelines[scale]({"rgb": image, "img_path": None, "img_id": 0})
-        return {key: [value] for key, value in packed.items()}
-
-    def test_steps(self) -> list[Any]:
-        """Of the test pipeline, without those that read labels."""
-        steps = deepcopy(tested_dataset(self.cfg)["pipeline"])
-        steps = [s for s in steps if type_name(s) not in LABEL_READERS]
-        if type_name(steps[0]) != "LoadImageFromFile":
-            raise UserError(f"{self.cfg.filename}: its test pipeline does not load image files")
-        return steps
-
-    def _pipeline(self, scale: Scale | None) -> Compose:
-        steps = self.test_steps()
-        load = LoadImage(steps.pop(0).get("to_float32", False))
-        if scale is not None:
-            stock: Any = next((step for step in steps if type_name(step) in _RESIZERS), {})
-            kept = {key: stock[key] for key in ("backend", "interpolation") if key in stock}
-            steps = [step for step in steps if step is not stock]
-            steps.insert(0, {"type": "Resize", "scale_factor": scale, **kept})
-        with in_scope(self.cfg):
-            return Compose([load, *steps])
 
 
 def _stock_metainfo(cfg: Config) -> Mapping[str, Any]:

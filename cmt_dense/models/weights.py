@@ -134,8 +134,7 @@ def fill_backbone(
     wanted = backbone.state_dict()
     unbuilt = tuple(f"stages.{i}." for i in range(4) if f"stages.{i}.norm.weight" not in wanted)
     state = {name: tensor for name, tensor in state.items() if not name.startswith(unbuilt)}
-    if _STEM in state:
-        state[_STEM] = _adapted(state[_STEM], wanted[_STEM].shape[1])
+    state = with_adapted_stem(state, wanted)
     if mismatch := describe_mismatch(wanted, state):
         raise UserError(
             f"{source}: holds {_name(held) if held else 'CMT'} weights that do not fit this "
@@ -191,6 +190,12 @@ def describe_mismatch(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor])
 
 def _backbone_in(checkpoint: Any, source: str | Path) -> State:
     return convert_published(_under(weights_in(checkpoint, source), "backbone"))
+
+
+def with_adapted_stem(state: State, wanted: Mapping[str, Tensor]) -> State:
+    """For a backbone, or a whole model, that takes another number of channels than RGB's."""
+    stems = (name for name in state.keys() & wanted.keys() if name.endswith(_STEM))
+    return state | {name: _adapted(state[name], wanted[name].shape[1]) for name in stems}
 
 
 def _adapted(kernel: Tensor, channels: int) -> Tensor:

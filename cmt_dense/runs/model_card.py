@@ -15,7 +15,7 @@ _KEY = "cmt_dense"
 USUAL_THRESHOLD = 0.3  # mmdet's, for a model that has none of its own
 # Each with the type of its items. mmengine would open a lone string as a file.
 _LISTS = {"classes": str, "class_folders": str, "mask_values": int, "mask_ignored": int}
-_SWITCHES = ("mask_colours", "reduce_zero_label")
+_SWITCHES = ("mask_colours", "mask_smoothed", "reduce_zero_label")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class ModelCard:
             k: list(map(t, self.metainfo[k])) for k, t in _LISTS.items() if k in self.metainfo
         }
         metainfo |= {name: True for name in _SWITCHES if self.metainfo.get(name)}
-        record = replace(self.record, data_folder=None, run_size=None)
+        record = replace(self.record, run_size=None)
+        record.set_data(None, self.record.holdouts)
         record = replace(record, accumulate=None, max_time=None, patience=None)
         whole: dict[str, Any] = {
             "format": _FORMAT,
@@ -86,9 +87,13 @@ def _record(values: Mapping[str, Any]) -> RunRecord:
         record.typical_image = (width, height)
     if stored.category_ids:
         record.category_ids = list(_listed(stored.category_ids, int))
-    if holdout := stored.holdout:
-        _listed([holdout.cut, *holdout.spared, *holdout.marks], str)
-        record.holdout = replace(holdout, seed=int(holdout.seed))
+    for each in stored.holdouts:
+        _listed([each.cut, *each.spared, *each.marks, *each.taken, each.group or ""], str)
+    record.set_data(None, [replace(each, seed=int(each.seed)) for each in stored.holdouts])
+    record.pixels = stored.pixels
+    if stored.tile:
+        width, height = _listed(stored.tile, int)
+        record.tile = (width, height)
     if unlisted := first_unlisted(stored.fitted_anchors, "fitted_anchors"):
         raise ValueError(unlisted)
     record.fitted_anchors = dict(stored.fitted_anchors) if stored.fitted_anchors else None

@@ -31,9 +31,9 @@ class OnnxFile:
             )
 
     def run(self, image: np.ndarray) -> dict[str, np.ndarray]:
-        """The outputs for one RGB image, by name."""
+        """The outputs for one image as a model sees it, by name. The file takes raw values."""
         try:
-            values = self._session.run(None, {"image": image})
+            values = self._session.run(None, {"image": self.card.record.pixels.restored(image)})
         except Exception as error:
             raise UserError(
                 f"{self.path}: failed on an image ({first_line(error)[:200]})"

@@ -1,14 +1,17 @@
 """What a run knows about itself, besides its config."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any, NamedTuple, Self, TypedDict
 
 from mmengine.config import Config
 
-from cmt_dense.data.media.images import Size
+from cmt_dense.data.media.header import Size
+from cmt_dense.data.media.pixels import PLAIN, PixelRule
+from cmt_dense.data.splits.finding import Data
 from cmt_dense.data.splits.holdout import Holdout
 
 
@@ -21,8 +24,14 @@ class RunSize(TypedDict):
 class RunRecord:
     """Each field is stored as a top-level key of the config, so a config may also set it."""
 
-    data_folder: str | None = None  # --data
-    holdout: Holdout | None = None
+    data_folder: str | None = None  # the first path of --data
+    more_data: list[str] | None = None
+    data_format: str | None = None  # --format
+    data_classes: list[str] | None = None  # --classes, for objects
+    holdout: Holdout | None = None  # of the first batch that has one
+    more_holdouts: list[Holdout] | None = None
+    pixels: PixelRule = PLAIN
+    tile: Size | None = None  # --tile
     run_size: RunSize | None = None
     typical_image: Size | None = None  # of the training set, so that prediction needs no data
     category_ids: list[int] | None = None  # by label, as the data's own files number them
@@ -34,15 +43,46 @@ class RunRecord:
     @classmethod
     def from_config(cls, values: Mapping[str, Any]) -> Self:
         known: dict[str, Any] = {name: values.get(name) for name in RECORD_KEYS}
-        return replace(cls(**known), holdout=Holdout.from_config(known["holdout"]))
+        known["holdout"] = Holdout.from_config(known["holdout"])
+        known["more_holdouts"] = [
+            Holdout.from_config(h) for h in known["more_holdouts"] or ()
+        ] or None
+        known["tile"] = known["tile"] and tuple(known["tile"])
+        known["pixels"] = PixelRule.from_config(known["pixels"])
+        return cls(**known)
 
     def to_config(self) -> dict[str, Any]:
-        values = vars(self) | {"holdout": self.holdout and self.holdout.to_config()}
+        stored = [each.to_config() for each in self.holdouts]
+        values = vars(self) | {
+            "holdout": next(iter(stored), None),
+            "more_holdouts": stored[1:] or None,
+        }
+        values["pixels"] = self.pixels.to_config()
         return {k: v for k, v in values.items() if v is not None or k in _STORED_EVEN_IF_NONE}
+
+    @property
+    def holdouts(self) -> list[Holdout]:
+        return [self.holdout, *(self.more_holdouts or ())] if self.holdout else []
+
+    @property
+    def data(self) -> Data | None:
+        paths = (
+            tuple(map(Path, [self.data_folder, *(self.more_data or ())]))
+            if self.data_folder
+            else ()
+        )
+        return Data(paths, self.data_format, tuple(self.data_classes or ())) if paths else None
+
+    def set_data(self, data: Data | None, holdouts: Sequence[Holdout]) -> None:
+        first, *others = [str(path.resolve()) for path in data.paths] if data else [None]
+        self.data_folder, self.more_data = first, list(filter(None, others)) or None
+        self.data_format = data.format if data else None
+        self.data_classes = list(data.classes) if data and data.classes else None
+        self.holdout, self.more_holdouts = next(iter(holdouts), None), list(holdouts[1:]) or None
 
     def over(self, other: Self) -> Self:
         """With what this one lacks taken from `other`."""
-        return replace(other, **{k: v for k, v in vars(self).items() if v is not None})
+        return replace(other, **{k: v for k, v in vars(self).items() if v not in (None, PLAIN)})
 
 
 RECORD_KEYS = tuple(each.name for each in fields(RunRecord))

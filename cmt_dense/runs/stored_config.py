@@ -34,9 +34,10 @@ def parse_config(text: str | bytes, source: Path) -> Config:
     if old and old != str(new):
         values = _moved(values, old, str(new))
         # Data that moved along with the run lies where it lay before, seen from the run.
-        if (data := values.get("data_folder")) and not Path(data).exists():
-            nearby = os.path.normpath(new / os.path.relpath(data, old))
-            values = _moved(values, data, nearby) if Path(nearby).exists() else values
+        for data in (values.get("data_folder"), *(values.get("more_data") or ())):
+            if data and not Path(data).exists():
+                nearby = os.path.normpath(new / os.path.relpath(data, old))
+                values = _moved(values, data, nearby) if Path(nearby).exists() else values
     values["work_dir"] = str(source.parent)
     return Config(values, cfg_text="\n", filename=str(source.parent / f"{name}.py"))
 

@@ -10,7 +10,7 @@ from mmengine.config import Config
 from PIL import Image
 from torch import Tensor
 
-from cmt_dense.data.media.images import Size
+from cmt_dense.data.media.header import Size
 from cmt_dense.data.predictions import Prediction, Tile
 from cmt_dense.data.problems import Problem
 from cmt_dense.data.splits.finding import AnySplit, LabelKind
@@ -111,7 +111,8 @@ class Task(ABC, Generic[Found, AnySplit]):
 
     def record_facts(self, setup: Setup, dataset: Any) -> None:
         """Records what prediction must know about the training set, so that the data can go."""
-        setup.record.typical_image = typical_size(dataset) if self.is_dense else None
+        record = setup.record
+        record.typical_image = record.tile or (typical_size(dataset) if self.is_dense else None)
 
     # Options.
 
@@ -190,6 +191,10 @@ class Task(ABC, Generic[Found, AnySplit]):
         """From what the model gave for an image of this size."""
 
     def join_tiles(self, views: Iterable[tuple[Tile, Found]], size: Size) -> Found:
+        raise NotImplementedError
+
+    def tiled_sample(self, record: dict[str, Any], found: Found) -> Any:
+        """What the metrics take, from a data set's record and the tiles' joined prediction."""
         raise NotImplementedError
 
     def identify(

@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from cmt_dense.data.media.images import Size
+from cmt_dense.data.media.header import Size
 
 Known = dict[Path, dict[str, Any]]  # each input's record in an annotation file
 

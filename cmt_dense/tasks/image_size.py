@@ -8,7 +8,8 @@ from typing import Any
 from mmengine.config import Config
 
 from cmt_dense.data.files import IMAGE_SUFFIXES
-from cmt_dense.data.media.images import Size, read_header
+from cmt_dense.data.media.header import Size
+from cmt_dense.data.media.images import read_header
 from cmt_dense.errors import UserError
 from cmt_dense.runs.config_tree import LOADERS, dicts_in, type_name
 

@@ -1,18 +1,17 @@
 """What every task needs to point a config at its data."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 
-from cmt_dense.data.splits.choice import HoldoutOptions, choose_splits
-from cmt_dense.data.splits.finding import AnySplit, LabelKind
+from cmt_dense.data.splits.choice import choose_splits
+from cmt_dense.data.splits.drawing import HoldoutOptions
+from cmt_dense.data.splits.finding import AnySplit, Data, LabelKind
 from cmt_dense.data.splits.holdout import Holdout
-from cmt_dense.data.splits.split import Split
 from cmt_dense.errors import UserError
-from cmt_dense.flags.shared import MaskOptions
+from cmt_dense.flags.shared import LabelOptions
 from cmt_dense.runs.config_tree import datasets_in, dicts_in, type_name
 
 Metainfo = Mapping[str, Any]  # OpenMMLab's description of a data set: `classes`, and more
@@ -22,18 +21,20 @@ _KEPT_DATASET_FIELDS = ("pipeline", "indices", "test_mode", "_scope_")
 
 @dataclass
 class DataRequest:
-    folder: Path
+    data: Data
     splits: Mapping[str, str]  # the split that each phase ("train", "val" or "test") reads
-    masks: MaskOptions
+    labels: LabelOptions
     trained_on: Metainfo  # a checkpoint's classes, which win over the data's own order
     holdout: HoldoutOptions
-    drawn: Holdout | None = None  # what `choose` set aside
+    drawn: Sequence[Holdout] = ()  # what `choose` set aside
+    was_searched: bool = False
 
     def choose(self, kind: LabelKind[AnySplit]) -> dict[str, AnySplit]:
         """By phase."""
-        found, wanted = kind.find(self.folder), self.splits.values()
-        chosen = choose_splits(self.folder, found, wanted, self.holdout, "train" in self.splits)
-        self.drawn = next(filter(None, (chosen[name].holdout for name in wanted)), None)
+        found, wanted = kind.find(self.data), self.splits.values()
+        chosen = choose_splits(self.data, found, wanted, self.holdout, "train" in self.splits)
+        self.drawn = next(filter(None, (chosen[name].holdouts for name in wanted)), ())
+        self.was_searched = True
         return {phase: chosen[name] for phase, name in self.splits.items()}
 
 
@@ -50,12 +51,6 @@ def replace_datasets(cfg: Config, phase: str, **fields: Any) -> None:
         kept = {field: dataset[field] for field in _KEPT_DATASET_FIELDS if field in dataset}
         dataset.clear()
         dataset.update(kept, **fields)
-
-
-def listed_fields(split: Split) -> dict[str, Any]:
-    """Those by which a data set of masks or of classes finds its split."""
-    subset = {"subset": split.subset()} if split.subset() else {}
-    return {"data_root": str(split.path), "split": split.part, **subset}
 
 
 def retype(node: Any, names: Collection[str], new: str) -> None:

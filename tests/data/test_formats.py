@@ -11,7 +11,7 @@ from mmengine.registry import DefaultScope
 from PIL import Image
 
 from cmt_dense import UserError, check
-from cmt_dense.data.splits.choice import HoldoutOptions
+from cmt_dense.data.splits.drawing import HoldoutOptions
 from cmt_dense.data.splits.finding import OBJECTS
 from cmt_dense.engine.options.data import set_data
 from cmt_dense.engine.options.setup import load_config
@@ -94,7 +94,7 @@ def test_yolo_names_stay_text_and_an_image_without_a_file_is_background(shapes):
     coco = OBJECTS.find(Path("data"))["val"].read()
     assert list(coco.category_ids) == ["no", "007", "1e3"]
     assert (len(coco.images), {a["image_id"] for a in coco.annotations}) == (3, {2, 3})
-    assert [Path(problem.message).name for problem in coco.problems] == ["stray.txt"]
+    assert [each.path.name for each in check("data").unused] == ["stray.txt"]
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_yolo_names_stay_text_and_an_image_without_a_file_is_background(shapes):
         ("circle .5 .5 .1 .1", "has the value 'circle'"),
         ("0 0,5 0,5 0,1 0,1", "has the value '0,5'"),
         ("0 32 32 10 10", "holds 32, but YOLO's values are fractions"),
-        ("0 .5 .5 .1 .1 .9", "has 5 numbers"),
+        ("0 .5 .5 .1 .1 9", "has 5 numbers"),
         ("0 .5 .5 .1 nan", "has the value 'nan'"),
     ],
 )
@@ -129,7 +129,7 @@ def test_voc_as_tools_write_it():
     assert coco.images == [{"id": 1, "file_name": "a.JPG", "width": 40, "height": 30}]
     assert coco.category_ids == {"R&D": 1}
     assert [(a["bbox"], a["iscrowd"]) for a in coco.annotations] == [([3, 2, 9.5, 7], 1)]
-    assert [Path(problem.message).name for problem in coco.problems] == ["unlabelled.jpg"]
+    assert [each.path.name for each in check("data").unused] == ["unlabelled.jpg"]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_voc_as_tools_write_it():
     [
         (VOC[:-9], "not readable as XML"),
         (VOC.replace("12.5", "12,5"), "object 1 has the <bndbox> .'12,5'"),
-        ("<annotations/>", "not Pascal VOC"),
+        ("", "not readable as XML"),
     ],
 )
 def test_a_bad_voc_file_is_named(text, message):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cmt_dense import UserError
+from cmt_dense.data.splits.groups import group_of
 from cmt_dense.data.splits.holdout import Holdout
 
 
@@ -24,8 +24,8 @@ def test_the_share_is_met_and_neither_side_is_empty(count, share, seed):
     holdout = Holdout.from_config(draw(names, seed, share).to_config())
     assert len(held_out(holdout, names)) == min(max(1, round(share * count)), count - 1)
     assert holdout == draw(reversed(names), seed, share)
-    assert holdout.was_drawn_from([*names, "new.jpg"])
-    assert not holdout.was_drawn_from(f"other {name}" for name in names)
+    assert holdout.likeness([*names, "new.jpg"]) == 1
+    assert not holdout.likeness(f"other {name}" for name in names)
 
 
 def test_the_seed_decides():
@@ -48,6 +48,29 @@ def test_identical_files_stay_together():
     assert not {Path(n).read_text() for n in val} & {Path(n).read_text() for n in {*names} - val}
 
 
-def test_one_image_cannot_be_split():
-    with pytest.raises(UserError, match="too few distinct labelled images"):
-        draw(["only.jpg"])
+@pytest.mark.parametrize(
+    ("first", "second", "other"),
+    [
+        ("IMG_22_MOV-1_jpg.rf." + "a" * 32, "IMG_22_MOV-30_jpg.rf." + "b" * 32, "IMG_23_MOV-1"),
+        ("reef_frame_0001", "Reef_frame_0950", "kelp_frame_0001"),
+        ("reef/images/frame_000001", "reef/images/frame_000002", "kelp/images/frame_000001"),
+        ("video1_0001", "video1_0002", "video2_0001"),
+        ("clip_07/000001", "clip_07/000002", "clip_08/000001"),
+        ("a.mp4_000120", "a.mp4_000150", "b.mp4_000120"),
+    ],
+)
+def test_frames_are_known_by_their_names(first, second, other):
+    one, two, three = (group_of(Path(f"data/{name}.jpg")) for name in (first, second, other))
+    assert one == two != three
+    assert None not in (one, three)
+
+
+@pytest.mark.parametrize("name", ["IMG_0001", "cat/cat_12", "david_3", "mainframe_7", "2024-05-01"])
+def test_ordinary_photos_are_no_frames(name):
+    assert group_of(Path(f"data/{name}.jpg")) is None
+
+
+def test_a_long_video_does_not_swell_val():
+    names = [f"long_frame_{n}.jpg" for n in range(80)]
+    names += [f"clip{video}_{n}.jpg" for video in range(10) for n in range(2)]
+    assert {len(held_out(draw(names, seed, 0.1), names)) for seed in range(20)} == {10}

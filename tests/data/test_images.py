@@ -45,7 +45,7 @@ def test_colour_modes(mode, name):
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])
 @pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
-def test_deep_images_are_scaled_by_the_depth_that_they_use(bits, name):
+def test_without_a_range_deep_images_are_scaled_by_the_depth_that_they_use(bits, name):
     for pixels, expected in ((GREY, np.dstack([GREY] * 3)), (RGB[..., ::-1], RGB)):
         cv2.imwrite(name, pixels.astype(np.uint16) << (bits - 8))
         assert np.array_equal(read_image(Path(name)), expected)
@@ -93,9 +93,9 @@ def test_boxes_land_on_the_objects_of_a_rotated_photo(orientation, size, box, sa
     assert said in check(Path("data")).text()
 
 
-def test_floating_point_pixels_are_refused():
+def test_floating_point_pixels_need_a_range():
     cv2.imwrite("a.tif", GREY.astype(np.float32))
-    with pytest.raises(UserError, match=r"a\.tif.*8 or 16 unsigned bits"):
+    with pytest.raises(UserError, match=r"a\.tif.*no intensity range"):
         read_image(Path("a.tif"))
 
 
@@ -119,10 +119,11 @@ import re, resource, sys
 from pathlib import Path
 from cmt_dense import UserError
 from cmt_dense.data.formats import coco
+from cmt_dense.data.formats.base import Place
 from cmt_dense.data.media.images import read_image
 from cmt_dense.data.media.masks import read_mask
 
-read_coco = lambda path: coco.FORMAT.read(path, None)
+read_coco = lambda path: coco.FORMAT.read(Place(path, None, path.parent))
 in_use = 1024 * int(re.search(r"VmSize:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**27,) * 2)
 for read, name in zip([read_image, read_image, read_mask, read_coco, read_coco], sys.argv[1:]):

@@ -12,10 +12,10 @@ from pycocotools import mask as rle
 
 from cmt_dense.data.patch import Patch
 from cmt_dense.data.predictions import Detections, Segmentation
-from cmt_dense.inference import tiles
 from cmt_dense.tasks import task_named
+from cmt_dense.tasks.tiling import Tiling
 
-TILING = tiles.Tiling((64, 48), (1, 1), 0.25)
+TILING = Tiling((64, 48), (1, 1), 0.25)
 seeded = settings(max_examples=60, derandomize=True, deadline=None)
 
 
@@ -89,9 +89,7 @@ def test_a_pixel_takes_its_label_from_a_tile_that_has_it_well_inside():
 @given(st.integers(1, 400), st.integers(1, 400), st.floats(0, 0.5))
 def test_tiles_cover_the_image_and_none_is_cut_short(width, height, overlap):
     seen = np.zeros((height, width), bool)
-    for (left, top, right, bottom), *_ in tiles.Tiling((64, 48), (1, 1), overlap).tiles(
-        (width, height)
-    ):
+    for (left, top, right, bottom), *_ in Tiling((64, 48), (1, 1), overlap).tiles((width, height)):
         assert seen[top:bottom, left:right].shape == (min(48, height), min(64, width))
         seen[top:bottom, left:right] = True
     assert seen.all()

@@ -19,7 +19,7 @@ from cmt_dense.analysis.building import build
 from cmt_dense.analysis.cost.counter import Tally, counting
 from cmt_dense.analysis.cost.inference_pass import run_inference
 from cmt_dense.analysis.sizes import usual_size, windows
-from cmt_dense.data.media.images import MAX_PIXELS, Size
+from cmt_dense.data.media.header import MAX_PIXELS, Size
 from cmt_dense.engine.options.setup import load_config
 from cmt_dense.errors import UserError
 from cmt_dense.models import CMT, VARIANTS

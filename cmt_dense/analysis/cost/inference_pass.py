@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cmt_dense.data.media.images import Size
+from cmt_dense.data.media.header import Size
 
 _PLAIN_ROI_HEADS = ("StandardRoIHead", "CascadeRoIHead")
 

@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, zip_longest
 
-from PIL import Image, ImageOps
+from PIL import ImageOps
 
-from cmt_dense.data.checks.description import TILE, Description, Samples, sheet_of, shuffled
-from cmt_dense.data.checks.images import leaks, scan_images
+from cmt_dense.data.checks.description import TILE, Description, Samples, photo, sheet_of, shuffled
+from cmt_dense.data.checks.leaks import leaks
+from cmt_dense.data.checks.scans import scan_images
 from cmt_dense.data.formats.class_folders import Example, in_label_order
-from cmt_dense.data.media.images import read_image
+from cmt_dense.data.media.pixels import PixelRule
+from cmt_dense.data.names import common_spellings
 from cmt_dense.data.problems import Problem, printable
 from cmt_dense.data.splits.split import ListedSplit
 from cmt_dense.errors import UserError
@@ -21,11 +23,10 @@ _UNSEEN = ("Classes with no image in train, which cannot be learned", "Classes t
 
 def check_classes(splits: Mapping[str, ListedSplit[Example]], images: bool = True) -> list[Problem]:
     problems: list[Problem] = []
-    files, held = {}, {}
+    files, held, examples = {}, {}, _spelled_alike(splits)
     for name, split in splits.items():
-        examples, flaws = split.parse()
-        problems += flaws
-        files[name], held[name] = [each.image for each in examples], in_label_order(examples)
+        problems += split.parse().problems
+        files[name], held[name] = split.files(), in_label_order(examples[name])
     if "train" in splits:
         root, known = splits["train"].path, in_label_order(splits["train"].whole())
         if len(known) < 2:
@@ -47,24 +48,32 @@ def check_classes(splits: Mapping[str, ListedSplit[Example]], images: bool = Tru
     return problems
 
 
-def describe(splits: Mapping[str, ListedSplit[Example]]) -> Description:
-    examples = {name: split.parse()[0] for name, split in splits.items()}
+def _spelled_alike(splits: Mapping[str, ListedSplit[Example]]) -> dict[str, list[Example]]:
+    listed = {name: split.parse().items for name, split in splits.items()}
+    spellings = common_spellings(map(in_label_order, listed.values()))
+    return {n: [Example(i, spellings[folder]) for i, folder in each] for n, each in listed.items()}
+
+
+def describe(splits: Mapping[str, ListedSplit[Example]], rule: PixelRule) -> Description:
+    examples = _spelled_alike(splits)
     counts = [Counter(each.folder for each in listed) for listed in examples.values()]
     names = in_label_order(each for listed in examples.values() for each in listed)
     rows: list[list] = [["class", *splits]]
     rows += [[printable(name), *(count[name] for count in counts)] for name in names]
     rows += [["(all)", *map(len, examples.values())]]
-    sheet = sheet_of({name: _class_tiles(listed) for name, listed in examples.items()}, shrunk=2)
+    sheet = sheet_of(
+        {name: _class_tiles(listed, rule) for name, listed in examples.items()}, shrunk=2
+    )
     sizes = {name: {"images": len(listed)} for name, listed in examples.items()}
     return Description("classification", names, sizes, [table(rows)], check_classes(splits), sheet)
 
 
-def _class_tiles(examples: Sequence[Example]) -> Samples:
+def _class_tiles(examples: Sequence[Example], rule: PixelRule) -> Samples:
     """The classes take turns, so that the rare ones show too."""
     by_class = defaultdict(list)
     for example in examples:
         by_class[example.folder].append(example)
     for example in filter(None, chain(*zip_longest(*map(shuffled, by_class.values())))):
         with suppress(UserError):  # the report names it
-            image = Image.fromarray(read_image(example.image))
+            image = photo(example.image, None, rule)
             yield ImageOps.pad(image, (TILE // 2, TILE // 2), color="white"), example.folder

@@ -3,11 +3,16 @@
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image
 
 from cmt_dense.data.formats.base import Item
+from cmt_dense.data.media.header import Size
+from cmt_dense.data.media.images import read_image
+from cmt_dense.data.media.pixels import PixelRule
+from cmt_dense.data.predictions import backdrop
 from cmt_dense.data.problems import Problem
 from cmt_dense.viz.boxes import contact_sheet, titled
 
@@ -37,6 +42,11 @@ def sheet_of(splits: Mapping[str, Samples], shrunk: int = 1) -> Image.Image | No
         for picture, title in islice(samples, shrunk**2 * _PER_SPLIT.get(name, _COLUMNS))
     ]
     return contact_sheet(tiles, min(shrunk * _COLUMNS, len(tiles))) if tiles else None
+
+
+def photo(path: Path, labelled: Size | None, rule: PixelRule) -> Image.Image:
+    """At a size that suits a sheet, which Pillow then need not copy whole."""
+    return backdrop(read_image(path, labelled, rule), TILE)
 
 
 def shuffled(items: Sequence[Item]) -> list[Item]:

@@ -3,20 +3,21 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
-from PIL import Image
 from pycocotools import mask as rle
 
-from cmt_dense.data.checks.description import TILE, Description, Samples, sheet_of, shuffled
+from cmt_dense.data.checks.description import Description, Samples, photo, sheet_of, shuffled
 from cmt_dense.data.checks.images import Sizes, check_images
 from cmt_dense.data.labels.annotations import Record, compressed
 from cmt_dense.data.labels.objects import CocoFile
-from cmt_dense.data.media.images import read_image
-from cmt_dense.data.problems import Problem, printable, require_none_fatal
+from cmt_dense.data.media.pixels import PixelRule
+from cmt_dense.data.names import common_spellings, match_class
+from cmt_dense.data.problems import MISSING, UNREADABLE, Problem, printable
 from cmt_dense.data.splits.split import ObjectSplit
 from cmt_dense.errors import UserError
-from cmt_dense.viz.boxes import Box, draw_boxes, fitted
+from cmt_dense.viz.boxes import Box, draw_boxes
 from cmt_dense.viz.masks import draw_masks
 from cmt_dense.viz.tables import table
 
@@ -31,55 +32,72 @@ def check_objects(splits: Mapping[str, ObjectSplit], images: bool = True) -> lis
     sizes: dict[str, Sizes] = {}
     classes = {}
     for name, split in splits.items():
-        coco, sizes[name] = split.parse(), {}
+        coco, sizes[name], named = split.parse(), {}, dict[Path, str]()
         problems += [problem for problem in coco.problems if problem.fatal]
         for image, file in zip(coco.images, split.files_of(coco), strict=True):
             if file is None:
                 message = f"{coco.path}: lists {image['file_name']}, which is not in {split.images}"
-                problems.append(Problem("Missing images", message, fatal=True))
+                problems.append(Problem(MISSING, message, fatal=True))
                 continue
-            if file in sizes[name]:
+            if (first := named.setdefault(file, image["file_name"])) != image["file_name"]:
+                message = (
+                    f"{coco.path}: lists {first} and {image['file_name']}, and has only {file}"
+                )
+                problems.append(Problem(MISSING, message, fatal=True))
+            elif file in sizes[name]:
                 problems.append(Problem("Images listed twice", f"{coco.path}: {file}"))
             sizes[name][file] = (image["width"], image["height"])
         classes[name] = coco.labelled_classes()
         if name != "test" and not classes[name] and not any(p.fatal for p in problems):
             message = f"{coco.path}: its {name} split has no objects"
             problems.append(Problem("Splits without objects", message, fatal=True))
+        elif name != "test" and classes[name] and all(each["iscrowd"] for each in coco.annotations):
+            message = (
+                f"{coco.path}: every object of its {name} split is marked iscrowd or difficult"
+            )
+            problems.append(
+                Problem("Splits with nothing to learn or score", message, name == "train")
+            )
     if "train" in splits and "val" in splits:
         for name, other, kind in (
             ("val", "train", "Classes with no object in train, which cannot be learned"),
             ("train", "val", "Classes with no object in val, which are left out of the score"),
         ):
-            lacking = (each for each in classes[name] if each not in classes[other])
+            lacking = (each for each in classes[name] if not match_class(each, classes[other]))
             problems += [Problem(kind, f"{splits[other].path}: {each}") for each in lacking]
     return problems + (check_images(sizes) if images else [])
 
 
-def describe(splits: Mapping[str, ObjectSplit]) -> Description:
+def describe(splits: Mapping[str, ObjectSplit], rule: PixelRule) -> Description:
     cocos, unreadable = {}, []
     for name, split in splits.items():
         try:
             cocos[name] = split.parse()
         except UserError as error:
-            unreadable.append(Problem("Files that cannot be read", str(error), fatal=True))
+            unreadable.append(Problem(UNREADABLE, str(error), fatal=True))
     if not cocos:
-        require_none_fatal(unreadable)
+        return Description("detection", [], {}, [], unreadable, None)
     splits, problems = {name: splits[name] for name in cocos}, unreadable
-    has_masks = any(coco.has_masks() for coco in cocos.values())
+    has_masks = next(iter(cocos.values())).is_mostly_masks()
     for coco in cocos.values():
-        problems += (coco.with_masks() if coco.has_masks() else coco).problems
+        problems += (coco.with_masks() if has_masks and coco.has_masks() else coco).problems
         problems += _crowded(coco)
     labels: dict[str, int] = {}
-    sheet = sheet_of({name: _object_tiles(split, labels) for name, split in splits.items()})
-    contents = f", with boxes{' and masks' if has_masks else ''}"
+    sheet = sheet_of({name: _object_tiles(split, labels, rule) for name, split in splits.items()})
+    some = ", and masks for some objects" * any(coco.has_masks() for coco in cocos.values())
+    contents = f", with boxes{' and masks' if has_masks else some}"
     task, problems = "instance" if has_masks else "detection", problems + check_objects(splits)
-    names = list({name: None for coco in cocos.values() for name in coco.category_ids})
-    counts = {n: {"images": len(c.images), "objects": len(c.annotations)} for n, c in cocos.items()}
+    names = list(dict.fromkeys(_spellings(cocos).values()))
+    counts = {n: {"images": len(c.images), "objects": c.count()} for n, c in cocos.items()}
     return Description(task, names, counts, object_tables(cocos), problems, sheet, contents)
 
 
+def _spellings(cocos: Mapping[str, CocoFile]) -> dict[str, str]:
+    return common_spellings(list(coco.category_ids) for coco in cocos.values())
+
+
 def _crowded(coco: CocoFile) -> Iterator[Problem]:
-    kind = f"Images of over {COCO_MOST_OBJECTS} objects, which need --max-objects"
+    kind = f"Images of over {COCO_MOST_OBJECTS} objects, which need --max-objects, or --tile"
     counts = Counter(annotation["image_id"] for annotation in coco.annotations)
     for image in coco.images:
         if (count := counts[image["id"]]) > COCO_MOST_OBJECTS:
@@ -92,16 +110,18 @@ def object_tables(cocos: Mapping[str, CocoFile]) -> list[str]:
     ]
     counts: dict[str, Counter[str]] = {}
     sides: dict[str, list[float]] = {}
+    spellings = _spellings(cocos)
     for split, coco in cocos.items():
         per_image = Counter(annotation["image_id"] for annotation in coco.annotations)
         sizes = sorted((image["width"], image["height"]) for image in coco.images) or [(0, 0)]
         rows.append([split, len(coco.images), len(coco.images) - len(per_image)])
-        rows[-1] += [len(coco.annotations), max(per_image.values(), default=0)]
+        rows[-1] += [coco.count(), max(per_image.values(), default=0)]
         rows[-1] += ["{} by {}".format(*sizes[len(sizes) // 2])]
-        names = {number: name for name, number in coco.category_ids.items()}
-        counts[split] = Counter(names[each["category_id"]] for each in coco.annotations)
+        names = {number: spellings[name] for name, number in coco.category_ids.items()}
+        objects = [each for each in coco.annotations if "is_region" not in each]
+        counts[split] = Counter(names[each["category_id"]] for each in objects)
         by_id = {number: sides.setdefault(name, []) for number, name in names.items()}
-        for each in coco.annotations:
+        for each in objects:
             by_id[each["category_id"]].append((each["bbox"][2] * each["bbox"][3]) ** 0.5)
 
     classes: list[list] = [
@@ -120,23 +140,26 @@ def object_tables(cocos: Mapping[str, CocoFile]) -> list[str]:
     return [table(rows), f"{table(classes)}\n{note}"]
 
 
-def _object_tiles(split: ObjectSplit, labels: dict[str, int]) -> Samples:
+def _object_tiles(split: ObjectSplit, labels: dict[str, int], rule: PixelRule) -> Samples:
     coco = split.parse()
     names = {number: each for each, number in coco.category_ids.items()}
     for each in coco.category_ids:
         labels.setdefault(each, len(labels))
     objects = defaultdict(list)
-    for annotation in coco.annotations:
+    for annotation in (each for each in coco.annotations if "is_region" not in each):
         objects[annotation["image_id"]].append(annotation)
     rows = [(i, file) for i, file in zip(coco.images, split.files_of(coco), strict=True) if file]
     for image, file in shuffled([row for row in rows if row[0]["id"] in objects] or rows):
         with suppress(UserError):  # the report names it
             size = (image["width"], image["height"])
-            picture = fitted(Image.fromarray(read_image(file, size)), TILE)
+            picture = photo(file, size, rule)
             scale = np.array([*picture.size] * 2) / [*size, *size]
             found = [(each, names[each["category_id"]]) for each in objects[image["id"]]]
             masks = ((_mask(a, size, scale), labels[n]) for a, n in found if a.get("segmentation"))
-            boxes = [Box((a["bbox"] * scale).tolist(), labels[n], n) for a, n in found]
+            boxes = [
+                Box((a["bbox"] * scale).tolist(), labels[n], n * (len(found) <= COCO_MOST_OBJECTS))
+                for a, n in found
+            ]
             yield draw_boxes(draw_masks(picture, masks, 0.4), boxes), file.name
 
 

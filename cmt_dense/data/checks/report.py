@@ -1,6 +1,9 @@
 """`cmt-dense check`: what a data set holds, and what is wrong with it."""
 
-from collections.abc import Callable
+import json
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,28 +11,25 @@ from typing import Any
 from PIL import Image
 
 from cmt_dense.data.checks import classes, masks, objects
+from cmt_dense.data.checks.bands import measure_pixels, pixel_problems
 from cmt_dense.data.checks.description import Description
-from cmt_dense.data.files import SPLIT_NAMES
+from cmt_dense.data.checks.leaks import shared_groups
 from cmt_dense.data.labels.class_table import read_classes
+from cmt_dense.data.media.pixels import PLAIN, PixelRule
 from cmt_dense.data.once import reading_once
 from cmt_dense.data.problems import Problem, printable, summarise
-from cmt_dense.data.splits.choice import HoldoutOptions, choose_splits
-from cmt_dense.data.splits.finding import CLASSES, MASKS, OBJECTS, LabelKind, find_any
+from cmt_dense.data.splits.account import Unused, account
+from cmt_dense.data.splits.finding import CLASSES, MASKS, OBJECTS, LabelKind
+from cmt_dense.data.splits.reading import Reading, read_for_training
+from cmt_dense.data.splits.split import Split
 from cmt_dense.errors import UserError
 from cmt_dense.flags.calling import takes
 from cmt_dense.flags.commands import CheckOptions
 from cmt_dense.flags.wording import worded
 from cmt_dense.writing import writing_to
 
-REPORT_FILE, SHEET_FILE = "report.txt", "samples.png"
+REPORT_FILE, JSON_FILE, SHEET_FILE = "report.txt", "report.json", "samples.png"
 _EXAMPLES_SHOWN = 20
-# The tasks themselves know this too, but importing them takes PyTorch.
-_LABELS_OF_TASK = {
-    "detection": "objects",
-    "instance": "objects",
-    "semantic": "masks",
-    "classification": "classes",
-}
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,7 +39,11 @@ class Report:
     task: str  # "detection", "instance", "semantic" or "classification"
     classes: list[str]
     splits: dict[str, dict[str, int]]  # such as {"train": {"images": 7, "objects": 12}}
+    unused: list[Unused]  # each image and label file that no split uses, with the reason
     problems: list[Problem]
+    formats: list[str]
+    files: dict[str, list[Path]]  # the images of each split
+    pixels: PixelRule
     sheet: Image.Image | None  # samples with their labels drawn; None if none could be read
     summary: str  # the tables
 
@@ -59,48 +63,86 @@ class Report:
                 parts.append(f"{title}\n{'-' * len(title)}\n{summarise(chosen, examples)}")
         return worded("\n\n".join(parts if self.problems else [*parts, "No problems found."]))
 
+    def to_json(self) -> dict[str, Any]:
+        """As report.json holds it."""
+        return {
+            "task": self.task,
+            "formats": self.formats,
+            "classes": self.classes,
+            "splits": self.splits,
+            "bands": [band + 1 for band in self.pixels.bands] or None,
+            "intensity_ranges": list(map(list, self.pixels.ranges)) or None,
+            "unused": [{"path": str(path), "reason": reason} for path, reason in self.unused],
+            "problems": [
+                {"kind": each.kind, "message": each.message, "fatal": each.fatal}
+                for each in self.problems
+            ],
+            "files": {name: list(map(str, files)) for name, files in self.files.items()},
+        }
+
 
 @takes(CheckOptions)
 def check(options: CheckOptions) -> Report:
     """Reads a data set and reports on it, as `cmt-dense check` does.
 
-    Faults in the labels and images are listed in the report, and not raised. Files are written
-    only if `out` is given. The keywords are the command's flags.
+    `data` is a folder, a label file, or a list of them. Faults in the labels and images are listed
+    in the report, and not raised. Files are written only if `out` is given. The keywords are the
+    command's flags.
     """
-    report = _report(options)
+    with reading_once():
+        report = _report(options)
     if options.out is not None:
         with writing_to(out := Path(options.out), "Pass --out DIR"):
             out.mkdir(parents=True, exist_ok=True)
             (out / REPORT_FILE).write_text(report.text() + "\n", encoding="utf-8")
+            (out / JSON_FILE).write_text(json.dumps(report.to_json(), indent=1) + "\n")
             if report.sheet is not None:
                 report.sheet.save(out / SHEET_FILE)
     return report
 
 
 def _report(options: CheckOptions) -> Report:
-    data, ignore = Path(options.data), options.ignore_index
-    given = read_classes(options.class_words) if options.class_words else None
-    kinds: dict[str, tuple[LabelKind, Callable[[Any], Description]]] = {
-        "objects": (OBJECTS, objects.describe),
-        "masks": (MASKS, lambda splits: masks.describe(splits, data, given, ignore)),
-        "classes": (CLASSES, classes.describe),
-    }
-    kinds |= {task: kinds[labels] for task, labels in _LABELS_OF_TASK.items()}
-    name = options.task or ("masks" if (given, ignore) != (None, None) else None)
-    tried = dict([kinds[name]] if name else kinds.values())
-    with reading_once():
-        kind, splits = find_any(data, list(tried))
-        problems = []
-        holdout = HoldoutOptions(options.split_seed, options.val_share)
-        try:
-            chosen = choose_splits(data, splits, ("train", "val"), holdout, is_training=True)
-            splits = {name: chosen[name] for name in SPLIT_NAMES if name in chosen}
-        except UserError as error:
-            problems.append(Problem("Splits that train could not use", str(error)))
-        found = tried[kind](splits)
-    heading = f"{printable(str(data))}: {next(iter(splits.values())).format.name}{found.contents}."
-    if "val" in splits and (drawn := splits["val"].holdout):
-        heading += f" It has no val split, so train sets one aside, with seed {drawn.seed}."
-    summary, problems = "\n\n".join([heading, *found.tables]), problems + found.problems
+    reading = read_for_training(options, options.task)
+    splits, files = reading.splits, _files_of(reading.splits)
+    trained = files.get("train") or next(iter(files.values()), [])
+    problems, rule = list(reading.problems), PLAIN
+    try:
+        rule = measure_pixels(trained, options.bands)
+        problems += pixel_problems(rule, (file for listed in files.values() for file in listed))
+    except UserError as error:
+        problems.append(Problem("Bands that cannot be used", str(error), fatal=True))
+    found = _describer(reading, options)(splits, rule)
+    unused, leftovers = account(reading.kind, reading.kind.search(reading.data))
+    problems += found.problems + leftovers
+    problems += shared_groups(files.get("train", ()), files.get("val", ()), options.group)
+    formats = list(dict.fromkeys(b.format.name for s in splits.values() for b in s.batches))
+    heading = f"{printable(str(reading.data))}: {' and '.join(formats)}{found.contents}."
+    if "val" in splits and (drawn := splits["val"].holdouts):
+        subject = "It has" if len(drawn) == len(splits["val"].batches) else "Part of it has"
+        heading += f" {subject} no val split, so train sets one aside, with seed {drawn[0].seed}."
+    heading += f" {rule.describe()}." if rule != PLAIN else ""
+    summary = "\n\n".join([heading, *found.tables])
     problems = [each._replace(message=worded(each.message)) for each in dict.fromkeys(problems)]
-    return Report(found.task, found.classes, found.counts, problems, found.sheet, summary)
+    facts = (found.task, found.classes, found.counts, unused, problems, formats, files, rule)
+    return Report(*facts, found.sheet, summary)
+
+
+def _files_of(splits: Mapping[str, Split]) -> dict[str, list[Path]]:
+    files = {}
+    for name, split in splits.items():
+        with suppress(UserError):  # which the description reports
+            files[name] = [file for file in split.files() if os.path.isfile(file)]  # noqa: PTH113
+    return files
+
+
+def _describer(reading: Reading, options: CheckOptions) -> Callable[[Any, PixelRule], Description]:
+    def describe_masks(splits: Any, rule: PixelRule) -> Description:
+        given = read_classes(options.class_words) if options.class_words else None
+        return masks.describe(splits, rule, given, options.ignore_index)
+
+    describers: dict[LabelKind, Callable[[Any, PixelRule], Description]] = {
+        OBJECTS: objects.describe,
+        MASKS: describe_masks,
+        CLASSES: classes.describe,
+    }
+    return describers[reading.kind]

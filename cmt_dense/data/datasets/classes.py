@@ -12,6 +12,7 @@ from mmpretrain.datasets import CIFAR10, CIFAR100, BaseDataset, ImageNet
 from cmt_dense.data.datasets.load_image import WithOurImageReader
 from cmt_dense.data.formats import class_folders
 from cmt_dense.data.formats.class_folders import Example, in_label_order
+from cmt_dense.data.names import match_class
 from cmt_dense.data.splits.split import ListedSplit
 from cmt_dense.errors import UserError
 
@@ -39,10 +40,12 @@ class ClassFolderDataset(WithOurImageReader, BaseDataset):
             self._metainfo.update(metainfo_for(in_label_order(self.split.whole())))
         labels = {folder: label for label, folder in enumerate(folders_in(self._metainfo))}
         examples = self.split.read()
+        for folder in {each.folder for each in examples} - labels.keys():
+            labels |= {folder: labels[known]} if (known := match_class(folder, labels)) else {}
         if stray := next((each for each in examples if each.folder not in labels), None):
             raise UserError(f"{stray.image}: its class, {stray.folder}, is not among the model's")
-        name = self.split.side or self.split.part
-        print_log(f"{name} split: {len(examples)} images of {len(labels)} classes", "current")
+        count = len(self.CLASSES)
+        print_log(f"{self.split.name} split: {len(examples)} images of {count} classes", "current")
         return [{"img_path": str(image), "gt_label": labels[folder]} for image, folder in examples]
 
 

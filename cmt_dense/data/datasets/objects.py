@@ -10,8 +10,9 @@ from mmdet import datasets
 from mmengine.logging import MMLogger
 
 from cmt_dense.data.datasets.load_image import WithOurImageReader
-from cmt_dense.data.files import class_name
+from cmt_dense.data.datasets.windows import Windows
 from cmt_dense.data.labels.objects import CocoFile
+from cmt_dense.data.names import match_class
 from cmt_dense.data.problems import summarise
 from cmt_dense.data.splits.split import ObjectSplit
 from cmt_dense.errors import UserError
@@ -20,11 +21,18 @@ from cmt_dense.errors import UserError
 class CocoDataset(WithOurImageReader, datasets.CocoDataset):
     """Label i is `metainfo["classes"][i]`, whatever the ids and order in the file.
 
-    `subset`, which --data sets, picks a part of YOLO or VOC data, or a side of a holdout.
+    `subset`, which --data sets, picks a part of the data, several batches, or a side of a holdout.
+    `windows`, which --tile sets, makes each sample a window of an image.
     """
 
-    def __init__(self, *args: Any, subset: Mapping[str, Any] | None = None, **options: Any) -> None:
-        self.subset = subset
+    def __init__(
+        self,
+        *args: Any,
+        subset: Mapping[str, Any] | None = None,
+        windows: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self.subset, self.windows = subset, Windows.from_config(windows)
         super().__init__(*args, **options)
 
     @property
@@ -71,11 +79,15 @@ class CocoDataset(WithOurImageReader, datasets.CocoDataset):
         if not kept:
             raise UserError(summary)
         MMLogger.get_current_instance().info(summary)
-        return kept
+        return self.windows.over_objects(kept) if self.windows else kept
+
+    def get_data_info(self, idx: int) -> dict[str, Any]:
+        record = super().get_data_info(idx)
+        return self.windows.draw(record) if self.windows else record
 
     def _check(self, coco: CocoFile, classes: list[str]) -> None:
         labelled = coco.labelled_classes()
-        unknown = [name for name in labelled if name not in map(class_name, classes)]
+        unknown = [name for name in labelled if not match_class(name, classes)]
         if unknown and unknown == labelled:
             raise UserError(
                 f"{coco.path}: none of its {len(labelled)} classes ({', '.join(labelled[:3])}) is "

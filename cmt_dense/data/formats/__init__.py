@@ -1,9 +1,33 @@
-"""The label formats, one to a file, by what they hold. A folder is read as the first that fits."""
+"""The label formats, one to a file. Where two label the same images, the earlier one is read."""
 
-from cmt_dense.data.formats import class_folders, coco, mask_folders, voc, yolo
+from cmt_dense.data.formats import (
+    class_folders,
+    coco,
+    csv_boxes,
+    cvat,
+    drawn,
+    kitti,
+    label_studio,
+    labelme,
+    mask_folders,
+    voc,
+    yolo,
+)
 from cmt_dense.data.formats.base import Format, Listing
 from cmt_dense.data.labels.objects import CocoFile
 
-OBJECT_FORMATS: list[Format[CocoFile]] = [coco.FORMAT, yolo.FORMAT, voc.FORMAT]
-MASK_FORMATS: list[Format[Listing[mask_folders.Pair]]] = [mask_folders.FORMAT]
+OBJECT_FORMATS: list[Format[CocoFile]] = [
+    coco.FORMAT,
+    *yolo.FORMATS,
+    voc.FORMAT,
+    labelme.FORMAT,
+    cvat.FORMAT,
+    label_studio.FORMAT,
+    kitti.FORMAT,
+    csv_boxes.FORMAT,
+]
+MASK_FORMATS: list[Format[Listing[mask_folders.Pair]]] = [
+    mask_folders.FORMAT,
+    *(drawn.as_masks(each) for each in OBJECT_FORMATS if each.has_masks),
+]
 CLASS_FORMATS: list[Format[Listing[class_folders.Example]]] = [class_folders.FORMAT]

@@ -1,26 +1,24 @@
 """A folder of images for each class; or mmpretrain's lists, or Oxford Flowers as published."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from cmt_dense.data.files import (
-    IMAGE_SUFFIXES,
-    SPLIT_NAMES,
-    WHOLE,
-    class_name,
-    files_under,
-    is_data,
-    read_lines,
-)
-from cmt_dense.data.formats.base import Format, Listing, NoLabelsFound, Place
+from cmt_dense.data.files import IMAGE_SUFFIXES, files_under, is_data, read_lines
+from cmt_dense.data.formats.base import Format, Found, Listing, NoLabelsFound, Place
+from cmt_dense.data.names import SPLIT_NAMES, WHOLE, class_name
 from cmt_dense.data.problems import Problem
+from cmt_dense.data.tree import Tree
 from cmt_dense.errors import UserError
 
 _FLOWER_LABELS = "imagelabels.mat"
 # As the papers on transfer learning use them.
 _FLOWER_SPLITS = {"train": ("trnid", "valid"), "val": ("tstid",), "test": ("tstid",)}
 _OF_OTHER_TASKS = {"images", "annotations", "labels", "masks", "jpegimages"}
+_PHOTOS = {"image", "img", "imgs"}  # beside these, the next are no classes either
+_LABELS = {"label", "mask", "annotation", "ann", "gt"}
+_BATCHES = "Folders that could be batches of the same classes, each read as one class"
 
 
 class Example(NamedTuple):
@@ -28,34 +26,42 @@ class Example(NamedTuple):
     folder: str  # the name of its class's folder, or the label that a list gives it
 
 
-def _read(root: Path, split: str) -> Listing[Example]:
+def _read(place: Place) -> Listing[Example]:
+    root, split = place.path, str(place.part)
     if (root / _FLOWER_LABELS).is_file():
-        return _flowers(root, split), []
-    place = root if split == WHOLE else _split_folders(root).get(split)
-    if place is None:
+        return Listing(_flowers(root, split), [])
+    folder = root if split == WHOLE else _split_folders(root).get(split)
+    if folder is None:
         raise UserError(f"{root}: found no {split} split")
     if (listed := root / "meta" / f"{split}.txt").is_file():
-        return _from_list(listed, place), []
-    return _from_folders(place)
+        return Listing(_from_list(listed, folder), [], (listed,))
+    return _from_folders(folder)
 
 
-def _find(root: Path) -> dict[str, Place]:
+def _find(tree: Tree) -> Iterator[Found]:
+    if not tree.only:
+        yield from (Found(Place(root, name, root), name) for root, name in _splits_in(tree.root))
+
+
+def _splits_in(root: Path) -> list[tuple[Path, str]]:
     if (root / _FLOWER_LABELS).is_file():
-        return {name: Place(root, name, root) for name in _FLOWER_SPLITS}
-    inside = _subfolders(root) if root.is_dir() else []
-    if names := {folder.name for folder in inside if folder.name.lower() in _OF_OTHER_TASKS}:
+        return [(root, name) for name in _FLOWER_SPLITS]
+    inside = _subfolders(root)
+    names = {folder.name.lower() for folder in inside}
+    if odd := names & _OF_OTHER_TASKS or (names & _LABELS and names & _PHOTOS):
         raise NoLabelsFound(
-            f"{root}: has {min(names)}/, like a set of boxes or masks. A classifier needs a "
+            f"{root}: has {min(odd)}/, like a set of boxes or masks. A classifier needs a "
             "folder for each class"
         )
     places = _split_folders(root) if inside else {}
     # Competitions ship a test/ of unlabelled images.
     labelled = [n for n in places if _subfolders(places[n]) or (root / f"meta/{n}.txt").is_file()]
     if labelled:
-        return {name: Place(root, name, root) for name in places if name in (*labelled, "val")}
+        has_val = "val" in places and files_under(places["val"], IMAGE_SUFFIXES)
+        return [(root, name) for name in places if (has_val if name == "val" else name in labelled)]
     if len(inside) == 1 and _subfolders(inside[0]) and not inside[0].is_symlink():
-        return _find(inside[0])  # as an archive unpacks
-    return {} if places or not inside else {WHOLE: Place(root, WHOLE, root)}
+        return _splits_in(inside[0])  # as an archive unpacks
+    return [] if places or not inside else [(root, WHOLE)]
 
 
 def in_label_order(examples: Iterable[Example]) -> list[str]:
@@ -67,7 +73,8 @@ def in_label_order(examples: Iterable[Example]) -> list[str]:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if is_data(path.name) and path.is_dir())
+    inside = folder.iterdir() if os.access(folder, os.R_OK) else ()  # the account names it
+    return sorted(path for path in inside if is_data(path.name) and path.is_dir())
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
@@ -83,15 +90,17 @@ def _from_folders(place: Path) -> Listing[Example]:
         examples += [Example(image, name) for image in images]
         if not images:
             problems.append(Problem("Folders without images, which are no class", str(folder)))
-    for path in sorted(place.iterdir()):
-        if is_data(path.name) and path.suffix.lower() in IMAGE_SUFFIXES and path.is_file():
-            problems.append(Problem("Images in no class's folder, left out", str(path)))
+    inner = [{each.name.lower() for each in _subfolders(folder)} for folder in _subfolders(place)]
+    if len(inner) > 1 and len(set.intersection(*inner)) > 1:
+        first, second, *_ = _subfolders(place)
+        remedy = f"To read the folders inside them as the classes, pass --data {first} {second}"
+        problems.append(Problem(_BATCHES, f"{place}: {remedy}"))
     if not examples:
         raise UserError(
             f"{place}: has no folder of images. Put each image into its class's folder, or list "
             f"them in meta/{place.name}.txt as lines of a path and a label"
         )
-    return examples, problems
+    return Listing(examples, problems)
 
 
 def _from_list(listed: Path, place: Path) -> list[Example]:
@@ -128,5 +137,4 @@ def _flowers(folder: Path, split: str) -> list[Example]:
         ) from error
 
 
-_EXPECTED = "cat/, dog/ and so on, either there or inside train/ and val/"
-FORMAT = Format("a folder for each class", _EXPECTED, _find, _read, is_implied=True)
+FORMAT = Format("a folder for each class", "classes", _find, _read, is_implied=True)

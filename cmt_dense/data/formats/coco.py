@@ -1,140 +1,130 @@
 """COCO's format: a JSON file for each split, laid out as labelling tools do it."""
 
-import json
-import os
-from collections import defaultdict
+import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from cmt_dense.data.files import (
-    MAX_COCO_BYTES,
-    SPLIT_NAMES,
-    WHOLE,
-    is_data,
-    locate,
-    read_bytes,
-    split_named_in,
-)
-from cmt_dense.data.formats.base import Format, Place
-from cmt_dense.data.formats.yolo import YAML_SUFFIXES
+from cmt_dense.data.files import locate
+from cmt_dense.data.formats import foreign, labelme
+from cmt_dense.data.formats.base import Format, Found, Place
+from cmt_dense.data.formats.one_file import found_in, read_json
+from cmt_dense.data.labels.annotations import Record, number
+from cmt_dense.data.labels.geometry import box_around, turned_box
 from cmt_dense.data.labels.objects import CocoFile, from_document
+from cmt_dense.data.media.images import read_header
+from cmt_dense.data.names import WHOLE
+from cmt_dense.data.once import once
+from cmt_dense.data.problems import Problem
+from cmt_dense.data.tree import Tree, head
 from cmt_dense.errors import UserError
 
-# (annotation file, image folder), in order of preference. They win over any other file.
-_LAYOUTS = [
-    ("annotations/instances_{split}2017.json", "{split}2017"),
-    ("annotations/instances_{split}.json", "{split}"),
-    ("annotations/{split}.json", "{split}"),
-]
+# In an annotations/ folder, the first of these wins over any other file of its split.
+_USUAL = {"instances_{}2017.json": "{}2017", "instances_{}.json": "{}", "{}.json": "{}"}
 _OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "person_keypoints_", "stuff_")
-_SMALL_FILE_BYTES = 2**20
-_PROBED_IMAGES = 200
+_LISTS = re.compile(r'"(images|annotations)"\s*:')
+_LONG_START = 2**14 - 100  # licences or categories may fill all that is looked at
+_UNCROWDED = "Masks that are marked as crowds, as CVAT marks every brush mask, read as objects"
 
 
-def _find(root: Path) -> dict[str, Place]:
-    if root.is_file():
-        if root.suffix.lower() in YAML_SUFFIXES:
-            return {}
-        is_nested = root.parent.name.lower() == "annotations"
-        return {WHOLE: _with_images(root, root.parents[is_nested], split_named_in(root.stem))}
-    found = {}
-    for split in SPLIT_NAMES:
-        for annotations, images in ([n.format(split=split) for n in pair] for pair in _LAYOUTS):
-            if (file := root / annotations).is_file():
-                folders = filter(Path.is_dir, (root / images, root / "images" / images))
-                folder = next(folders, None)
-                found[split] = (
-                    Place(file, None, folder) if folder else _with_images(file, root, split)
-                )
-                break
-    files = defaultdict(list)
-    for file in json_files(root):
-        split = split_named_in(file.relative_to(root).as_posix()) or WHOLE
-        if split not in found and _may_be_coco(file):
-            files[split].append(file)
-    if found or "train" in files:
-        files.pop(WHOLE, None)  # such as the file that the splits were made from
-    for split, (file, *others) in files.items():
-        if not others:
-            found[split] = _with_images(file, root, split)
-        elif split != "test":
-            raise UserError(
-                f"{root}: both {file.relative_to(root)} and {others[0].relative_to(root)} could be "
-                "its labels. Remove one, or name the right one: --data FILE.json"
-            )
-    return found
+def _find(tree: Tree) -> Iterator[Found]:
+    files = [file for file in tree.labels({".json"}) if _is_coco(tree, file)]
+    for file in files:
+        split = tree.split_of(file)
+        usual = {file.with_name(k.format(split)): v.format(split) for k, v in _USUAL.items()}
+        is_nested = file.parent.name == "annotations" and not tree.only
+        first = next((path for path in usual if is_nested and path.is_file()), None)
+        if file.name.startswith(_OTHER_TASKS) and not tree.only:
+            yield Found(Place(file, None, file.parent), passed_over="holds another of COCO's tasks")
+        elif first not in (None, file):
+            reason = f"{first.name} is read for {split}. To read both, name this one in --data too"
+            yield Found(Place(file, None, file.parent), passed_over=reason)
+        elif first and (folder := _usual_folder(file.parents[1], usual[first])):
+            yield Found(Place(file, None, folder), split, file.parent)  # without parsing it
+        else:
+            yield found_in(tree, file, lambda file=file: _names(_document(file)))  # type: ignore[misc]
 
 
-def json_files(root: Path) -> list[Path]:
-    patterns = ("*.[jJ][sS][oO][nN]", "*/*.[jJ][sS][oO][nN]", "*/annotations/*.json")
-    return [
-        file
-        for pattern in patterns
-        for file in sorted(root.glob(pattern))
-        if all(map(is_data, file.relative_to(root).parts))
-        and not file.name.startswith(_OTHER_TASKS)
-        and file.is_file()
-    ]
-
-
-def _may_be_coco(file: Path) -> bool:
+def _is_coco(tree: Tree, file: Path) -> bool:
     """Rules out notes and lists of results. The reader explains what is wrong with the others."""
-    try:
-        with file.open("rb") as opened:
-            start = opened.read(_SMALL_FILE_BYTES)
-        document = json.loads(start)
-    except OSError:
-        return True
-    except (ValueError, RecursionError):  # damaged, or longer than what was read
-        return not start.lstrip().startswith(b"[")
-    return isinstance(document, dict) and bool({"images", "annotations"} & document.keys())
+    start = head(file)
+    if start.startswith("[") or labelme.is_labelme(tree, file):
+        return False
+    if not _LISTS.search(start) and foreign.format_of(file):
+        return False
+    if _LISTS.search(start) or tree.only:
+        return not foreign.resembles_coco(start)
+    if len(start) > _LONG_START:
+        return bool(re.search(r'"(licenses|categories|info)"\s*:', start))
+    is_cut_short = not start.rstrip().endswith("}")
+    return is_cut_short and (tree.split_of(file) != WHOLE or "annotations" in file.as_posix())
 
 
-def _with_images(file: Path, root: Path, split: str | None) -> Place:
-    """Of the places where tools put the images, takes the first that holds most of them."""
-    names = (file.stem.removeprefix("instances_"), *SPLIT_NAMES.get(split or "", ()))
-    home = file.parents[file.parent.name.lower() == "annotations"]
-    folders = [parent / name for name in names for parent in (home, home / "images")]
-    folders += [file.parent, *(home / name for name in ("images", "data", "JPEGImages")), home]
-    folders += [root / "images", root, *(path for path in sorted(home.iterdir()))]
-    found = Place(file, None, home)
-    try:
-        probed = [image["file_name"] for image in FORMAT.parse(file, None).images[:_PROBED_IMAGES]]
-    except UserError:
-        return found  # whoever needs this split will be told
-    folders = [path for path in dict.fromkeys(folders) if path.is_dir() and is_data(path.name)]
-
-    def held(folder: Path) -> int:
-        return sum(os.path.isfile(folder / name) for name in probed)  # noqa: PTH113
-
-    def held_by_other_paths(folder: Path) -> int:
-        return sum(path is not None for path in locate(probed, folder))
-
-    for count in (held, held_by_other_paths):
-        # Not simply the fullest: splits may use the same names, and one may have lost a few.
-        if best := next((path for path in folders if 2 * count(path) > len(probed)), None):
-            return found._replace(images=best)
-    if folders and held(fullest := max(folders, key=held)):
-        return found._replace(images=fullest)
-    return found
+def _usual_folder(home: Path, name: str) -> Path | None:
+    return next(filter(Path.is_dir, (home / name, home / "images" / name)), None)
 
 
-def _read(path: Path, part: None) -> CocoFile:
+def _document(path: Path) -> Record:
     if not path.exists():
         raise UserError(f"{path}: no such annotation file. Name your data with --data DIR")
-    try:
-        document = json.loads(read_bytes(path, MAX_COCO_BYTES))
-    except UserError:
-        raise
-    except MemoryError:
-        raise UserError(
-            f"{path}: too large for the memory that is free. Reading takes about six times its size"
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path}: not readable as JSON ({error})") from error
-    if not isinstance(document, dict):
+    if not isinstance(document := once(("document", path), lambda: read_json(path)), dict):
         raise UserError(f"{path}: not a COCO annotation file, which is one JSON object")
-    return from_document(path, document)
+    return document
 
 
-_EXPECTED = "COCO JSON, such as annotations/train.json or train/_annotations.coco.json"
-FORMAT = Format("COCO", _EXPECTED, _find, _read, is_implied=True)
+def _dicts(document: Record, section: str) -> list[Record]:
+    """`from_document` names whatever is malformed."""
+    listed = document.get(section)
+    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+
+
+def _names(document: Record) -> list[str]:
+    return [str(each.get("file_name")).replace("\\", "/") for each in _dicts(document, "images")]
+
+
+def _read(place: Place) -> CocoFile:
+    def read() -> CocoFile:
+        document = _document(place.path)
+        _fill_sizes(place, document)
+        return from_document(place.path, document, _undo_cvat(place.path, document))
+
+    return once(("coco", place.path), read)  # a stored metric names no folder of images
+
+
+def _fill_sizes(place: Place, document: Record) -> None:
+    """Label Studio leaves the size of an image that nobody opened as null."""
+    for image, name in zip(_dicts(document, "images"), _names(document), strict=True):
+        if not (image.get("width") and image.get("height")) and image.get("file_name"):
+            if (file := locate([name], place.images)[0]) is None:
+                raise UserError(
+                    f"{place.path}: gives no width and height for {name}, which is not in "
+                    f"{place.images}"
+                )
+            image["width"], image["height"] = read_header(file).displayed
+
+
+def _undo_cvat(path: Path, document: Record) -> list[Problem]:
+    """CVAT keeps a box's rotation in an attribute, and marks each brush mask as a crowd."""
+    annotations, uncrowded = _dicts(document, "annotations"), 0
+    only_crowds = all(each.get("iscrowd") in (1, "1") for each in annotations)
+    for annotation in annotations:
+        attributes: Any = annotation.get("attributes")
+        attributes, mask = (
+            attributes if isinstance(attributes, dict) else {},
+            annotation.get("segmentation"),
+        )
+        is_brush = "occluded" in attributes and not attributes.get("is_crowd")
+        if annotation.get("iscrowd") and isinstance(mask, dict) and (is_brush or only_crowds):
+            annotation["iscrowd"], uncrowded = 0, uncrowded + 1
+        if attributes.get("rotation") and not mask:
+            try:
+                x, y, width, height = (number(value, "bbox") for value in annotation["bbox"])
+                angle = number(attributes["rotation"], "rotation")
+            except (KeyError, TypeError, ValueError):
+                continue
+            annotation["bbox"] = box_around(turned_box(x, y, x + width, y + height, angle))
+            annotation["area"] = attributes["rotation"] = 0
+    return [Problem(_UNCROWDED, f"{path}: {uncrowded} of them")] if uncrowded else []
+
+
+FORMAT = Format("COCO", "coco", _find, _read, is_implied=True)

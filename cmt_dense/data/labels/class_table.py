@@ -8,15 +8,18 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from cmt_dense.data.files import class_name, read_lines
+from cmt_dense.data.files import existing, read_lines
+from cmt_dense.data.names import class_name
 from cmt_dense.errors import UserError
 
+_NAMES_FILE = "class_names.txt"  # a name to a line, as labelme and `convert` write it
 _TABLE_FILES = (
     "labelmap.txt",  # CVAT
     "label_colors.txt",
     "class_dict.csv",
     "_classes.csv",  # Roboflow
     "train/_classes.csv",
+    _NAMES_FILE,
 )
 _HEADING_WITHIN = 5
 _COLUMNS = {
@@ -69,9 +72,16 @@ def read_classes(words: Sequence[str]) -> Classes:
     return _distinct(list(filter(None, lines)), f"--classes {' '.join(words)}")
 
 
+def table_file(folder: Path) -> Path | None:
+    return next(filter(None, (existing(folder / name) for name in _TABLE_FILES)), None)
+
+
 def find_table(folder: Path) -> ClassTable | None:
-    path = next((folder / name for name in _TABLE_FILES if (folder / name).is_file()), None)
-    return _parse_table(path, read_lines(path)) if path else None
+    if (path := table_file(folder)) is None:
+        return None
+    if path.name.lower() != _NAMES_FILE:
+        return _parse_table(path, read_lines(path))
+    return ClassTable(path, _distinct([class_name(x) for x in read_lines(path) if x], path), None)
 
 
 def _parse_table(path: Path, lines: list[str]) -> ClassTable | None:

@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count, islice
 from pathlib import Path
 
 from cmt_dense.console import warn
 from cmt_dense.data.formats.mask_folders import Pair
 from cmt_dense.data.labels.class_table import Classes, ClassTable, find_table
 from cmt_dense.data.labels.mask_labels import (
-    IGNORED,
     MOST_GUESSED_CLASSES,
     Labels,
     choose_labels,
     published_labels,
 )
 from cmt_dense.data.labels.mask_survey import Survey
-from cmt_dense.data.media.masks import WHITE
+from cmt_dense.data.media.masks import IGNORED, WHITE
+from cmt_dense.data.names import common_spellings, match_class
 from cmt_dense.errors import UserError
 
 _ASK_FOR_TABLE = "Pass --classes FILE, with a line such as `sky,70,130,180` for each class"
@@ -43,13 +44,17 @@ def decide_labels(
         if ignore is None or ignore in known.ignored or (known.as_colours and known.ignored):
             return known
         classes = list(known.classes)
-    table = find_table(folder) if classes is None else classes
-    if isinstance(table, ClassTable):
+    table = find_table(folder) if classes is None and not found.named_classes() else classes
+    if not found.files:
+        labels = _from_names(found, table, ignore)
+    elif isinstance(table, ClassTable):
         labels = _from_table(table, found, ignore)
     elif coloured := found.first_in_colour():
         labels = _from_colours(coloured, found, has_flags=(classes, ignore) != (None, None))
     else:
         labels = _from_indices(found, table, ignore)
+    if found.files and found.named_classes():
+        labels = _with_named(labels, found)
     if known and sorted(known.classes) == sorted(labels.classes):
         values = dict(zip(labels.classes, labels.values, strict=True))
         return replace(
@@ -58,12 +63,69 @@ def decide_labels(
     return labels
 
 
+def _named(found: Survey, first: Sequence[str] = ()) -> list[str]:
+    return list(dict.fromkeys(common_spellings([first, *found.named_classes()]).values()))
+
+
+def _from_names(found: Survey, given: Classes | None, ignore: int | None) -> Labels:
+    """For polygons, and for batches that each have a table. `given` chooses among their classes."""
+    names = _named(found)
+    if chosen := given.names if isinstance(given, ClassTable) else given:
+        if isinstance(chosen, int) or any(match_class(name, names) is None for name in chosen):
+            raise UserError(
+                f"--classes: these labels name their own classes, {', '.join(names[:12])}. Name "
+                "some of those, or leave it out"
+            )
+        names, ignore = list(chosen), None
+    values = [value for value in range(len(names)) if value != ignore]
+    if not 2 <= len(values) <= IGNORED:
+        raise UserError(f"{next(iter(found.masks))}: has {len(values)} classes, not 2 to {IGNORED}")
+    ignored = (IGNORED,) if ignore is None else (ignore,)
+    return Labels(tuple(names[value] for value in values), tuple(values), ignored)
+
+
+def _with_named(labels: Labels, found: Survey) -> Labels:
+    """Adds the classes that only the other batches have."""
+    if labels.classes in (
+        ("background", "foreground"),
+        tuple(labels.listed([v]) for v in labels.values),
+    ):
+        raise UserError(
+            f"{next(iter(found.files)).parent}: nothing names the classes of these masks, so they "
+            "cannot be matched with those of the other labels. Name them with --classes"
+        )
+    new = _named(found, labels.classes)[len(labels.classes) :]
+    unused = (value for value in count() if value not in (*labels.values, *labels.ignored))
+    values = (*labels.values, *islice(unused, len(new)))
+    return replace(labels, classes=(*labels.classes, *new), values=values)
+
+
+def _unsmoothed(found: Survey, classes: Sequence[str] | int | None) -> Labels | None:
+    """Resizing blends a mask's values along every edge, into levels that fill no area."""
+    values, solid = found.values(), sorted(found.solid_values())
+    blends = [value for value in values if value not in solid and value > len(values)]
+    size = classes if isinstance(classes, int | None) else len(classes)
+    if len(blends) < 2 or max(values) < (size or 0) or size == len(values):
+        return None
+    ends = (min(values), max(values))
+    if not {*solid} <= {*ends} or size not in (None, 2):
+        raise UserError(
+            f"{values[blends[0]]}: holds levels such as {blends[0]} only along edges, as a mask "
+            "does that was smoothed or resized. Export the masks again, with nearest-neighbour "
+            "resizing. If each level is a class, say how many there are with --classes"
+        )
+    names = classes if isinstance(classes, Sequence) else ("background", "foreground")
+    return Labels(tuple(names), ends, (), is_smoothed=True)
+
+
 def _from_indices(found: Survey, classes: Sequence[str] | int | None, ignore: int | None) -> Labels:
     if clash := found.palette_clash():
         raise UserError(
             f"{clash[0]}: gives a colour another palette index than {clash[1]} does, so the "
             f"indices are not labels. {_ASK_FOR_TABLE}"
         )
+    if ignore is None and (smoothed := _unsmoothed(found, classes)):
+        return smoothed
     values = found.values()
     labels = choose_labels(values, classes, ignore)
     if ignore is not None and ignore < labels.values[-1] and labels.values[-1] not in values:

@@ -4,20 +4,22 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import count, islice
+from itertools import count, islice, pairwise
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from cmt_dense.data.formats.mask_folders import Pair
-from cmt_dense.data.media.masks import read_mask
+from cmt_dense.data.labels.named_masks import NamedMask
+from cmt_dense.data.media.masks import IGNORED, read_mask
+from cmt_dense.data.names import match_class
 from cmt_dense.data.problems import Problem, require_none_fatal
 from cmt_dense.errors import UserError
 
-IGNORED = 255  # the label that mmseg's losses, padding and metrics skip
 _BLACK_AND_WHITE = {0, 255}
 MOST_GUESSED_CLASSES = 100
+_LEAST_GREY_STEP = 8
 
 
 @dataclass(frozen=True)
@@ -26,18 +28,35 @@ class Labels:
     values: tuple[int, ...]  # each class's value in the masks
     ignored: tuple[int, ...]
     as_colours: bool = False  # the values are 0xRRGGBB
+    is_smoothed: bool = False  # there are two values, and a level between them is the nearer one
 
     def to_metainfo(self) -> dict[str, Any]:
         """As a data set's `metainfo`, which every checkpoint then records."""
         info = {"classes": self.classes, "mask_values": self.values, "mask_ignored": self.ignored}
-        return {**info, "mask_colours": True} if self.as_colours else info
+        switches = {"mask_colours": self.as_colours, "mask_smoothed": self.is_smoothed}
+        return info | {name: True for name, is_on in switches.items() if is_on}
 
     @classmethod
     def from_metainfo(cls, metainfo: Mapping[str, Any]) -> Self:
         classes = tuple(metainfo["classes"])
         values = tuple(metainfo.get("mask_values", range(len(classes))))
         ignored = tuple(metainfo.get("mask_ignored", [IGNORED]))
-        return cls(classes, values, ignored, metainfo.get("mask_colours", False))
+        switches = (metainfo.get(name, False) for name in ("mask_colours", "mask_smoothed"))
+        return cls(classes, values, ignored, *switches)
+
+    def number_of(self, name: str | None) -> int:
+        """A class that the model lacks is ignored."""
+        known = match_class(name, self.classes) if name else None
+        return IGNORED if known is None else self.classes.index(known)
+
+    def value_of(self, name: str | None) -> int:
+        number = self.number_of(name)
+        return (*self.ignored, -1)[0] if number == IGNORED else self.values[number]
+
+    def nearest(self, value: int) -> int:
+        low, high = min(self.values), max(self.values)
+        is_between = self.is_smoothed and low < value < high
+        return (high if 2 * value > low + high else low) if is_between else value
 
     def describe(self) -> str:
         values = [self.listed([value]) for value in self.values]
@@ -54,14 +73,14 @@ class Labels:
             return _listed(values)
         return ", ".join(f"#{value:06x}" for value in values[:20]) + ", …" * (len(values) > 20)
 
-    def faults(self, masks: Iterable[tuple[Path, Collection[int] | None]]) -> list[Problem]:
+    def faults(self, masks: Iterable[tuple[object, Collection[int] | None]]) -> list[Problem]:
         """`masks` gives each file's values, or None if it cannot be read in this way."""
-        messages, seen, known = [], {}, {*self.values, *self.ignored}
+        messages, seen, known = [], {}, {*self.values, *self.ignored, -1}
         remedy = (
             "Add it to the colour table" if self.as_colours else "Pass --classes or --ignore-index"
         )
         for path, values in masks:
-            seen.update(dict.fromkeys(values or (), path))
+            seen.update(dict.fromkeys(() if isinstance(path, NamedMask) else values or (), path))
             if values is None:
                 held, wanted = ("indices", "colours")[:: 1 if self.as_colours else -1]
                 messages.append(f"{path}: holds {held}, but the classes are known by {wanted}")
@@ -78,8 +97,12 @@ class Labels:
             )
         return [Problem("Masks that do not fit the classes", text, fatal=True) for text in messages]
 
-    def read(self, path: Path) -> np.ndarray:
+    def read(self, path: Path | NamedMask) -> np.ndarray:
         """A mask as class numbers, with 255 where it is ignored."""
+        if isinstance(path, NamedMask):
+            table = np.full(IGNORED + 1, IGNORED, np.uint8)
+            table[: len(path.classes)] = list(map(self.number_of, path.classes))
+            return table[path.numbers()]
         values = read_mask(path, self.as_colours)
         numbers = _lookup(self)[values]
         if numbers.min() < 0:
@@ -92,11 +115,15 @@ def _lookup(labels: Labels) -> np.ndarray:
     table = np.full(2**24 if labels.as_colours else 2**16, -1, np.int16)
     table[list(labels.ignored)] = IGNORED
     table[list(labels.values)] = range(len(labels.values))
+    for value in range(min(labels.values), max(labels.values)) if labels.is_smoothed else ():
+        table[value] = table[labels.nearest(value)]
     return table
 
 
 def published_labels(pair: Pair) -> Labels | None:
     """The labels of ADE20K or Cityscapes, known by the names of their files."""
+    if isinstance(pair.mask, NamedMask):
+        return None
     if re.fullmatch(r"ADE_(train|val)_\d{8}", pair.mask.stem):
         classes = tuple(name.strip() for name in _names_in("ADE20KDataset"))
         return Labels(classes, tuple(range(1, 151)), (0, IGNORED))
@@ -135,6 +162,9 @@ def choose_labels(
         raise UserError(f"--classes: needs 2 to {IGNORED}, the background included, not {size}")
     else:
         values = list(islice((value for value in count() if value not in ignored), size))
+        levels = sorted(found.keys() - {ignore_index})
+        if len(levels) == size and are_grey_levels(levels):
+            values, ignored = levels, tuple({*ignored} - {*levels})
     names = classes if isinstance(classes, Sequence) else map(str, values)
     labels = Labels(tuple(names), tuple(values), ignored)
     if len(values) < 2 and found.keys() != _BLACK_AND_WHITE:
@@ -143,6 +173,11 @@ def choose_labels(
             "which makes fewer than two classes"
         )
     return labels
+
+
+def are_grey_levels(values: Sequence[int]) -> bool:
+    """Whether the sorted values were spread out to be seen, as 0, 128 and 255 are."""
+    return len(values) > 1 and all(b - a >= _LEAST_GREY_STEP for a, b in pairwise(values))
 
 
 def _listed(values: Sequence[int]) -> str:

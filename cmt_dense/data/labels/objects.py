@@ -5,14 +5,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from cmt_dense.data.files import class_name
 from cmt_dense.data.labels.annotations import CLIPPED, OUTSIDE, Record, mend, number
-from cmt_dense.data.problems import Problem, require_none_fatal
+from cmt_dense.data.names import class_name, match_class
+from cmt_dense.data.problems import Problem
 from cmt_dense.errors import UserError
 
 UNUSABLE = "Annotations that cannot be read"
 _NO_MASK = "Objects without a mask, skipped"
 _FEWEST_TO_JUDGE = 10
+_MOSTLY = 0.9
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class CocoFile:
     annotations: list[Record]
     category_ids: dict[str, int]  # by name, in order of id
     problems: list[Problem] = field(default_factory=list)
+    sources: tuple[Path, ...] = field(default=(), compare=False)  # the label files that were read
 
     def labelled_classes(self) -> list[str]:
         used = {annotation["category_id"] for annotation in self.annotations}
@@ -31,7 +33,22 @@ class CocoFile:
         return any(annotation.get("segmentation") for annotation in self.annotations)
 
     def id_of(self, name: str) -> int | None:
-        return self.category_ids.get(class_name(name))
+        known = match_class(class_name(name), self.category_ids)
+        return None if known is None else self.category_ids[known]
+
+    def is_nameless(self) -> bool:
+        """Whether its classes have numbers alone, as in YOLO without a file of names."""
+        names = self.category_ids
+        return bool(names) and all(name == str(number) for name, number in names.items())
+
+    def count(self) -> int:
+        """Its objects. A region that is ignored stands once for each class, and is none."""
+        return sum("is_region" not in annotation for annotation in self.annotations)
+
+    def is_mostly_masks(self) -> bool:
+        """Whether a model of masks would lose next to nothing."""
+        masks = sum(bool(annotation.get("segmentation")) for annotation in self.annotations)
+        return masks > _MOSTLY * len(self.annotations)
 
     def with_masks(self) -> Self:
         """Without the objects that have no mask."""
@@ -62,7 +79,6 @@ def from_document(path: Path, document: Record, problems: Iterable[Problem] = ()
     problems = list(problems)
     images = _images(path, document)
     if not images:
-        require_none_fatal(problems)
         raise UserError(f"{path}: lists no images")
     names = _categories(path, document)
     # Categories of one name are one class.
@@ -72,7 +88,8 @@ def from_document(path: Path, document: Record, problems: Iterable[Problem] = ()
     document.setdefault("annotations", [])  # a test set has none
     listed = _records(path, document, "annotations", ())
     could_be_corners = len(listed) >= _FEWEST_TO_JUDGE and all(
-        _reads_as_corners(each.get("bbox"), images.get(str(each.get("image_id"))))
+        "origin" not in each
+        and _reads_as_corners(each.get("bbox"), images.get(str(each.get("image_id"))))
         for each in listed
     )
     annotations: list[Record] = []
@@ -101,7 +118,7 @@ def from_document(path: Path, document: Record, problems: Iterable[Problem] = ()
             f"{path}: its boxes read as [left, top, right, bottom], and many leave the image. "
             "COCO's are [x, y, width, height]"
         )
-    return CocoFile(path, list(images.values()), annotations, category_ids, problems)
+    return CocoFile(path, list(images.values()), annotations, category_ids, problems, (path,))
 
 
 def _images(path: Path, document: Record) -> dict[str, Record]:

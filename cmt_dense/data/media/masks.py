@@ -1,17 +1,23 @@
 """Reads one mask, as indices or as colours. A colour is the number 0xRRGGBB."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 from PIL import Image
 
-from cmt_dense.data.media.images import Size, opened
+from cmt_dense.data.media.header import Size
+from cmt_dense.data.media.images import opened
+from cmt_dense.data.media.tiff import is_tiff, opened_tiff
 from cmt_dense.errors import UserError
 
 WHITE = 0xFFFFFF
+IGNORED = 255  # the label that mmseg's losses, padding and metrics skip
 _MOST_COLOURS = 4096
+_SMOOTHED_FROM = 16  # resizing blends lower labels into others that could be classes
 
 
 class Contents(NamedTuple):
@@ -21,11 +27,13 @@ class Contents(NamedTuple):
     indices: dict[int, int] | None
     colours: dict[int, int] | None
     palette: dict[int, int]  # the colour of each index in use
+    solid: frozenset[int] = frozenset()  # the indices that fill 3×3 pixels somewhere
+    named: dict[str | None, int] | None = None  # of a mask that names its classes; None is ignored
 
 
 def read_mask(path: Path, as_colours: bool = False) -> np.ndarray:
     """A value per pixel: a grey level of up to 16 bits, an index into the palette, or a colour."""
-    with opened(path, "mask") as file:
+    with _opened(path) as file:
         _refuse_jpeg(file, path)
         if as_colours:
             return _packed(np.array(file.convert("RGB")))
@@ -36,7 +44,7 @@ def read_mask(path: Path, as_colours: bool = False) -> np.ndarray:
 
 
 def read_contents(path: Path) -> Contents:
-    with opened(path, "mask") as file:
+    with _opened(path) as file:
         _refuse_jpeg(file, path)
         labels = _indices(file, path)
         if labels is None:
@@ -47,15 +55,16 @@ def read_contents(path: Path) -> Contents:
             return Contents(file.size, None, colours, {})
         counts = np.bincount(labels.ravel())
         indices = {int(value): int(counts[value]) for value in np.flatnonzero(counts)}
+        solid = _solid(labels) if max(indices) >= _SMOOTHED_FROM else frozenset(indices)
         if labels.dtype != np.uint8 or file.mode == "1":
-            return Contents(file.size, indices, None, {})
+            return Contents(file.size, indices, None, {}, solid)
         listed = file.getpalette("RGB") or [level for level in range(256) for _ in "rgb"]
         table = _packed(np.resize(listed, (256, 3)))
         colours = dict.fromkeys(table[list(indices)].tolist(), 0)
         for index, count in indices.items():
             colours[int(table[index])] += count
         palette = {index: int(table[index]) for index in indices} if file.palette else {}
-        return Contents(file.size, indices, colours, palette)
+        return Contents(file.size, indices, colours, palette, solid)
 
 
 def write_mask(path: Path, numbers: np.ndarray, metainfo: Mapping[str, Any]) -> None:
@@ -71,6 +80,26 @@ def write_mask(path: Path, numbers: np.ndarray, metainfo: Mapping[str, Any]) -> 
 
 def unpacked(colours: np.ndarray) -> np.ndarray:
     return (colours[..., None] >> np.array([16, 8, 0])).astype(np.uint8)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    if is_tiff(path):
+        with opened_tiff(path, "mask") as tiff:
+            if tiff.header.is_deep and tiff.header.bands == 1:  # of types that Pillow lacks
+                labels = tiff.read()[..., 0]
+                if not np.array_equal(whole := labels.astype(np.uint16), labels):
+                    raise UserError(f"{path}: labels must be integers from 0 to {2**16 - 1}")
+                yield Image.fromarray(whole)
+                return
+    with opened(path, "mask") as file:
+        yield file
+
+
+def _solid(labels: np.ndarray) -> frozenset[int]:
+    labels, block = labels.astype(np.uint16), np.ones((3, 3), np.uint8)
+    inner = labels[cv2.erode(labels, block) == cv2.dilate(labels, block)]
+    return frozenset(np.flatnonzero(np.bincount(inner)).tolist())
 
 
 def _packed(rgb: np.ndarray) -> np.ndarray:

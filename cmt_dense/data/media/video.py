@@ -1,74 +1,119 @@
-"""Reads and writes video, a frame at a time, with OpenCV's FFmpeg."""
+"""Reads and writes video, a frame at a time, with PyAV."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import cv2
+import av
 import numpy as np
+from av.video.reformatter import ColorRange, Colorspace
 from PIL import Image, ImageOps
 
 from cmt_dense.errors import UserError
 
-VIDEO_SUFFIXES = {".avi", ".gif", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"}
 _USUAL_RATE = 25
-_ENOUGH_FRAMES = 0.9  # of those that the header announces, which some formats only estimate
+_ENOUGH = 0.9  # of the length that the header announces, which some formats only estimate
+_TICK = Fraction(1, 90_000)  # of a second, as MPEG counts
+# VP9, because the free builds of browsers lack H.264.
+_CODEC, _SETTINGS = "libvpx-vp9", {"crf": "24", "b": "0", "deadline": "realtime", "cpu-used": "7"}
+_BT601 = 6  # the matrix by which FFmpeg converts. Untagged, a browser would guess it from the size
+
+
+class Moment(NamedTuple):
+    """When a frame is shown, in seconds."""
+
+    start: float
+    length: float
 
 
 def count_frames(path: Path) -> int:
-    with _capture(path) as video:
-        return max(1, int(video.get(cv2.CAP_PROP_FRAME_COUNT)))
+    """An estimate, from the header."""
+    try:
+        with _opened(path) as stream:
+            return max(1, round(_seconds(stream) * _rate(stream)) or stream.frames)
+    except UserError:  # it is told when its turn comes
+        return 1
 
 
-def frame_rate(path: Path) -> float:
-    with _capture(path) as video:
-        rate = video.get(cv2.CAP_PROP_FPS)
-    return round(rate, 2) if 0 < rate < 600 else _USUAL_RATE
-
-
-def read_frames(path: Path) -> Iterator[np.ndarray]:
+def read_frames(path: Path) -> Iterator[tuple[np.ndarray, Moment]]:
     """As RGB, and upright. Of a damaged video, those that can be read come before the error."""
-    count = 0
-    with _capture(path) as video:
-        video.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
-        announced = int(video.get(cv2.CAP_PROP_FRAME_COUNT))
-        while (frame := video.read()[1]) is not None:
-            count += 1
-            yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
+    count, end, origin = 0, 0.0, None
+    with _opened(path) as stream:
+        announced, step = _seconds(stream), 1 / _rate(stream)
+        for frame in stream.container.decode(stream):
+            origin = (frame.time or 0) if origin is None else origin
+            start = end if frame.time is None else frame.time - origin
+            length = float(frame.duration * frame.time_base) if frame.duration else step
+            count, end = count + 1, start + length
+            pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+            yield np.ascontiguousarray(pixels), Moment(start, length)
+        is_complete = count == stream.frames or end + step >= _ENOUGH * announced
     if not count:
         raise UserError(f"{path}: not a readable video")
-    if count < _ENOUGH_FRAMES * announced - 1:
+    if not is_complete:
         raise UserError(
-            f"{path}: damaged or truncated; it ends after {count} of {announced} frames"
+            f"{path}: damaged or truncated; it ends after {end:.1f} of {announced:.1f} seconds"
         )
 
 
 class VideoWriter:
     """An MP4 file of the first picture's size."""
 
-    def __init__(self, path: Path, rate: float) -> None:
-        self.path, self.rate = path, rate
-        self._file: cv2.VideoWriter | None = None
+    def __init__(self, path: Path) -> None:
+        self._file = av.open(f"file:{path}", "w", "mp4", {"movflags": "faststart"})
+        self._stream: Any = None
+        self._lengths: dict[int, int] = {}
+        self._latest = -1
 
-    def write(self, picture: Image.Image) -> None:
-        if self._file is None:
-            self._size = (picture.width + picture.width % 2, picture.height + picture.height % 2)
-            codec = cv2.VideoWriter.fourcc(*"mp4v")
-            self._file = cv2.VideoWriter(str(self.path.absolute()), codec, self.rate, self._size)
-            if not self._file.isOpened():
-                raise UserError(f"{self.path}: OpenCV cannot write a video there")
-        frame = ImageOps.pad(picture, self._size, color="white", centering=(0, 0))
-        self._file.write(cv2.cvtColor(np.asarray(frame), cv2.COLOR_RGB2BGR))
+    def write(self, picture: Image.Image, moment: Moment) -> None:
+        if self._stream is None:
+            rate = Fraction(1 / moment.length).limit_denominator(1001)
+            stream: Any = self._file.add_stream(_CODEC, rate, _SETTINGS)
+            self._stream = stream
+            stream.width, stream.height = (side + side % 2 for side in picture.size)
+            stream.pix_fmt, stream.time_base = "yuv420p", _TICK
+            codec = stream.codec_context
+            codec.time_base, codec.colorspace, codec.color_range = _TICK, _BT601, ColorRange.MPEG
+        size = (self._stream.width, self._stream.height)
+        padded = ImageOps.pad(picture, size, color="white", centering=(0, 0))
+        frame = av.VideoFrame.from_ndarray(np.asarray(padded), "rgb24")
+        frame = frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU601)
+        self._latest = max(round(moment.start / _TICK), self._latest + 1)
+        frame.pts, frame.time_base = self._latest, _TICK
+        self._lengths[self._latest] = round(moment.length / _TICK)
+        self._encode(frame)
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.release()
+        with self._file:
+            if self._stream is not None:
+                self._encode(None)
+
+    def _encode(self, frame: av.VideoFrame | None) -> None:
+        for packet in self._stream.encode(frame):
+            packet.duration = self._lengths.pop(packet.pts, 0)  # or the last frame would have none
+            self._file.mux(packet)
 
 
 @contextmanager
-def _capture(path: Path) -> Iterator[cv2.VideoCapture]:
-    video = cv2.VideoCapture(str(path.absolute()), cv2.CAP_FFMPEG)
+def _opened(path: Path) -> Iterator[Any]:
     try:
-        yield video
-    finally:
-        video.release()
+        # A playlist under a video's name must not make FFmpeg fetch what it lists.
+        with av.open(f"file:{path}", options={"protocol_whitelist": "file"}) as file:
+            if not file.streams.video:
+                raise UserError(f"{path}: not a readable video (it has no pictures)")
+            yield file.streams.best("video")
+    except av.FFmpegError as error:
+        raise UserError(f"{path}: not a readable video, or damaged ({error.strerror})") from error
+
+
+def _seconds(stream: Any) -> float:
+    if stream.duration:
+        return float(stream.duration * stream.time_base)
+    is_alone = len(stream.container.streams) == 1  # the sound may run on
+    return (stream.container.duration or 0) / av.time_base if is_alone else 0
+
+
+def _rate(stream: Any) -> float:
+    return float(stream.average_rate or stream.guessed_rate or _USUAL_RATE)

@@ -1,64 +1,166 @@
-"""Finds the splits in a folder, by trying each format of one kind of labels."""
+"""Finds every export under the paths of --data, in each format of one kind of labels."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
-from cmt_dense.data.files import is_data
-from cmt_dense.data.formats import CLASS_FORMATS, MASK_FORMATS, OBJECT_FORMATS
+from cmt_dense.data.formats import CLASS_FORMATS, MASK_FORMATS, OBJECT_FORMATS, foreign
 from cmt_dense.data.formats.base import Format, NoLabelsFound
 from cmt_dense.data.formats.class_folders import Example
-from cmt_dense.data.formats.coco import json_files
-from cmt_dense.data.formats.mask_folders import Pair
+from cmt_dense.data.formats.mask_folders import EXPECTED, Pair
+from cmt_dense.data.names import WHOLE, split_called
+from cmt_dense.data.once import once, reading_once
+from cmt_dense.data.problems import Problem
+from cmt_dense.data.splits.batch import Batch
+from cmt_dense.data.splits.rivals import without_rivals
 from cmt_dense.data.splits.split import ListedSplit, ObjectSplit, Split
+from cmt_dense.data.tree import Tree
 from cmt_dense.errors import UserError
 
 AnySplit = TypeVar("AnySplit", bound=Split)
+
+_PASSED_OVER = "Labels that are passed over"
+
+
+class Data(NamedTuple):
+    """What the flags say about where the data is, and how to read it."""
+
+    paths: tuple[Path, ...]
+    format: str | None = None
+    classes: tuple[str, ...] = ()  # for objects whose labels only number them
+
+    def __str__(self) -> str:
+        return " + ".join(map(str, self.paths))
+
+
+@dataclass
+class Findings(Generic[AnySplit]):
+    splits: dict[str, AnySplit]  # those of "train", "val", "test" and "all" that are there
+    trees: list[Tree]
+    sources: list[Path] = field(default_factory=list)  # the files that led to the splits
+    passed_over: dict[Path, str] = field(default_factory=dict)  # label files, with the reason
+    problems: list[Problem] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)
 class LabelKind(Generic[AnySplit]):
     noun: str  # completes "found no …"
+    expected: str  # completes "Expected …"
     formats: Sequence[Format]
     split: type[AnySplit]
 
-    def find(self, data: Path) -> dict[str, AnySplit]:
-        """Those of "train", "val" and "test" that are there, or else "all", by absolute paths."""
-        if not data.exists():
-            names = ", ".join(each.name for each in self.formats)
-            raise UserError(f"{data}: no such folder. --data takes {self.noun}: {names}")
-        root = data.resolve()
+    def find(self, data: Data | Path) -> dict[str, AnySplit]:
+        return self.search(data).splits
+
+    def search(self, data: Data | Path) -> Findings[AnySplit]:
+        given = Data((data,)) if isinstance(data, Path) else data
+        with reading_once():
+            return once((self, given), lambda: self._search(given))
+
+    def _search(self, data: Data) -> Findings[AnySplit]:
+        for path in (path for path in data.paths if not path.exists()):
+            raise UserError(f"{path}: no such folder. --data takes {self.noun}: {self.expected}")
+        given = {path.resolve(): path for path in data.paths}
+        found, batches = Findings[AnySplit]({}, list(map(Tree.of, given))), list[Batch]()
+        for (real, path), tree in zip(given.items(), found.trees, strict=True):
+            # As in --data train val
+            split = split_called(real.stem) if len(given) > 1 else None
+            if not (own := list(self._batches(tree, data, found, split))):
+                raise NoLabelsFound(self._refusal(path, tree, found))
+            batches += own
+        if data.format and all(batch.format.key != data.format for batch in batches):
+            names = ", ".join(dict.fromkeys(batch.format.name for batch in batches))
+            raise UserError(f"--format {data.format}: found no such labels in {data}, only {names}")
+        by_split = defaultdict(list)
+        kept, passed_over, problems = without_rivals(batches, self.split, data.format)
+        found.passed_over |= passed_over
+        found.problems += problems
+        for batch in kept:
+            by_split[batch.split].append(batch)
+        found.splits = {name: self.split(tuple(listed)) for name, listed in by_split.items()}
+        return found
+
+    def _batches(
+        self, tree: Tree, data: Data, findings: Findings[AnySplit], split: str | None
+    ) -> Iterator[Batch]:
         for each in self.formats:
-            if places := each.find(root):
-                return {name: self.split(each, *place) for name, place in places.items()}
-        inside = [path for path in root.glob("*") if is_data(path.name)]
-        if len(inside) == 1 and inside[0].is_dir() and not inside[0].is_symlink():
-            with suppress(NoLabelsFound):
-                return self.find(inside[0])  # as an archive unpacks
-        strays = json_files(root)[:1] if self is OBJECTS else []
-        raise NoLabelsFound(
-            f"{data}: found no {self.noun}."
-            + "".join(f" {path.name} is not a COCO file." for path in strays)
-            + f" Expected {'; or '.join(each.expected for each in self.formats)}"
+            if each.only_on_request and each.key != data.format:
+                continue
+            for found in each.find(tree):
+                path, export = found.place.path, found.export or found.place.path
+                findings.sources += found.sources
+                if found.passed_over and found.place.part is None:
+                    findings.passed_over[path] = found.passed_over
+                elif found.passed_over:
+                    findings.problems.append(Problem(_PASSED_OVER, f"{path}: {found.passed_over}"))
+                else:
+                    is_named = split and found.split == WHOLE
+                    name, export = (split, tree.root.parent) if is_named else (found.split, export)
+                    yield Batch(
+                        each, found.place, None, None, data.classes, str(name), export, tree.root
+                    )
+
+    def _refusal(self, path: Path, tree: Tree, found: Findings[AnySplit]) -> str:
+        files = [tree.only] if tree.only else [f for fs in tree.folders.values() for f in fs]
+        foreigners = ((file, name) for file in files if (name := foreign.format_of(file)))
+        causes = [f"{file.name} {reason}." for file, reason in found.passed_over.items()]
+        causes += [f"{problem.message}." for problem in found.problems]
+        causes += [f"{folder.name}: {reason}." for folder, reason in tree.closed.items()]
+        if first := next(foreigners, None):
+            causes = [f"{first[0].name} is in a format that cmt-dense does not read: {first[1]}."]
+        elif strays := tree.labels({".json", ".xml", ".csv"}):
+            causes += [f"{strays[0].name} holds none that can be read."]
+        return " ".join(
+            [f"{path}: found no {self.noun}.", *causes[:1], f"Expected {self.expected}"]
         )
 
 
-OBJECTS = LabelKind("labelled objects", OBJECT_FORMATS, ObjectSplit)
-MASKS = LabelKind[ListedSplit[Pair]](
-    "images and masks, which semantic segmentation needs", MASK_FORMATS, ListedSplit
+_NAMES = [each.name for each in OBJECT_FORMATS if not each.only_on_request]
+OBJECTS = LabelKind(
+    "labelled objects", f"labels in one of {', '.join(_NAMES)}", OBJECT_FORMATS, ObjectSplit
 )
-CLASSES = LabelKind[ListedSplit[Example]]("folder for each class", CLASS_FORMATS, ListedSplit)
+MASKS = LabelKind[ListedSplit[Pair]](
+    "images and masks, which semantic segmentation needs",
+    f"{EXPECTED}; or objects with polygons",
+    MASK_FORMATS,
+    ListedSplit,
+)
+CLASSES = LabelKind[ListedSplit[Example]](
+    "folder for each class",
+    "cat/, dog/ and so on, either there or inside train/ and val/",
+    CLASS_FORMATS,
+    ListedSplit,
+)
+# By what --task takes. The tasks know this too, but importing them takes PyTorch.
+KINDS: dict[str, LabelKind] = {
+    **dict.fromkeys(("objects", "detection", "instance"), OBJECTS),
+    **dict.fromkeys(("masks", "semantic"), MASKS),
+    **dict.fromkeys(("classes", "classification"), CLASSES),
+}
 
 
-def find_any(data: Path, kinds: Sequence[LabelKind]) -> tuple[LabelKind, dict[str, Any]]:
-    """The first of `kinds` that `data` holds, and its splits."""
-    refusals = []
+def find_any(data: Data, kinds: Sequence[LabelKind] = (OBJECTS, MASKS, CLASSES)) -> LabelKind:
+    """The first of `kinds` that every path of `data` holds."""
+    refusals: list[UserError] = []
     for kind in kinds:
+        # Any folder of folders would pass as classes.
+        if kind is CLASSES and refusals and any(map(_holds_labels, data.paths)):
+            break
         try:
-            return kind, kind.find(data)
+            kind.search(data)
         except NoLabelsFound as error:
             refusals.append(error)
+        else:
+            return kind
     others = ". Nor does it hold images/ with masks/, or a folder for each class"
     raise UserError(f"{refusals[0]}{others * (len(kinds) > 1)}")
+
+
+def _holds_labels(path: Path) -> bool:
+    tree = Tree.of(path.resolve())
+    if any(map(foreign.format_of, tree.labels({".json", ".xml", ".txt", ".csv"}))):
+        return True
+    formats: list[Format] = [*OBJECT_FORMATS, MASK_FORMATS[0]]
+    return any(list(each.find(tree)) for each in formats)

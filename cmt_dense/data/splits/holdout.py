@@ -1,57 +1,84 @@
-"""Sets part of a data set aside for validation, where the data has no split of its own."""
+"""Sets part of a batch aside for validation, where the data has no split of its own."""
 
 import hashlib
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path, PurePosixPath
+from functools import partial
+from pathlib import Path, PurePath
 from typing import Any, Self
 
-from cmt_dense.data.files import folded
-from cmt_dense.errors import UserError
+from cmt_dense.data.names import folded
+from cmt_dense.data.once import once
+from cmt_dense.data.splits.groups import BY_VIDEO, group_of
 
 VAL_SHARE = 0.2
 _MARKS = 8
+_DIGITS = 16
 _ROBOFLOW_COPY = re.compile(r"\.rf\.[0-9a-f]{32}$")  # what tells an image's augmented copies apart
 
 
 @dataclass(frozen=True)
 class Holdout:
-    """An image is held out if the hash of its name is at most `cut`.
+    """An image is held out if the hash of its name, or of its group, is at most `cut`.
 
     So the record is small, and no image changes sides when others are added, removed or reordered.
     """
 
     seed: int
     cut: str
-    spared: tuple[str, ...]  # below the cut, but copies of a training image
-    marks: tuple[str, ...]  # a few training images, to know the data by after it has moved
+    spared: tuple[str, ...]  # below the cut, but trained on
+    marks: tuple[str, ...]  # a few images, to know the data by after it has moved
+    group: str | None = None  # as --group; None leaves each image to itself
+    taken: tuple[str, ...] = ()  # above the cut, but held out
 
     @classmethod
     def draw(
-        cls, images: Collection[Path], labelled: Iterable[Path], seed: int, share: float
+        cls,
+        images: Collection[Path],
+        labelled: Iterable[Path],
+        seed: int,
+        share: float,
+        group: str | None = BY_VIDEO,
+        settled: Mapping[Path, str] | None = None,
     ) -> Self:
-        """Holds out `share` of the `labelled` images, and others at the same rate."""
-        hashes = sorted({_hash(seed, image.name) for image in labelled})
-        count = min(max(1, round(share * len(hashes))), len(hashes) - 1)
-        cut = hashes[count - 1] if count > 0 else ""
-        spared: set[str] = set()
-        for copies in _identical(images):
-            twins = {_hash(seed, image.name) for image in copies}
-            if max(twins) > cut:
-                spared |= {twin for twin in twins if twin <= cut}
-        if spared.issuperset(hashes[: max(count, 0)]):
-            folder = next(iter(images), Path()).parent
-            raise UserError(f"{folder}: too few distinct labelled images to set some aside as val")
-        return cls(seed, cut, tuple(sorted(spared)), tuple(hashes[count:][-_MARKS:]))
+        """Holds out `share` of the `labelled` images, and others at the same rate.
 
-    def side_of(self, name: str) -> str:
-        value = _hash(self.seed, name)
-        return "val" if value <= self.cut and value not in self.spared else "train"
+        The `settled` ones have their side already, from another batch.
+        """
+        distinct = {(_hash(seed, image, group), _hash(seed, image, None)) for image in labelled}
+        sizes = Counter(value for value, _ in distinct)
+        if len(sizes) > 1:
+            held = _held_out(sizes, share)
+            cut, spared = max(held), {value for value in sizes if value not in held}
+        else:  # it cannot be split, so chance sends it to one side
+            cut, spared = f"{round(share * 16**_DIGITS):0{_DIGITS}x}", set()
+        for copies in identical(images):
+            twins = {_hash(seed, image, group) for image in copies}
+            if max(twins) > cut or twins & spared:
+                spared |= twins
+        sides = {_hash(seed, image, group): side for image, side in (settled or {}).items()}
+        sides = dict.fromkeys(spared, "train") | sides
+        return cls(
+            seed,
+            cut,
+            tuple(sorted(v for v, side in sides.items() if side == "train" and v <= cut)),
+            tuple(([v for v in sorted(sizes) if v > cut] or sorted(sizes))[-_MARKS:]),
+            group,
+            tuple(sorted(v for v, side in sides.items() if side == "val" and v > cut)),
+        )
 
-    def was_drawn_from(self, names: Iterable[str]) -> bool:
-        return any(_hash(self.seed, name) in self.marks for name in names)
+    def side_of(self, image: str | PurePath) -> str:
+        value = _hash(self.seed, image, self.group)
+        is_held = value not in self.spared if value <= self.cut else value in self.taken
+        return "val" if is_held else "train"
+
+    def likeness(self, images: Iterable[str | PurePath]) -> float:
+        """The share of its marks that are among `images`."""
+        found = {*self.marks} & {_hash(self.seed, image, self.group) for image in images}
+        return len(found) / max(1, len(self.marks))
 
     def to_config(self) -> dict[str, Any]:
         return asdict(self)
@@ -60,20 +87,38 @@ class Holdout:
     def from_config(cls, values: Mapping[str, Any] | None) -> Self | None:
         if not values:
             return None
-        return cls(values["seed"], values["cut"], tuple(values["spared"]), tuple(values["marks"]))
+        spared, marks, taken = (tuple(values.get(k, ())) for k in ("spared", "marks", "taken"))
+        return cls(values["seed"], values["cut"], spared, marks, values.get("group"), taken)
 
 
-def _hash(seed: int, name: str) -> str:
+def _held_out(sizes: Mapping[str, int], share: float) -> set[str]:
+    """The lowest hashes, passing over any group that would overshoot."""
+    total = sum(sizes.values())
+    held, wanted = set[str](), min(max(1, round(share * total)), total - 1)
+    for value in sorted(sizes):
+        if sizes[value] < 2 * wanted and len(held) < len(sizes) - 1:
+            held.add(value)
+            wanted -= sizes[value]
+    return held or {min(sorted(sizes), key=sizes.__getitem__)}
+
+
+def _hash(seed: int, image: str | PurePath, pattern: str | None) -> str:
     """Of the stem alone, so that the same images split alike in every format."""
-    stem = _ROBOFLOW_COPY.sub("", folded(PurePosixPath(name).stem))
-    return hashlib.sha256(f"{seed}/{stem}".encode(errors="surrogatepass")).hexdigest()[:16]
+    group = None if pattern is None else group_of(PurePath(image), pattern)
+    name = f"group/{group}" if group else _ROBOFLOW_COPY.sub("", folded(PurePath(image).stem))
+    return hashlib.sha256(f"{seed}/{name}".encode(errors="surrogatepass")).hexdigest()[:_DIGITS]
 
 
-def _identical(images: Iterable[Path]) -> list[list[Path]]:
+def identical(images: Iterable[Path]) -> list[list[Path]]:
     by_size, by_contents = defaultdict(list), defaultdict(list)
-    for image in filter(Path.is_file, images):
+    for image in filter(Path.is_file, dict.fromkeys(images)):
         by_size[image.stat().st_size].append(image)
     for image in (image for group in by_size.values() if len(group) > 1 for image in group):
-        with image.open("rb") as file:
-            by_contents[hashlib.file_digest(file, "sha256").digest()].append(image)
+        by_contents[once(("digest", image), partial(_digest, image))].append(image)
     return [group for group in by_contents.values() if len(group) > 1]
+
+
+def _digest(image: Path) -> bytes | Path:
+    with suppress(OSError), image.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+    return image  # the checks name it

@@ -1,19 +1,23 @@
-"""One split of a data set, whatever its format. Checks, data sets and metrics all read this."""
+"""One split of a data set, whatever its formats. Checks, data sets and metrics all read this."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 from cmt_dense.data.files import locate
-from cmt_dense.data.formats import CLASS_FORMATS, MASK_FORMATS, OBJECT_FORMATS, coco, voc, yolo
+from cmt_dense.data.formats import coco, voc, yolo
 from cmt_dense.data.formats.base import Format, Listing, Place
 from cmt_dense.data.formats.class_folders import Example
 from cmt_dense.data.formats.mask_folders import Pair
 from cmt_dense.data.labels.objects import CocoFile
+from cmt_dense.data.once import once
 from cmt_dense.data.problems import require_none_fatal
+from cmt_dense.data.splits.batch import Batch
 from cmt_dense.data.splits.holdout import Holdout
+from cmt_dense.data.splits.merging import merge_listings, merge_objects
 from cmt_dense.errors import UserError
 
 Subset = Mapping[str, Any] | None  # as `Split.subset` gives it
@@ -22,38 +26,47 @@ Labelled = TypeVar("Labelled", Pair, Example)
 
 @dataclass(frozen=True)
 class Split(ABC):
-    format: Format
-    path: Path  # this and the next two are the format's `Place`
-    part: str | None
-    images: Path
-    holdout: Holdout | None = None
-    side: str | None = None  # of the holdout
+    batches: tuple[Batch, ...]
 
     def __str__(self) -> str:
-        return f"{self.path} ({part})" if (part := self.side or self.part) else str(self.path)
+        return " + ".join(map(str, self.batches[:3])) + " + …" * (len(self.batches) > 3)
+
+    @property
+    def path(self) -> Path:
+        """Its labels, or the folder that holds them all."""
+        return Path(os.path.commonpath([batch.place.path for batch in self.batches]))
+
+    @property
+    def images(self) -> Path:
+        """What its labels' file names are relative to."""
+        return Path(os.path.commonpath([batch.place.images for batch in self.batches]) or ".")
+
+    @property
+    def name(self) -> str:
+        first = self.batches[0]
+        return first.side or first.place.part or first.split
+
+    @property
+    def holdouts(self) -> list[Holdout]:
+        return [batch.holdout for batch in self.batches if batch.holdout]
 
     @abstractmethod
     def files(self, labelled: bool = False) -> list[Path]:
         """Its images, or only those that have labels."""
 
+    @abstractmethod
+    def sources(self) -> list[Path]:
+        """Its label files."""
+
     def subset(self) -> dict[str, Any]:
         """What a config must hold, besides the paths, to read this split again."""
-        named = {} if self.format.is_implied else {"format": self.format.name}
-        if self.holdout is None:
-            return named
-        return {**named, "side": self.side, "holdout": self.holdout.to_config()}
+        return {"batches": [batch.to_config() for batch in self.batches]}
 
     @classmethod
     def _stored(cls, implied: Format, place: Place, subset: Mapping[str, Any]) -> Self:
-        formats: list[Format] = [*OBJECT_FORMATS, *MASK_FORMATS, *CLASS_FORMATS]
-        known = {each.name: each for each in formats}
-        if (name := subset.get("format", implied.name)) not in known:
-            raise UserError(f"{place.path}: is in the format {name}, which needs a newer cmt-dense")
-        holdout = Holdout.from_config(subset.get("holdout"))
-        return cls(known[name], *place, holdout, subset.get("side"))
-
-    def _has(self, name: str) -> bool:
-        return self.holdout is None or self.holdout.side_of(name) == self.side
+        if "batches" in subset:
+            return cls(tuple(map(Batch.from_config, subset["batches"])))
+        return cls((Batch.stored(place, subset, implied.name),))
 
 
 class ObjectSplit(Split):
@@ -66,12 +79,17 @@ class ObjectSplit(Split):
         return cls._stored(implied.FORMAT, place, subset or {})
 
     def subset(self) -> dict[str, Any]:
-        return ({} if self.part is None else {"part": self.part}) | super().subset()
+        first, *others = self.batches
+        part = {} if first.place.part is None else {"part": first.place.part}
+        return super().subset() if others else part | first.subset()
 
     def parse(self) -> CocoFile:
         """With its faults listed, for the caller to report."""
-        whole = self.format.parse(self.path, self.part)
-        return whole.only(self._has) if self.holdout else whole
+        return once(self, self._parse)
+
+    def _parse(self) -> CocoFile:
+        parts = [(_objects_of(batch), batch.place.images) for batch in self.batches]
+        return merge_objects(parts, self.path, self.images) if len(parts) > 1 else parts[0][0]
 
     def read(self, masks: bool = False) -> CocoFile:
         """Free of faults. With `masks`, every annotation returned has one."""
@@ -92,6 +110,25 @@ class ObjectSplit(Split):
             if not labelled or image["id"] in used
         ]
 
+    def sources(self) -> list[Path]:
+        return list(self.parse().sources)
+
+
+def _objects_of(batch: Batch) -> CocoFile:
+    whole: CocoFile = batch.parse()
+    if batch.names and whole.is_nameless():
+        if (most := max(whole.category_ids.values())) >= len(batch.names):
+            raise UserError(
+                f"{whole.path}: has class {most}, and --classes names {len(batch.names)}"
+            )
+        whole = replace(whole, category_ids={name: n for n, name in enumerate(batch.names)})
+    if batch.holdout is None:
+        return whole
+    folder, is_grouped = batch.place.images, batch.holdout.group is not None
+    names = [image["file_name"] for image in whole.images]
+    files = dict(zip(names, locate(names, folder), strict=True)) if is_grouped else {}
+    return whole.only(lambda name: batch.has(files.get(name) or folder / name))
+
 
 class ListedSplit(Split, Generic[Labelled]):
     """Images that each have one label: a mask, or a class."""
@@ -103,20 +140,41 @@ class ListedSplit(Split, Generic[Labelled]):
         """From a data set's fields."""
         return cls._stored(implied, Place(Path(data_root), split, Path(data_root)), subset or {})
 
+    def fields(self) -> dict[str, Any]:
+        """For `from_config`."""
+        first, *others = self.batches
+        if others or not first.format.is_implied:
+            return {"data_root": str(self.images), "split": self.name, "subset": self.subset()}
+        subset = {"subset": first.subset()} if first.subset() else {}
+        return {"data_root": str(self.path), "split": first.place.part, **subset}
+
     def parse(self) -> Listing[Labelled]:
-        listed, problems = self.format.parse(self.path, self.part)
-        return [each for each in listed if self._has(each.image.name)], list(problems)
+        return once(self, self._parse)
+
+    def _parse(self) -> Listing[Labelled]:
+        parts = []
+        for batch in self.batches:
+            whole = batch.parse()
+            kept = replace(whole, items=[each for each in whole.items if batch.has(each.image)])
+            parts.append((kept, batch.place.path))
+        return merge_listings(parts) if len(parts) > 1 else parts[0][0]
 
     def read(self) -> list[Labelled]:
-        listed, problems = self.parse()
-        require_none_fatal(problems)
-        if not listed:
-            raise UserError(f"{self.path}: holds no images for {self.side}")
-        return listed
+        listing = self.parse()
+        require_none_fatal(listing.problems)
+        if not listing.items:
+            raise UserError(f"{self.path}: holds no images for {self.name}")
+        return listing.items
 
     def whole(self) -> list[Labelled]:
         """Both sides of any holdout."""
-        return self.format.parse(self.path, self.part)[0]
+        batches = (replace(batch, holdout=None, side=None) for batch in self.batches)
+        return type(self)(tuple(batches)).parse().items
 
     def files(self, labelled: bool = False) -> list[Path]:
-        return [each.image for each in self.parse()[0]]
+        return [each.image for each in self.parse().items]
+
+    def sources(self) -> list[Path]:
+        listing: Listing[Any] = self.parse()
+        masks = (Path(str(each.mask)) for each in listing.items if isinstance(each, Pair))
+        return [*listing.sources, *masks]

@@ -5,12 +5,15 @@ from pathlib import Path
 
 from mmengine.config import Config
 
-from cmt_dense.data.splits.choice import HoldoutOptions
-from cmt_dense.data.splits.finding import MASKS
+from cmt_dense.data.problems import summarise
+from cmt_dense.data.splits.account import account
+from cmt_dense.data.splits.drawing import HoldoutOptions
+from cmt_dense.data.splits.finding import Data
+from cmt_dense.data.splits.reading import data_for
 from cmt_dense.errors import UserError
 from cmt_dense.flags.shared import RunOptions
 from cmt_dense.runs.config_tree import LOADERS, datasets_in
-from cmt_dense.runs.record import Setup
+from cmt_dense.runs.record import Note, Setup
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.wiring import DataRequest, Metainfo
 
@@ -21,24 +24,42 @@ def set_data(
     splits: Mapping[str, str],
     holdout: HoldoutOptions,
     trained_on: Metainfo | None = None,
+    needs_data: str | None = None,
 ) -> None:
-    """The arguments are those of a `DataRequest`."""
+    """As for a `DataRequest`. `needs_data` names a flag for which the data must be found anew."""
     cfg, task, trained_on = setup.cfg, task_of(setup.cfg), trained_on or {}
-    folder = None if options.data is None else Path(options.data)
     splits = {phase: split for phase, split in splits.items() if cfg.get(f"{phase}_dataloader")}
-    if options.classes is not None or options.ignore_index is not None:
-        if task.labels is not MASKS:
-            raise UserError(
-                "--classes and --ignore-index describe the masks of semantic segmentation. "
-                f"{Path(cfg.filename).name} is a {task.noun}, whose labels name their classes"
-            )
-        folder = folder or stored_folder(setup, "--classes or --ignore-index")
-    if (holdout.seed, holdout.share) != (None, None):
-        folder = folder or stored_folder(setup, "--split-seed or --val-share")
-    if folder := folder or task.without_data(cfg, list(splits), trained_on):
-        request = DataRequest(folder, splits, options, trained_on, holdout)
-        task.use_data(cfg, request)
-        setup.record.data_folder, setup.record.holdout = str(folder.resolve()), request.drawn
+    if (data := _data_to_read(setup, options, holdout, needs_data)) is None:
+        if (folder := task.without_data(cfg, list(splits), trained_on)) is None:
+            return
+        data = Data((folder,))
+    request = DataRequest(data, splits, options, trained_on, holdout)
+    task.use_data(cfg, request)
+    setup.record.set_data(data, request.drawn)
+    is_thorough = request.was_searched and not options.skip_image_check
+    if leftovers := is_thorough and account(task.labels, task.labels.search(data))[1]:
+        setup.notes.append(Note(f"Not all of the data is used.\n{summarise(leftovers)}"))
+
+
+def _data_to_read(
+    setup: Setup, options: RunOptions, holdout: HoldoutOptions, needs_data: str | None
+) -> Data | None:
+    """That of --data, or the run's own if another flag changes how it is read."""
+    stored, kind = setup.record.data, task_of(setup.cfg).labels
+    if options.paths:
+        return data_for(kind, options.paths, options)
+    flags = {
+        "--classes or --ignore-index": (options.classes, options.ignore_index) != (None, None),
+        "--split-seed, --val-share or --group": holdout.is_asked_for,
+        "--format": options.format is not None,
+        needs_data: needs_data is not None,
+    }
+    if (flag := next((name for name, is_given in flags.items() if is_given), None)) is None:
+        return None
+    if stored is None:
+        raise UserError(f"{flag} needs --data")
+    asked = data_for(kind, stored.paths, options)
+    return Data(stored.paths, asked.format or stored.format, asked.classes or stored.classes)
 
 
 def forget_classes(setup: Setup) -> None:
@@ -48,18 +69,11 @@ def forget_classes(setup: Setup) -> None:
             dataset.pop("metainfo", None)
 
 
-def stored_folder(setup: Setup, flag: str) -> Path:
-    """The --data of the run that a config comes from."""
-    if setup.record.data_folder is None:
-        raise UserError(f"{flag} needs --data")
-    return Path(setup.record.data_folder)
-
-
 def require_data(setup: Setup, phases: Sequence[str]) -> None:
     """mmengine would build the model first, and then fail with a traceback."""
-    cfg, folder = setup.cfg, setup.record.data_folder
-    if folder and not Path(folder).exists():
-        raise UserError(f"{folder}: the run's data is no longer there. Pass --data DIR")
+    cfg, data = setup.cfg, setup.record.data
+    for path in (path for path in (data.paths if data else ()) if not path.exists()):
+        raise UserError(f"{path}: the run's data is no longer there. Pass --data DIR")
     for dataset in datasets_in([cfg.get(f"{phase}_dataloader") for phase in phases]):
         root = str(dataset.get("data_root") or "")
         is_local = "://" not in root and not dataset.get("backend_args")

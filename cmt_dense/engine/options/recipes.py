@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from cmt_dense import shipped
-from cmt_dense.data.splits.finding import CLASSES, MASKS, OBJECTS, find_any
+from cmt_dense.data.splits.reading import data_for, kind_of
 from cmt_dense.engine.options.setup import apply_overrides, load_setup
 from cmt_dense.errors import UserError
 from cmt_dense.flags.commands import TrainOptions
@@ -11,7 +11,7 @@ from cmt_dense.runs import work_dir
 from cmt_dense.runs.model_file import ModelFile, is_model_file, read_model_file
 from cmt_dense.runs.record import Setup
 from cmt_dense.runs.work_dir import RUN_FILE
-from cmt_dense.tasks import TASKS, task_of
+from cmt_dense.tasks import TASKS, task_named, task_of
 from cmt_dense.tasks.base import AnyTask
 
 
@@ -22,7 +22,7 @@ def choose_recipe(options: TrainOptions) -> Setup:
     if options.data is None:
         raise UserError("there is nothing to train on. Pass --data DIR, a config, or both")
     if options.finetune is None:
-        return load_setup(_task_for(Path(options.data)).recipe, options.cfg_options)
+        return load_setup(_task_for(options).recipe, options.cfg_options)
     source = Path(options.finetune).expanduser()
     if not source.exists():
         raise UserError(f"--finetune {options.finetune}: no such checkpoint or work directory")
@@ -37,8 +37,11 @@ def choose_recipe(options: TrainOptions) -> Setup:
     return setup
 
 
-def _task_for(data: Path) -> AnyTask:
-    kind, splits = find_any(data, [OBJECTS, MASKS, CLASSES])
+def _task_for(options: TrainOptions) -> AnyTask:
+    if task := task_named(options.task):
+        return task
+    kind = kind_of(options.paths, options, None)
+    splits = kind.find(data_for(kind, options.paths, options))
     return next(task for task in TASKS if task.labels is kind and task.suits(splits))
 
 
@@ -53,5 +56,5 @@ def _recipe_around(file: ModelFile) -> Setup:
     # A segmenter pads its training crops to this, and the crops are the recipe's.
     if crop := (cfg.model.get("data_preprocessor") or {}).get("size"):
         theirs.model.data_preprocessor.update(size=crop, size_divisor=None)
-    cfg.model = theirs.model
+    cfg.model, setup.record.tile = theirs.model, file.setup.record.tile
     return setup

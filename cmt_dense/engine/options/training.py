@@ -5,12 +5,13 @@ from pathlib import Path
 
 from mmengine.config import Config
 
-from cmt_dense.data.splits.choice import HoldoutOptions
+from cmt_dense.data.splits.drawing import HoldoutOptions
 from cmt_dense.engine.loop.runner import has_stock_loop
 from cmt_dense.engine.options.data import forget_classes, set_data, set_workers
 from cmt_dense.engine.options.precision import require_usable_precision, set_amp
 from cmt_dense.engine.options.recipes import choose_recipe
 from cmt_dense.engine.options.setup import load_setup
+from cmt_dense.engine.options.tiles import set_tile
 from cmt_dense.engine.options.weights import set_finetune, set_pretrained
 from cmt_dense.errors import UserError
 from cmt_dense.flags.commands import TrainOptions
@@ -19,7 +20,7 @@ from cmt_dense.runs import work_dir
 from cmt_dense.runs.config_tree import dicts_in, type_name
 from cmt_dense.runs.model_file import is_model_file
 from cmt_dense.runs.record import RunRecord, Setup
-from cmt_dense.tasks import task_of
+from cmt_dense.tasks import task_named, task_of
 
 
 def load_for_training(options: TrainOptions) -> Setup:
@@ -30,6 +31,10 @@ def load_for_training(options: TrainOptions) -> Setup:
     if not cfg.get("train_cfg"):
         advice = ". To go on from it, pass it as --finetune" if is_model_file(source or "") else ""
         raise UserError(f"{source}: has no train_cfg, so it cannot train{advice}")
+    if task_named(options.task) not in (None, task_of(cfg)):
+        raise UserError(
+            f"--task {options.task}: {source or options.finetune} is for {task_of(cfg).name}"
+        )
     default = Path("work_dirs", Path(cfg.filename).stem)
     # A notebook's cell is run again and again, where a repeated command is most likely a mistake.
     if not (has_command_line() or options.resume) and options.launcher == "none":
@@ -49,7 +54,9 @@ def apply_options(setup: Setup, options: TrainOptions, start: RunRecord) -> None
     cfg, record, task = setup.cfg, setup.record, task_of(setup.cfg)
     if options.finetune is not None and options.data is not None:
         forget_classes(setup)
-    holdout = HoldoutOptions(options.split_seed, options.val_share, start.holdout or record.holdout)
+    holdout = HoldoutOptions(
+        options.split_seed, options.val_share, options.group, start.holdouts or record.holdouts
+    )
     set_data(setup, options, {"train": "train", "val": "val", "test": "val"}, holdout)
     if options.pretrained is not None:
         set_pretrained(cfg, os.fspath(options.pretrained))
@@ -67,6 +74,7 @@ def apply_options(setup: Setup, options: TrainOptions, start: RunRecord) -> None
         task.set_max_objects(cfg, options.max_objects)
     if options.size is not None:
         task.set_image_size(cfg, options.size)
+    set_tile(setup, options)
     if options.seed is not None:
         cfg.randomness = {**cfg.get("randomness", {}), "seed": options.seed}
     if options.amp:

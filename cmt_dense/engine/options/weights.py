@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cmt_dense.compat.checkpoint import is_url
 from cmt_dense.errors import UserError
-from cmt_dense.models.weights import describe_mismatch, whole_model_weights
+from cmt_dense.models.weights import describe_mismatch, whole_model_weights, with_adapted_stem
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.checkpoint_info import CheckpointInfo
 from cmt_dense.runs.config_tree import dicts_in
@@ -58,6 +58,7 @@ class FineTuneHook(Hook):
     def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
         model = runner.model.module if is_model_wrapper(runner.model) else runner.model
         wanted, found = model.state_dict(), whole_model_weights(model, checkpoint, self.source)
+        found = with_adapted_stem(found, wanted)
         if mismatch := describe_mismatch(_backbone(wanted), _backbone(found)):
             raise UserError(f"{self.source}: does not fit the config's backbone: {mismatch}")
 

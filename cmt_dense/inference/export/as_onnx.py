@@ -13,6 +13,8 @@ import onnx
 import torch
 
 from cmt_dense.data.datasets.load_image import image_of
+from cmt_dense.data.media.header import Size
+from cmt_dense.data.media.pixels import PixelRule
 from cmt_dense.errors import UserError
 from cmt_dense.failures import first_line
 from cmt_dense.flags.commands import ExportOptions
@@ -40,22 +42,26 @@ def write_onnx(options: ExportOptions) -> Agreement:
     trained, fused = stock_and_fused(options)
     if not (resize or trained.task.is_dense):
         raise UserError("--no-resize: a classifier needs its resize and crop")
-    whole = WholeModel(fused, resize)
+    whole, rule = WholeModel(fused, resize), trained.setup.record.pixels
     photos = typical_photos(trained, options.images)
     if int8 and not photos:
         raise UserError("--int8 needs typical images, and the run's are gone. Pass --images DIR")
-    example, *checked = at_sizes(photos, (_TRACED_SIZE, *_CHECKED_SIZES))
+    example, *checked = at_sizes(photos, (_TRACED_SIZE, *_CHECKED_SIZES), rule)
     with partial_file(Path(options.out)) as partial:
         outputs, is_standard = dict(trained.task.outputs), options.standard_ops
         with explaining_trace(trained):
             model = trace(
-                whole, torch.from_numpy(example), INPUTS, {**outputs, **PROBES}, is_standard
+                whole,
+                torch.from_numpy(rule.restored(example)),
+                INPUTS,
+                {**outputs, **PROBES},
+                is_standard,
             )
         finish(model, len(outputs), trained)
         partial.write_bytes(model.SerializeToString())
         agreement = _checked(partial, trained, checked, resize)
         if int8:
-            model = quantized(model, ({"image": photo} for photo in photos))
+            model = quantized(model, ({"image": rule.restored(photo)} for photo in photos))
             partial.write_bytes(model.SerializeToString())
             error = compare(partial, trained, checked, resize).feature_error
             agreement = replace(agreement, int8_error=error)
@@ -70,10 +76,14 @@ def stock_and_fused(options: ExportOptions) -> tuple[TrainedModel, TrainedModel]
     return trained, fused
 
 
-def at_sizes(photos: Sequence[np.ndarray], sizes: Iterable[tuple[int, int]]) -> list[np.ndarray]:
+def at_sizes(
+    photos: Sequence[np.ndarray], sizes: Iterable[Size], rule: PixelRule
+) -> list[np.ndarray]:
     """An image of each size, made up if there are no photos."""
-    blotches = np.random.default_rng(0).integers(0, 256, (4, 12, 12, 3), np.uint8)
-    return [cv2.resize(image, size) for image, size in zip(cycle(photos or blotches), sizes)]
+    shape = (4, 12, 12, rule.file_bands)
+    blotches = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    images = photos or [rule.apply(each, "a made-up image") for each in blotches]
+    return [cv2.resize(image, size) for image, size in zip(cycle(images), sizes)]
 
 
 @contextmanager
@@ -126,12 +136,19 @@ def _failure(trained: TrainedModel, reason: str) -> UserError:
 
 def typical_photos(trained: TrainedModel, folder: StrPath | None) -> list[np.ndarray]:
     """A spread of the training images, so that a score on val owes nothing to the calibration."""
+    rule, (width, height) = trained.setup.record.pixels, trained.setup.record.tile or (0, 0)
+
+    def as_trained(image: np.ndarray) -> np.ndarray:
+        top, left = np.maximum(0, np.subtract(image.shape[:2], (height, width)) // 2)
+        return image[top : top + height, left : left + width].copy() if width else image
+
     if folder is not None:
-        sources = list_sources([folder])
-        return [next(sources[n].frames()) for n in _spread(len(sources))]
+        sources = list_sources([folder], rule)
+        chosen = (sources[n] for n in _spread(len(sources)))
+        return [as_trained(rule.apply(next(each.frames())[0], each.path)) for each in chosen]
     dataset: Any = trained.training_set() or []
     with suppress(UserError, LookupError):
-        return [image_of(dataset.get_data_info(n)) for n in _spread(len(dataset))]
+        return [as_trained(image_of(dataset.get_data_info(n))) for n in _spread(len(dataset))]
     return []
 
 

@@ -10,20 +10,25 @@ import torch
 
 from cmt_dense.inference.export.agreement import Agreement
 from cmt_dense.inference.export.graphs import PROBES, flattened
-from cmt_dense.inference.trained import Batch, TrainedModel
+from cmt_dense.inference.export.intake import as_loaded
+from cmt_dense.inference.trained import TrainedModel
 from cmt_dense.runs.onnx_file import open_session
 from cmt_dense.tasks.base import Arrays
+from cmt_dense.tasks.forward import Batch
 
 
 def compare(
     path: Path, trained: TrainedModel, images: Sequence[np.ndarray], resize: bool
 ) -> Agreement:
-    run = with_probes(path, PROBES)
+    run, rule = with_probes(path, PROBES), trained.setup.record.pixels
     grey_levels, feature_errors, counts = [], [], []
     for image in images:
-        found = run({"image": image})
+        found = run({"image": rule.restored(image)})
         batch = trained.prepare(image, None if resize else (1.0, 1.0))
-        theirs, ours = batch["inputs"][0].float(), torch.from_numpy(found["resized"][0]).flip(0)
+        theirs, ours = (
+            batch["inputs"][0].float(),
+            as_loaded(torch.from_numpy(found["resized"][0]), rule),
+        )
         grey_levels.append((theirs - ours).abs().mean().item())
         # From the same pixels on, the two must agree closely.
         sample, error = in_pytorch(trained, batch | {"inputs": [ours]}, found["features"])

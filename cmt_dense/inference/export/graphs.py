@@ -38,7 +38,7 @@ class PortableModel(nn.Module):
         self.intake = Intake(trained, resize=False)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        features = self.model.extract_feat(self.intake.normalized(images))
+        features = self.model.extract_feat(self.intake.normalized(self.intake.scaled(images)))
         return *self.form.answer(self.model, features, images), flattened(features)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cmt_dense.data.media.pixels import PixelRule, low_and_gain
 from cmt_dense.errors import UserError
 from cmt_dense.inference.export.operators import Resample
 from cmt_dense.inference.trained import TrainedModel
@@ -18,6 +19,11 @@ def sides(tensor: Tensor) -> Tensor:
     return torch._shape_as_tensor(tensor)[2:]
 
 
+def as_loaded(pixels: Tensor, rule: PixelRule, axis: int = 0) -> Tensor:
+    """OpenMMLab loads three channels as BGR."""
+    return pixels.flip(axis) if rule.channels == 3 else pixels
+
+
 class Intake:
     def __init__(self, trained: TrainedModel, resize: bool) -> None:
         preprocessor, source = trained.model.data_preprocessor, trained.cfg.filename
@@ -29,24 +35,40 @@ class Intake:
             raise UserError(f"{source}: export cannot reproduce {type(preprocessor).__name__}")
         self.normalization = normalization
         self.multiple = getattr(preprocessor, "pad_size_divisor", 1)
+        self.rule = trained.setup.record.pixels
+
+    def scaled(self, images: Tensor) -> Tensor:
+        """`PixelRule.apply`, on [N, a file's bands, H, W] of floats."""
+        rule = self.rule
+        if (picked := rule.picked(rule.file_bands)) != list(range(rule.file_bands)):
+            images = images.index_select(1, torch.tensor(picked))
+        if not rule.ranges:
+            return images
+        low, gain = (torch.from_numpy(each).view(-1, 1, 1) for each in low_and_gain(rule.ranges))
+        levels = ((images - low) * gain + 0.5).floor()
+        return torch.where(levels > 0, levels, 0).clamp(max=255)  # NaN too becomes 0
 
     def resized(self, image: Tensor) -> Tensor:
-        """From [H, W, RGB] to [1, RGB, h, w], in whole grey levels."""
-        pixels = image.permute(2, 0, 1)[None].float()
+        """From [H, W, bands] to [1, channels, h, w], in whole grey levels."""
+        pixels = self.scaled(image.permute(2, 0, 1)[None].float())
         for step in self.steps:
             if type_name(step) == "CenterCrop":
                 side = step["crop_size"]
                 top, left = ((sides(pixels) - side) / 2).round().long()
                 pixels = pixels[:, :, top : top + side, left : left + side]
                 continue
-            shape = torch.cat([torch.tensor([1, 3]), _new_sides(step, sides(pixels).double())])
+            shape = torch.cat(
+                [torch.tensor([1, self.rule.channels]), _new_sides(step, sides(pixels).double())]
+            )
             method = step.get("interpolation", "bilinear"), step.get("backend") == "pillow"
             pixels = (Resample.apply(pixels, shape, *method) + 0.5).floor().clamp(0, 255)
         return pixels
 
     def normalized(self, pixels: Tensor) -> Tensor:
         mean, std = (torch.tensor(values).view(-1, 1, 1) for values in self.normalization[:2])
-        inputs = ((pixels if self.normalization.bgr_to_rgb else pixels.flip(1)) - mean) / std
+        inputs = (
+            (pixels if self.normalization.bgr_to_rgb else as_loaded(pixels, self.rule, 1)) - mean
+        ) / std
         return padded(inputs, self.multiple)
 
 

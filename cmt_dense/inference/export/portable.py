@@ -18,6 +18,7 @@ from cmt_dense.inference.export.agreement import Agreement
 from cmt_dense.inference.export.checking import in_pytorch, with_probes
 from cmt_dense.inference.export.families import PortableForm
 from cmt_dense.inference.export.graphs import PortableModel
+from cmt_dense.inference.export.intake import as_loaded
 from cmt_dense.inference.export.operators import trace
 from cmt_dense.inference.trained import TrainedModel
 from cmt_dense.runs.onnx_file import PORTABLE_INPUT
@@ -34,12 +35,14 @@ def write_portable(options: ExportOptions) -> Agreement:
     trained, fused = as_onnx.stock_and_fused(options)
     module, photos = PortableModel(fused), as_onnx.typical_photos(trained, options.images)
     size, batch = _fixed_size(trained, options.size), options.batch_size
-    images = as_onnx.at_sizes(photos, [size] * (batch or _CHECKED_BATCH))
+    rule, outputs = trained.setup.record.pixels, [*module.form.outputs, "features"]
+    images = as_onnx.at_sizes(photos, [size] * (batch or _CHECKED_BATCH), rule)
     with as_onnx.partial_file(Path(options.out)) as partial:
         with as_onnx.explaining_trace(trained):
-            model = portable_graph(module, size, batch, [*module.form.outputs, "features"])
+            model = portable_graph(module, size, batch, outputs, rule.file_bands)
         mean, _, is_rgb = module.intake.normalization
-        colour = json.dumps([round(value) for value in (mean if is_rgb else mean[::-1])])
+        grey = np.resize(np.round(mean if is_rgb else mean[::-1]), (1, 1, rule.channels))
+        colour = json.dumps(rule.restored(grey.astype(np.uint8)).ravel().tolist())
         as_onnx.finish(model, len(module.form.outputs), trained, padding=colour)
         partial.write_bytes(model.SerializeToString())
         agreement = _compare(partial, trained, module.form, images)
@@ -48,11 +51,15 @@ def write_portable(options: ExportOptions) -> Agreement:
 
 
 def portable_graph(
-    module: nn.Module, size: Sequence[int], batch: int | None, outputs: Sequence[str]
+    module: nn.Module,
+    size: Sequence[int],
+    batch: int | None,
+    outputs: Sequence[str],
+    bands: int = 3,
 ) -> onnx.ModelProto:
     """With no `batch`, it takes any."""
     axes = {} if batch else {0: "batch"}
-    example = torch.zeros(batch or 1, 3, *size[::-1])
+    example = torch.zeros(batch or 1, bands, *size[::-1])
     named = {PORTABLE_INPUT: axes}, dict.fromkeys(outputs, axes)
     return _folded(trace(module, example, *named, is_standard=True, is_fixed=True))
 
@@ -76,8 +83,8 @@ def _fixed_size(trained: TrainedModel, asked: tuple[int, int] | None) -> tuple[i
     """By default, the size at which the model sees a typical image."""
     if asked and trained.task.is_dense:
         return asked
-    width, height = trained.setup.record.typical_image or _USUAL_PHOTO
-    _, height, width = trained.prepare(np.zeros((height, width, 3), np.uint8))["inputs"][0].shape
+    typical = trained.setup.record.typical_image or _USUAL_PHOTO
+    _, height, width = trained.blank(typical)["inputs"][0].shape
     return width, height
 
 
@@ -85,12 +92,14 @@ def _compare(
     path: Path, trained: TrainedModel, form: PortableForm, images: Sequence[np.ndarray]
 ) -> Agreement:
     pixels: Tensor = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).float().contiguous()
-    outputs = with_probes(path, ["features"])({PORTABLE_INPUT: pixels.numpy()})
+    rule = trained.setup.record.pixels
+    raw = np.stack(list(map(rule.restored, images))).transpose(0, 3, 1, 2).astype(np.float32, "C")
+    outputs = with_probes(path, ["features"])({PORTABLE_INPUT: raw})
     errors, counts = [], []
     for row, image in enumerate(images):
         found = {name: values[row] for name, values in outputs.items()}
         batch = trained.prepare(image, (1.0, 1.0) if trained.task.is_dense else None)
-        batch["inputs"] = [pixels[row].flip(0)]  # OpenMMLab's order is BGR
+        batch["inputs"] = [as_loaded(pixels[row], rule)]
         sample, error = in_pytorch(trained, batch, found["features"])
         errors.append(error)
         counts.append(trained.task.agreement(form.comparable(found, sample), sample))

@@ -13,8 +13,9 @@ import numpy as np
 from PIL import Image
 
 from cmt_dense.data.media.masks import write_mask
-from cmt_dense.data.media.video import VideoWriter, frame_rate
+from cmt_dense.data.media.video import Moment, VideoWriter
 from cmt_dense.data.predictions import Prediction, Segmentation
+from cmt_dense.data.splits.account import Unused
 from cmt_dense.errors import UserError
 from cmt_dense.inference.model import Model
 from cmt_dense.inference.sources import Source
@@ -32,10 +33,11 @@ class Result:
     """One image, or one frame of a video, with its prediction or the reason that it has none."""
 
     source: Source
-    frame: int | None = None  # of a video, from 0
-    image: np.ndarray | None = None  # RGB
+    frame: int | None = None  # of a video or a stack of pages, from 0
+    image: np.ndarray | None = None  # as the model saw it: 8-bit RGB, or its bands
     prediction: Prediction | None = None
     error: str | None = None  # why there is no image and no prediction
+    moment: Moment | None = None  # of a video's frame
 
     @property
     def name(self) -> str:
@@ -58,6 +60,7 @@ class Summary:
     matched: int = 0  # the images that have their ids from `annotations`
     annotations: Path | None = None
     taken_up: int = 0  # the inputs that a stopped prediction had done
+    unused: Sequence[Unused] = ()  # what else the folders hold
 
 
 # The prediction that a stopped run made for a video's frame, if it came that far.
@@ -71,6 +74,7 @@ class Outputs:
     identities: Identities
     pictures: bool
     threshold: float
+    unused: Sequence[Unused]
 
     @staticmethod
     def earlier_folders(folder: Path) -> list[Path]:
@@ -88,7 +92,7 @@ class Outputs:
             MASKS if self.trained.task.writes_masks else RESULTS_FILE,
             *[PICTURES] * self.pictures,
         ]
-        summary = Summary([self.folder / name for name in names])
+        summary = Summary([self.folder / name for name in names], unused=self.unused)
         summary.annotations = self.identities.annotations
         summary.matched = sum("id" in record for record in self.identities.known.values())
         scratch = self.folder / UNFINISHED
@@ -116,7 +120,7 @@ class Outputs:
         for source in sources:
             for frame in (
                 range(source.count())
-                if source.is_video and self.trained.task.writes_masks
+                if source.pages > 1 or (source.is_video and self.trained.task.writes_masks)
                 else [None]
             ):
                 for name in self._files_of(source, frame).values():
@@ -126,7 +130,9 @@ class Outputs:
         stem = source.stem if frame is None else f"{source.stem}/{frame:06}"
         files = {"mask": f"{MASKS}/{stem}.png"} if self.trained.task.writes_masks else {}
         if self.pictures:
-            files["picture"] = f"{PICTURES}/{source.stem}.{'mp4' if source.is_video else 'jpg'}"
+            files["picture"] = (
+                f"{PICTURES}/{f'{source.stem}.mp4' if source.is_video else f'{stem}.jpg'}"
+            )
         return files
 
     def _go_on(
@@ -180,18 +186,16 @@ class Outputs:
                     origin = {"image_id": image["id"], "file_name": image["file_name"], **frame}
                     rows = result.prediction.rows(self.identities.category_ids)
                     self._journal.add_rows(origin | row for row in rows)
-                if self.pictures and (source.path is None or not frame):
+                if self.pictures and result.moment is None:
                     with self._ledger.writing(image["picture"]) as path:
                         result.draw().save(path, quality=92, subsampling=0)
-                elif self.pictures and source.path is not None:
+                elif self.pictures and result.moment is not None:
                     if video is None:
                         path = held.enter_context(self._ledger.writing(image["picture"]))
-                        video = held.enter_context(
-                            closing(VideoWriter(path, frame_rate(source.path)))
-                        )
-                    video.write(result.draw())
+                        video = held.enter_context(closing(VideoWriter(path)))
+                    video.write(result.draw(), result.moment)
                 images.append({**image, "source": source.path and str(source.path)})
-                if not source.is_video:
+                if not source.has_frames:
                     break  # asking for more would first predict the next source
         return images, errors
 
@@ -208,5 +212,6 @@ class Outputs:
         pairs = zip(self.identities.category_ids, self.trained.classes, strict=True)
         index["categories"] = [{"id": number, "name": name} for number, name in pairs]
         index |= {"images": summary.images, "errors": summary.errors, "files": self._ledger.files()}
+        index["unused"] = [{"path": str(path), "reason": reason} for path, reason in self.unused]
         with self._ledger.writing(INDEX_FILE) as path:
             path.write_text(json.dumps(index, indent=1))

@@ -13,7 +13,7 @@ from cmt_dense.compat.environment import require_mmpretrain
 from cmt_dense.data.checks.classes import check_classes
 from cmt_dense.data.formats import class_folders
 from cmt_dense.data.formats.class_folders import Example
-from cmt_dense.data.media.images import Size
+from cmt_dense.data.media.header import Size
 from cmt_dense.data.predictions import Classification
 from cmt_dense.data.problems import Problem
 from cmt_dense.data.splits.finding import CLASSES
@@ -52,7 +52,8 @@ class Classifying(Task[Classification, ListedSplit[Example]]):
     def use_data(self, cfg: Config, request: DataRequest) -> None:
         from cmt_dense.tasks.classes.wiring import use_cifar, use_classes
 
-        if not use_cifar(cfg, request.folder, request.splits):
+        first, *others = request.data.paths
+        if others or not use_cifar(cfg, first, request.splits):
             use_classes(cfg, request)
 
     def without_data(self, cfg: Config, phases: Sequence[str], trained_on: Metainfo) -> Path | None:

@@ -11,7 +11,7 @@ from cmt_dense.data.formats.class_folders import in_label_order
 from cmt_dense.data.splits.finding import CLASSES
 from cmt_dense.errors import UserError
 from cmt_dense.runs.config_tree import datasets_in, type_name
-from cmt_dense.tasks.wiring import DataRequest, listed_fields, replace_datasets, retype, size_heads
+from cmt_dense.tasks.wiring import DataRequest, replace_datasets, retype, size_heads
 
 
 def use_classes(cfg: Config, request: DataRequest) -> None:
@@ -33,7 +33,7 @@ def use_classes(cfg: Config, request: DataRequest) -> None:
                 "does not name its classes, so the data needs a folder for every one"
             )
     for phase, split in splits.items():
-        fields = listed_fields(split)
+        fields = split.fields()
         _set_dataset(cfg, phase, type="cmt_dense.ClassFolderDataset", metainfo=metainfo, **fields)
     size_heads(cfg, len(metainfo["classes"]))
 

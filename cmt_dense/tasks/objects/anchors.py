@@ -9,6 +9,7 @@ from mmdet.models.task_modules import AnchorGenerator
 from mmengine.config import Config
 
 from cmt_dense.data.labels.objects import CocoFile
+from cmt_dense.data.media.header import Size
 from cmt_dense.errors import UserError
 from cmt_dense.runs.config_tree import dicts_in, type_name
 from cmt_dense.runs.record import Setup
@@ -22,9 +23,9 @@ _MANY = 0.15  # twice what COCO's own recipes miss of COCO
 _WORTH_FITTING = 0.05
 
 
-def object_sizes(cfg: Config, coco: CocoFile) -> np.ndarray:
+def object_sizes(cfg: Config, coco: CocoFile, tile: Size | None = None) -> np.ndarray:
     """[objects, (width, height)], in the pixels that the model sees."""
-    images = {image["id"]: (image["width"], image["height"]) for image in coco.images}
+    images = {image["id"]: tile or (image["width"], image["height"]) for image in coco.images}
     objects = [annotation for annotation in coco.annotations if not annotation["iscrowd"]]
     sizes = np.array([annotation["bbox"][2:] for annotation in objects], float).reshape(-1, 2)
     frames = np.array([images[annotation["image_id"]] for annotation in objects]).reshape(-1, 2)
@@ -74,8 +75,8 @@ def size_warnings(cfg: Config, sizes: np.ndarray) -> list[str]:
         warnings.append(
             f"{tiny} of {len(sizes)} objects are under {_TINY} pixels across at the size that the "
             "model sees, which is too small to find. "
-            + ("Pass --image-size {} {}, or cut".format(*larger) if larger else "Cut")
-            + " the images into tiles"
+            + ("Pass --image-size {} {}, or --tile".format(*larger) if larger else "Pass --tile")
+            + " to learn from windows of the images"
         )
     generator = _generator(cfg)
     if generator is not None and (missed := _missed(generator, sizes)) > _MANY * len(sizes):

@@ -6,10 +6,10 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from cmt_dense.data.files import WHOLE
 from cmt_dense.data.labels.objects import CocoFile
 from cmt_dense.data.media.images import read_header
-from cmt_dense.data.splits.finding import OBJECTS
+from cmt_dense.data.names import WHOLE
+from cmt_dense.data.splits.finding import OBJECTS, Data
 from cmt_dense.data.splits.split import ObjectSplit
 from cmt_dense.errors import UserError
 from cmt_dense.runs.record import RunRecord
@@ -29,7 +29,7 @@ def identify(
     """
     recorded = record.category_ids
     best: tuple[Known, CocoFile] | None = None
-    for known, coco in _candidates(data or record.data_folder, own, files, data is not None):
+    for known, coco in _candidates(data or record.data, own, files, data is not None):
         if best is None or len(known) > len(best[0]):
             best = known, coco
         if len(known) == len(files):
@@ -44,11 +44,14 @@ def identify(
 
 
 def _candidates(
-    folder: Path | str | None, splits: Sequence[ObjectSplit], files: Sequence[Path], must_read: bool
+    folder: Data | Path | None,
+    splits: Sequence[ObjectSplit],
+    files: Sequence[Path],
+    must_read: bool,
 ) -> Iterator[tuple[Known, CocoFile]]:
     try:
         if folder:
-            found = OBJECTS.find(Path(folder))
+            found = OBJECTS.find(folder)
             splits = [found[name] for name in ("val", WHOLE, "test", "train") if name in found]
         real, has_matched = {file.resolve(): file for file in files}, False
         for split in splits:  # a training set takes long to read, so only where it may match

@@ -1,11 +1,15 @@
 """Applies --max-objects, and warns where an image holds more objects than a detector may find."""
 
+import math
 from collections import Counter
+from typing import Any
 
 from mmengine.config import Config
 
 from cmt_dense.data.checks.objects import COCO_MOST_OBJECTS
+from cmt_dense.data.labels.annotations import Record
 from cmt_dense.data.labels.objects import CocoFile
+from cmt_dense.data.media.header import Size
 from cmt_dense.errors import UserError
 from cmt_dense.runs.config_tree import dicts_in
 
@@ -44,7 +48,19 @@ def most_kept(cfg: Config) -> int:
     return min(kept, default=COCO_MOST_OBJECTS)
 
 
-def crowd_warning(cfg: Config, phase: str, cocos: list[CocoFile]) -> str | None:
+def count_whole_images(cfg: Config, coco: CocoFile) -> None:
+    """With tiles, the model's limit holds for each, and AP must count what they all find."""
+    fullest = max(Counter(each["image_id"] for each in coco.annotations).values(), default=1)
+    for metric in dicts_in([cfg.get("val_evaluator"), cfg.get("test_evaluator")]):
+        if metric.get("type") == _METRIC:
+            metric["max_objects"] = max(most_kept(cfg), 10 ** math.ceil(math.log10(10 * fullest)))
+
+
+def crowd_warning(cfg: Config, phase: str, cocos: list[CocoFile], tile: Size | None) -> str | None:
+    def view(annotation: Record) -> tuple[Any, ...]:
+        x, y = annotation["bbox"][:2]
+        return annotation["image_id"], tile and (x // tile[0], y // tile[1])
+
     metrics = dicts_in(cfg.get(f"{phase}_evaluator"))
     counted = min(
         (m.get("max_objects", COCO_MOST_OBJECTS) for m in metrics), default=COCO_MOST_OBJECTS
@@ -53,15 +69,16 @@ def crowd_warning(cfg: Config, phase: str, cocos: list[CocoFile]) -> str | None:
     counts = [
         count
         for coco in cocos
-        for count in Counter(a["image_id"] for a in coco.annotations if not a["iscrowd"]).values()
+        for count in Counter(view(a) for a in coco.annotations if not a["iscrowd"]).values()
         if count > limit
     ]
     if not counts:
         return None
     return (
-        f"{len(counts)} image(s) hold more than {limit} objects, and up to {max(counts)}. The "
-        f"model keeps {most_kept(cfg)} an image, and COCO's AP counts {counted} a class, so the "
-        f"rest score as missed. Pass --max-objects {-(-2 * max(counts) // 100) * 100} to raise both"
+        f"{len(counts)} {'tile' if tile else 'image'}(s) hold more than {limit} objects, and "
+        f"up to {max(counts)}. The model keeps {most_kept(cfg)} in each, and COCO's AP counts "
+        f"{counted} a class, so the rest score as missed. "
+        f"Pass --max-objects {-(-2 * max(counts) // 100) * 100} to raise both"
     )
 
 

@@ -12,7 +12,6 @@ from mmdet.structures.mask import encode_mask_results
 from mmengine.evaluator import BaseMetric
 from mmengine.logging import MMLogger
 from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 from terminaltables import AsciiTable
 from torch import Tensor
 
@@ -21,6 +20,7 @@ from cmt_dense.data.problems import printable
 from cmt_dense.data.splits.split import ObjectSplit
 from cmt_dense.errors import UserError
 from cmt_dense.tasks.objects.matches import Matches
+from cmt_dense.tasks.objects.sparse_evaluation import SparseEvaluation
 
 KINDS = ("bbox", "segm")
 # In the order of COCOeval.stats.
@@ -55,6 +55,7 @@ class CocoMetric(BaseMetric):
         max_objects: The most detections of a class that count in an image. The keys that end in
             `@100` then end in this number.
         subset: As for `CocoDataset`.
+        images: The folder of the images, for labels that do not give their sizes.
     """
 
     default_prefix = "coco"
@@ -70,6 +71,7 @@ class CocoMetric(BaseMetric):
         prefix: str | None = None,
         max_objects: int = 100,
         subset: Mapping[str, Any] | None = None,
+        images: str = "",
     ) -> None:
         super().__init__(collect_device=collect_device, prefix=prefix)
         self.kinds = [metric] if isinstance(metric, str) else list(metric)
@@ -80,7 +82,7 @@ class CocoMetric(BaseMetric):
         self.outfile_prefix = outfile_prefix
         self.format_only = format_only
         self.max_objects = max_objects
-        self.truth = ObjectSplit.from_config(ann_file, "", subset).read(masks="segm" in self.kinds)
+        self.truth = ObjectSplit.from_config(ann_file, images, subset).read("segm" in self.kinds)
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
         for sample in data_samples:
@@ -137,7 +139,7 @@ class CocoMetric(BaseMetric):
         with redirect_stdout(io.StringIO()):
             truth = self._index(self.truth.annotations)
             found = truth.loadRes(detections) if detections else self._index([])
-            evaluation = COCOeval(truth, found, kind)
+            evaluation = SparseEvaluation(truth, found, kind)
             evaluation.params.catIds = list(names)
             evaluation.params.maxDets = [1, 10, self.max_objects]
             evaluation.evaluate()

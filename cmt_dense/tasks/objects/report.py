@@ -8,7 +8,9 @@ import numpy as np
 from PIL import Image
 
 from cmt_dense.data.labels.annotations import Record
-from cmt_dense.data.media.images import Size, read_image
+from cmt_dense.data.media.header import Size
+from cmt_dense.data.media.images import read_image
+from cmt_dense.data.media.pixels import PixelRule
 from cmt_dense.data.patch import Patch
 from cmt_dense.data.predictions import Detections
 from cmt_dense.tasks.objects.matches import Tally
@@ -23,8 +25,8 @@ _AT_50, _AT_75 = 0, 5  # among COCO's IoU thresholds
 
 
 class ObjectEvidence:
-    def __init__(self, metric: CocoMetric, threshold: float | None) -> None:
-        self.metric, self.threshold = metric, threshold
+    def __init__(self, metric: CocoMetric, threshold: float | None, rule: PixelRule) -> None:
+        self.metric, self.threshold, self.pixels = metric, threshold, rule
         self.findings: dict[str, Findings] = {}
         metric.findings = self.findings
 
@@ -40,7 +42,7 @@ class ObjectEvidence:
         for kind, found in findings.items():
             _add_classes(page, _NOUNS[kind], found, threshold, rule)
         kind = "segm" if "segm" in findings else "bbox"
-        page.cases = _worst(self.metric, findings[kind], threshold, kind == "segm")
+        page.cases = _worst(self.metric, findings[kind], threshold, kind == "segm", self.pixels)
         page.cases_note = f"By missed and false {_NOUNS[kind].lower()}, {rule}."
         page.cases_note += (
             " A false one may be an object that lacks its label."
@@ -77,7 +79,9 @@ def _add_classes(page: Page, noun: str, found: Findings, threshold: float, rule:
     page.curves.append(Curves(f"{noun}: precision and recall", note, curves))
 
 
-def _worst(metric: CocoMetric, found: Findings, threshold: float, masks: bool) -> list[Case]:
+def _worst(
+    metric: CocoMetric, found: Findings, threshold: float, masks: bool, rule: PixelRule
+) -> list[Case]:
     tallies = found.matches.by_image(threshold)
     mistakes = {key: t.missed + t.false for key, t in tallies.items() if found.files.get(key)}
     worst = sorted(filter(mistakes.get, mistakes), key=lambda key: -mistakes[key])[:_WORST]
@@ -92,7 +96,9 @@ def _worst(metric: CocoMetric, found: Findings, threshold: float, masks: bool) -
         rows = [r for r in found.rows if r["image_id"] == key and r["score"] >= threshold]
         truth, made = (_objects(side, size, classes, labels, masks) for side in (labelled, rows))
         made = replace(made, scores=np.array([row["score"] for row in rows]))
-        picture = compare_objects(read_image(Path(found.files[key]), size), truth, made, _SIDE)
+        picture = compare_objects(
+            read_image(Path(found.files[key]), size, rule), truth, made, _SIDE
+        )
         caption = f"{tally.missed} of {tally.objects} missed, {tally.false} false"
         cases.append(Case(images[key]["file_name"], caption, picture))
     return cases

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cmt_dense.data.media.images import Size
+from cmt_dense.data.media.header import Size
 from cmt_dense.data.patch import Patch
 from cmt_dense.data.predictions import Detections, Tile
 

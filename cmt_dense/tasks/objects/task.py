@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from mmengine.config import Config
 from mmengine.structures import InstanceData
 from PIL import Image
 from torch import Tensor
 
 from cmt_dense.data.checks.objects import check_objects
-from cmt_dense.data.media.images import Size
+from cmt_dense.data.datasets.load_image import rule_of
+from cmt_dense.data.media.header import Size
 from cmt_dense.data.patch import Patch
 from cmt_dense.data.predictions import Detections, Tile
 from cmt_dense.data.problems import Problem, require_none_fatal
@@ -86,14 +88,16 @@ class Detecting(Task[Detections, ObjectSplit]):
                 "test_evaluator.outfile_prefix=PATH"
             )
         parsed = [split.parse() for split in splits.values()]
-        if crowd := max_objects.crowd_warning(cfg, phases[-1], parsed):
+        if setup.record.tile:
+            max_objects.count_whole_images(cfg, parsed[-1])
+        if crowd := max_objects.crowd_warning(cfg, phases[-1], parsed, setup.record.tile):
             setup.notes.append(Note(crowd))
         return problems
 
     def fit_to_data(self, setup: Setup, is_resumed: bool) -> None:
         if (split := self.split_of(setup.cfg, "train")) is None:
             return
-        sizes = anchors.object_sizes(setup.cfg, split.read())
+        sizes = anchors.object_sizes(setup.cfg, split.read(), setup.record.tile)
         should_fit = setup.cfg.get("fit_anchors") and not is_resumed
         if should_fit and (text := anchors.fit_anchors(setup, sizes)):
             setup.notes.append(Note(text, logging.INFO))
@@ -127,7 +131,8 @@ class Detecting(Task[Detections, ObjectSplit]):
 
     def evidence(self, runner: Any, threshold: float | None) -> Evidence | None:
         ours = (each for each in runner.test_evaluator.metrics if isinstance(each, CocoMetric))
-        return next((ObjectEvidence(metric, threshold) for metric in ours), None)
+        rule = rule_of(runner.test_dataloader.dataset)
+        return next((ObjectEvidence(metric, threshold, rule) for metric in ours), None)
 
     def show_with(self, cfg: Config, hook: Any, show_dir: str | None) -> None:
         hook.update(draw=True, test_out_dir=show_dir)
@@ -148,6 +153,23 @@ class Detecting(Task[Detections, ObjectSplit]):
 
     def join_tiles(self, views: Iterable[tuple[Tile, Detections]], size: Size) -> Detections:
         return merge_objects(list(views), size)
+
+    def tiled_sample(self, record: dict[str, Any], found: Detections) -> Any:
+        from mmdet.structures import DetDataSample
+
+        facts = {"img_id": record["img_id"], "img_path": record["img_path"]}
+        sample = DetDataSample(metainfo={**facts, "ori_shape": found.size[::-1]})
+        fields = {"bboxes": found.boxes, "labels": found.labels, "scores": found.scores}
+        fields |= {} if found.mask_scores is None else {"mask_scores": found.mask_scores}
+        sample.pred_instances = InstanceData(**{k: torch.as_tensor(v) for k, v in fields.items()})
+        if found.patches is not None:
+            sample.pred_instances.masks = [patch.to_coco(found.size) for patch in found.patches]
+        truth = [each for each in record["instances"] if not each["ignore_flag"]]
+        sample.gt_instances = InstanceData(
+            bboxes=torch.tensor([each["bbox"] for each in truth]).reshape(-1, 4),
+            labels=torch.tensor([each["bbox_label"] for each in truth], dtype=torch.long),
+        )
+        return sample
 
     def identify(
         self, setup: Setup, classes: Sequence[str], files: Sequence[Path], data: Path | None
@@ -189,7 +211,7 @@ class SegmentingInstances(Detecting):
         return any(heads) or _reads_masks(cfg, "train")
 
     def suits(self, splits: Mapping[str, ObjectSplit]) -> bool:
-        return next(iter(splits.values())).parse().has_masks()
+        return next(iter(splits.values())).parse().is_mostly_masks()
 
     def limit_memory(self, cfg: Config, classes: int, packed: dict[str, Any]) -> None:
         sample = packed["data_samples"]

@@ -65,7 +65,7 @@ def _set_metric(metric: Any, split: Split) -> None:
     if set([kinds] if isinstance(kinds, str) else kinds) <= set(KINDS):
         kept = {field: metric[field] for field in _KEPT_METRIC_FIELDS if field in metric}
         metric.clear()
-        metric.update(kept, type="cmt_dense.CocoMetric")
+        metric.update(kept, type="cmt_dense.CocoMetric", images=str(split.images))
     elif split.subset():
         raise UserError(f"the metric {kinds!r} needs a val split in a COCO file of its own")
     metric["ann_file"] = str(split.path)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cmt_dense.data.media.images import Size
+from cmt_dense.data.media.header import Size
 from cmt_dense.data.predictions import Segmentation, Tile
 
 
@@ -31,9 +31,9 @@ def join_labels(views: Iterable[tuple[Tile, Segmentation]], size: Size) -> Segme
     """
     labels, claims = None, np.zeros(size[::-1], np.uint8)
     for tile, found in views:
-        assert found.certainty is not None
+        certainty = 1 if found.certainty is None else found.certainty  # ONNX gives none
         labels = np.zeros_like(claims, found.labels.dtype) if labels is None else labels
-        claim = (1 + 254 * found.certainty * _inwardness(tile, size)).astype(np.uint8)
+        claim = (1 + 254 * certainty * _inwardness(tile, size)).astype(np.uint8)
         np.copyto(tile.crop(labels), found.labels, where=claim > tile.crop(claims))
         np.maximum(tile.crop(claims), claim, out=tile.crop(claims))
     assert labels is not None

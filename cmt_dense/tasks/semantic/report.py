@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from cmt_dense.data.datasets.load_image import rule_of
 from cmt_dense.data.media.images import read_image
 from cmt_dense.data.predictions import Segmentation, shrunk_labels
 from cmt_dense.errors import UserError
@@ -49,7 +50,7 @@ class PixelEvidence(Gatherer):
         page.cases_note = "By the share of their labelled pixels that are wrong."
         for row in sorted(self.rows, key=lambda row: -row["wrong"])[:12]:
             try:
-                image = read_image(Path(row["path"] or ""), row["size"])
+                image = read_image(Path(row["path"] or ""), row["size"], rule_of(self.dataset))
             except UserError:  # a stock data set may read other formats, or other places
                 continue
             shape, packed = row["maps"]

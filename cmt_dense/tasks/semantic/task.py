@@ -18,7 +18,8 @@ from cmt_dense.data.checks.masks import check_masks
 from cmt_dense.data.formats import mask_folders
 from cmt_dense.data.formats.mask_folders import Pair
 from cmt_dense.data.labels.mask_labels import Labels
-from cmt_dense.data.media.images import Size, read_header
+from cmt_dense.data.labels.named_masks import size_of
+from cmt_dense.data.media.header import Size
 from cmt_dense.data.predictions import Segmentation, Tile
 from cmt_dense.data.problems import Problem
 from cmt_dense.data.splits.finding import MASKS
@@ -127,6 +128,15 @@ class Segmenting(Task[Segmentation, ListedSplit[Pair]]):
     def join_tiles(self, views: Iterable[tuple[Tile, Segmentation]], size: Size) -> Segmentation:
         return join_labels(views, size)
 
+    def tiled_sample(self, record: dict[str, Any], found: Segmentation) -> Any:
+        from mmseg.structures import SegDataSample
+
+        facts = {"img_path": record["img_path"], "ori_shape": found.labels.shape}
+        sample, truth = SegDataSample(metainfo=facts), record["labels"].read(record["mask"])
+        sample.pred_sem_seg = PixelData(data=torch.from_numpy(found.labels)[None])
+        sample.gt_sem_seg = PixelData(data=torch.from_numpy(truth)[None])
+        return sample
+
     def identify(
         self, setup: Setup, classes: Sequence[str], files: Sequence[Path], data: Path | None
     ) -> Identities:
@@ -136,7 +146,7 @@ class Segmenting(Task[Segmentation, ListedSplit[Pair]]):
         with suppress(UserError):
             for image, mask in split.read() if split else ():
                 if file := real.get(image.resolve()):
-                    width, height = read_header(mask).stored
+                    width, height = size_of(mask)
                     identities.known[file] = {"width": width, "height": height}
         return identities
 

@@ -14,7 +14,6 @@ from cmt_dense.runs.config_tree import datasets_in, dicts_in, type_name
 from cmt_dense.tasks.wiring import (
     DataRequest,
     Metainfo,
-    listed_fields,
     replace_datasets,
     retype,
     size_heads,
@@ -24,7 +23,7 @@ DATASET = "cmt_dense.MaskFolderDataset"
 
 
 def use_masks(cfg: Config, request: DataRequest) -> None:
-    splits, flags = request.choose(MASKS), request.masks
+    splits, flags = request.choose(MASKS), request.labels
     own = datasets_in(cfg[f"{next(iter(splits))}_dataloader"])[:1]
     stated: Metainfo = next(
         (each.get("metainfo", {}) for each in own if each["type"] == DATASET), {}
@@ -34,7 +33,7 @@ def use_masks(cfg: Config, request: DataRequest) -> None:
     given = read_classes(flags.class_words) if flags.class_words else None
     labels = _decide(list(dict.fromkeys(splits.values())), given, flags.ignore_index, known)
     for phase, split in splits.items():
-        fields = listed_fields(split)
+        fields = split.fields()
         replace_datasets(cfg, phase, type=DATASET, metainfo=labels.to_metainfo(), **fields)
         for step in dicts_in([cfg[f"{phase}_dataloader"], cfg.get("tta_pipeline")]):
             if type_name(step) == "LoadAnnotations":
@@ -61,5 +60,5 @@ def _decide(
     found = Survey.joined(map(survey, pairs))
     require_none_fatal(found.problems)
     labels = decide_labels(splits[0].path, found, classes, ignore, known)
-    require_none_fatal(labels.faults(found.counts(labels.as_colours)))
+    require_none_fatal(labels.faults(found.counts(labels)))
     return labels

@@ -1,0 +1,138 @@
+"""Label Studio's own JSON: a list of tasks, whose shapes are in percent of the image."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+
+from cmt_dense.data.files import is_image, locate
+from cmt_dense.data.formats.base import Format, Found, Place
+from cmt_dense.data.formats.one_file import found_in, read_json
+from cmt_dense.data.labels.annotations import Record, number
+from cmt_dense.data.labels.collector import Collector
+from cmt_dense.data.labels.geometry import box_around, ellipse, placed_bitmap, turned_box
+from cmt_dense.data.labels.objects import CocoFile
+from cmt_dense.data.media.header import Size
+from cmt_dense.data.once import once
+from cmt_dense.data.problems import Problem
+from cmt_dense.data.tree import Tree, head
+from cmt_dense.errors import UserError
+
+_UPLOAD_MARK = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")  # put before an uploaded file's name
+_MARKS = (r'"(annotations|completions)"\s*:', r'"(result|data)"\s*:')
+_SEVERAL = "Images that were labelled more than once, of which the latest labels are read"
+
+
+def _find(tree: Tree) -> Iterator[Found]:
+    for file in tree.labels({".json"}):
+        start = head(file)
+        if start.startswith("[") and all(re.search(mark, start) for mark in _MARKS):
+            yield found_in(tree, file, partial(_probed_names, tree, file))
+
+
+def _tasks(path: Path) -> list[Record]:
+    tasks = once(("document", path), lambda: read_json(path))
+    if not all(isinstance(task, dict) and isinstance(task.get("data"), dict) for task in tasks):
+        raise UserError(f"{path}: not Label Studio's JSON, in which each task has its `data`")
+    return tasks
+
+
+def _name(task: Record) -> str:
+    """From /data/upload/3/a.jpg, /data/local-files/?d=shots/a.jpg or a URL."""
+    values = (value for value in task["data"].values() if isinstance(value, str))
+    names = [unquote(value.rpartition("?d=")[2].partition("?")[0]) for value in values]
+    return next(filter(lambda name: is_image(Path(name)), names), names[0] if names else "")
+
+
+def _probed_names(tree: Tree, path: Path) -> list[str]:
+    names = list(map(_name, _tasks(path)))
+    return [n if Path(n).stem.casefold() in tree.images else _UPLOAD_MARK.sub("", n) for n in names]
+
+
+def _read(place: Place) -> CocoFile:
+    path, collector = place.path, Collector(place.path, place.images)
+    for task in _tasks(path):
+        name = _name(task)
+        name = name if locate([name], place.images)[0] else _UPLOAD_MARK.sub("", name)
+        with collector.reading(f"{path}: the task of {name}"):
+            done = task.get("annotations") or task.get("completions") or []
+            if not (done := [each for each in done if not each.get("was_cancelled")]):
+                continue  # nobody has said that it shows nothing
+            if len(done) > 1:
+                collector.problems.append(Problem(_SEVERAL, f"{path}: {name}"))
+            latest = max(
+                done[::-1], key=lambda a: (bool(a.get("ground_truth")), a.get("updated_at") or "")
+            )
+            _add_task(collector, name, latest["result"])
+    return collector.finish(sort_classes=True)
+
+
+def _add_task(collector: Collector, name: str, results: Sequence[Record]) -> None:
+    first = next((each for each in results if "original_width" in each), {})
+    size = first.get("original_width"), first.get("original_height")
+    if not collector.add_named_image(name, size):
+        return
+    regions: dict[Any, Record] = defaultdict(dict)  # a shape and its label may be two results
+    for position, result in enumerate(results):
+        if "value" in result:
+            region = regions[result.get("id", position)]
+            region.update(result["value"], type=region.get("type", "") + result["type"])
+    for position, region in enumerate(regions.values(), 1):
+        with collector.reading_object(f"{collector.path}: region {position} of {name}"):
+            _add_region(collector, region, collector.size)
+
+
+def _add_region(collector: Collector, region: Record, size: Size) -> None:
+    def pixels(x: str, y: str) -> tuple[float, float]:
+        return number(region[x], x) * size[0] / 100, number(region[y], y) * size[1] / 100
+
+    kind, angle = region["type"], number(region.get("rotation") or 0, "rotation")
+    box = None
+    mask: Any = None
+    if "rectangle" in kind:
+        (x, y), (width, height) = pixels("x", "y"), pixels("width", "height")
+        box = box_around(turned_box(x, y, x + width, y + height, angle, about=(x, y)))
+    elif "polygon" in kind:
+        mask = [(np.array(region["points"], float) * size / 100).ravel().tolist()]
+    elif "ellipse" in kind:
+        mask = [ellipse(*pixels("x", "y"), *pixels("radiusX", "radiusY"), angle)]
+    elif "rle" in region:
+        mask = placed_bitmap(_brush(region["rle"], size), 0, 0, size)
+    else:
+        return collector.pass_over(kind)
+    names = [name for key, listed in region.items() if key.endswith("labels") for name in listed]
+    if len(names) != 1:
+        raise ValueError(f"has {len(names)} labels, where an object has one")
+    collector.add(names[0], box=box, mask=mask)
+
+
+def _brush(packed: Sequence[int], size: Size) -> np.ndarray:
+    """An RGBA image, in the bit stream of thi.ng's rle-pack. Its alpha is the mask."""
+    bits, position = "".join(f"{byte:08b}" for byte in bytes(packed)), 0
+
+    def take(count: int) -> int:
+        nonlocal position
+        position += count
+        return int(bits[position - count : position], 2)
+
+    total, word = take(32), take(5) + 1
+    length_bits = [take(4) + 1 for _ in range(4)]
+    if total != 4 * size[0] * size[1]:
+        raise ValueError(
+            f"has a brush mask of {total // 4} pixels, in an image of {size[0]} by {size[1]}"
+        )
+    values = bytearray()
+    while len(values) < total:
+        repeats, length = take(1), take(length_bits[take(2)]) + 1
+        values += (
+            bytes([take(word)]) * length if repeats else bytes(take(word) for _ in range(length))
+        )
+    return np.frombuffer(values, np.uint8)[3:total:4].reshape(size[::-1]) > 127
+
+
+FORMAT = Format("Label Studio JSON", "labelstudio", _find, _read)

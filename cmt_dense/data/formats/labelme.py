@@ -1,0 +1,93 @@
+"""labelme's format: a JSON file of shapes for each image."""
+
+import math
+import os
+import re
+from base64 import b64decode
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from cmt_dense.data.files import MAX_TEXT_BYTES, existing
+from cmt_dense.data.formats.base import Format, Place
+from cmt_dense.data.formats.one_file import read_json
+from cmt_dense.data.formats.per_image import PerImage, image_of
+from cmt_dense.data.labels.annotations import number
+from cmt_dense.data.labels.collector import Collector
+from cmt_dense.data.labels.geometry import box_around, ellipse, placed_bitmap, turned_box
+from cmt_dense.data.labels.objects import CocoFile
+from cmt_dense.data.names import folded
+from cmt_dense.data.tree import Tree, head
+from cmt_dense.errors import UserError
+
+
+def is_labelme(tree: Tree, file: Path) -> bool:
+    start = head(file)
+    if re.search(r'"(shapes|imageData|imagePath)"\s*:', start):
+        return start.startswith("{")
+    return not start and folded(file.stem) in tree.images  # emptied by a crash
+
+
+def _add(collector: Collector, file: Path, tree: Tree) -> None:
+    document = read_json(file, MAX_TEXT_BYTES)
+    size = document.get("imageWidth"), document.get("imageHeight")
+    collector.add_image(_image(file, tree, document), size)
+    for position, shape in enumerate(document["shapes"], 1):
+        with collector.reading_object(f"{file}: shape {position}"):
+            if shape["label"] != "_background_":
+                _add_shape(collector, shape)
+
+
+def _image(file: Path, tree: Tree, document: dict[str, Any]) -> Path:
+    written = str(document.get("imagePath") or "").replace("\\", "/")
+    named = existing(Path(os.path.normpath(file.parent / written)))
+    if named and named.is_file() and folded(named.stem) == folded(file.stem):
+        return named
+    try:
+        return image_of(file, tree, written)
+    except UserError:
+        if document.get("imageData"):
+            return file
+        if named and named.is_file():
+            return named
+        raise
+
+
+def _add_shape(collector: Collector, shape: dict[str, Any]) -> None:
+    name, kind = shape["label"], shape.get("shape_type") or "polygon"
+    points = [number(value, "point") for point in shape["points"] for value in point]
+    box = None
+    mask: Any = None
+    if kind == "rectangle":
+        box = box_around(points)
+    elif kind in ("polygon", "rotation", "oriented_rectangle"):
+        mask = [points]
+    elif kind == "circle":
+        radius = math.dist(points[:2], points[2:])
+        mask = [ellipse(points[0], points[1], radius, radius)]
+    elif kind == "mask":
+        with Image.open(BytesIO(b64decode(shape["mask"]))) as file:
+            bitmap = np.array(file.convert("L")) > 0
+        mask = placed_bitmap(bitmap, int(points[0]), int(points[1]), collector.size)
+    else:
+        return collector.pass_over(kind)
+    if name == "__ignore__":
+        return collector.ignore(box, mask)
+    collector.add(name, box=box, mask=mask, group=shape.get("group_id"))
+
+
+def _read(place: Place) -> CocoFile:
+    objects = _FILES.read(place)
+    # labelme fills a rectangle like any other shape.
+    for annotation in objects.annotations if objects.has_masks() else ():
+        if not annotation.get("segmentation"):
+            x, y, width, height = annotation["bbox"]
+            annotation["segmentation"] = [turned_box(x, y, x + width, y + height)]
+    return objects
+
+
+_FILES = PerImage(".json", is_labelme, _add)
+FORMAT = Format("labelme", "labelme", _FILES.find, _read)

@@ -1,0 +1,150 @@
+"""Gathers a split's images and objects, and its faults, as a format's reader comes upon them."""
+
+import os
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pycocotools import mask as rle
+
+from cmt_dense.data.files import locate
+from cmt_dense.data.labels.annotations import Record, compressed
+from cmt_dense.data.labels.objects import UNUSABLE, CocoFile, from_document
+from cmt_dense.data.media.header import Size
+from cmt_dense.data.media.images import read_header
+from cmt_dense.data.names import class_name
+from cmt_dense.data.problems import MISSING, UNREADABLE, Problem
+from cmt_dense.errors import UserError
+
+_NO_AREA = "Labels that mark no area, such as points, lines and tags, skipped"
+_MALFORMED = (LookupError, TypeError, AttributeError, OSError)
+
+
+class Collector:
+    """`path` stands for the labels in messages. The images' names are relative to `folder`."""
+
+    def __init__(self, path: Path, folder: Path, classes: Sequence[str] = ()) -> None:
+        self.path, self.folder = path, folder
+        self.problems: list[Problem] = []
+        self.sources = [path]
+        self.classes: dict[int, str] = {}
+        self.size: Size = (0, 0)  # of the latest image
+        self._images: list[Record] = []
+        self._objects: list[Record] = []
+        self._ignored: list[Record] = []
+        self._groups: dict[Hashable, Record] = {}
+        self._origin = ""
+        self._declared = list(dict.fromkeys(filter(None, map(class_name, classes))))
+
+    def declare(self, classes: Mapping[int, str]) -> None:
+        """For a format that numbers its classes."""
+        self.classes = dict(classes)
+
+    @contextmanager
+    def reading(self, place: object) -> Iterator[None]:
+        """A fault inside the block becomes a problem, and the reading goes on."""
+        try:
+            yield
+        except UserError as error:
+            self.fail(str(error))
+        except (ValueError, *_MALFORMED) as error:
+            self.fail(f"{place}: is malformed ({error!r})")
+
+    @contextmanager
+    def reading_object(self, origin: str) -> Iterator[None]:
+        self._origin = origin
+        try:
+            yield
+        except KeyError as error:
+            self.fail(f"{origin} has no {error}", UNUSABLE)
+        except (ValueError, *_MALFORMED) as error:
+            cause = (
+                str(error) if str(error).startswith(("has", "holds")) else f"is malformed ({error})"
+            )
+            self.fail(f"{origin} {cause}", UNUSABLE)
+
+    def fail(self, message: str, kind: str = UNREADABLE) -> None:
+        self.problems.append(Problem(kind, message, fatal=True))
+
+    def name_of(self, image: Path) -> str:
+        return Path(os.path.relpath(image, self.folder)).as_posix()
+
+    def add_image(self, image: Path, size: tuple[Any, Any] = (None, None)) -> None:
+        """Where the labels' `size` is missing or 0, as labelImg sometimes writes it, the file's."""
+        self.size = (0, 0)
+        with suppress(TypeError, ValueError, OverflowError):
+            self.size = (round(float(size[0])), round(float(size[1])))
+        if min(self.size) <= 0:
+            self.size = read_header(image).displayed
+        record = {"id": len(self._images) + 1, "file_name": self.name_of(image)}
+        self._images.append({**record, "width": self.size[0], "height": self.size[1]})
+        self._groups.clear()
+
+    def add_named_image(
+        self, name: str, size: tuple[Any, Any] = (None, None), where: str = ""
+    ) -> bool:
+        if (image := locate([name], self.folder)[0]) is None:
+            self.fail(
+                f"{where or f'{self.path}:'} lists {name}, which is not in {self.folder}", MISSING
+            )
+        else:
+            self.add_image(image, size)
+        return image is not None
+
+    def add(
+        self,
+        label: str | int,
+        box: list[float] | None = None,
+        mask: Any = None,
+        is_crowd: bool = False,
+        group: Hashable = None,
+    ) -> None:
+        """To the latest image. The masks of one `group` and class are parts of one object."""
+        if not isinstance(label, int) and not (label := class_name(label)):
+            raise ValueError("has no class")
+        if whole := self._groups.get((label, group)) if mask else None:
+            parts = whole["segmentation"], mask
+            if all(isinstance(part, list) for part in parts):
+                whole["segmentation"] = parts[0] + mask
+            else:
+                runs = rle.merge([compressed(part, self.size) for part in parts])
+                whole["segmentation"] = {**runs, "counts": runs["counts"].decode()}
+            return
+        self._objects.append(self._record(box, mask, is_crowd) | {"category_id": label})
+        if mask and group is not None:
+            self._groups[label, group] = self._objects[-1]
+
+    def ignore(self, box: list[float] | None, mask: Any = None) -> None:
+        """A region in which nothing of any class is learned, or counted as false."""
+        self._ignored.append(self._record(box, mask, is_crowd=True) | {"is_region": True})
+
+    def pass_over(self, kind: str) -> None:
+        name = self._images[-1]["file_name"]
+        self.problems.append(Problem(_NO_AREA, f"{self._origin}: {kind}", image=name))
+
+    def finish(self, sort_classes: bool = False) -> CocoFile:
+        if not self.classes:
+            used = dict.fromkeys(each["category_id"] for each in self._objects)
+            names = dict.fromkeys([*self._declared, *(sorted(used) if sort_classes else used)])
+            self.classes = dict(enumerate(names, 1))
+            ids = {name: key for key, name in self.classes.items()}
+            for each in self._objects:
+                each["category_id"] = ids[each["category_id"]]
+        ignored = [each | {"category_id": key} for each in self._ignored for key in self.classes]
+        if self._images and self.classes:
+            categories = [{"id": key, "name": name} for key, name in self.classes.items()]
+            document = {"images": self._images, "categories": categories}
+            objects = from_document(
+                self.path, document | {"annotations": self._objects + ignored}, self.problems
+            )
+        elif self._images or self.problems:
+            objects = CocoFile(self.path, self._images, [], {}, self.problems)
+        else:
+            raise UserError(f"{self.path}: lists no labelled images")
+        return replace(objects, sources=tuple(self.sources))
+
+    def _record(self, box: list[float] | None, mask: Any, is_crowd: bool) -> Record:
+        shape = ({"bbox": box} if box else {}) | ({"segmentation": mask} if mask else {})
+        return {**shape, "iscrowd": is_crowd, "image_id": len(self._images), "origin": self._origin}

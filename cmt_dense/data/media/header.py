@@ -1,0 +1,59 @@
+"""What an image's file says about it, before it is decoded."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from cmt_dense.errors import UserError
+
+Size = tuple[int, int]  # width, height
+
+MAX_PIXELS = 2**28  # 16,384 squared, which is above a 200-megapixel photo
+OVER_LIMIT = f"over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles, or scale it down"
+# What shows each EXIF orientation upright: a transpose, then the axes to flip.
+UPRIGHT = {
+    2: (False, (1,)),
+    3: (False, (0, 1)),
+    4: (False, (0,)),
+    5: (True, ()),
+    6: (True, (1,)),
+    7: (True, (0, 1)),
+    8: (True, (0,)),
+}
+
+
+class Header(NamedTuple):
+    stored: Size
+    orientation: int | None  # EXIF's, if it turns or mirrors the image
+    bands: int = 3  # with a TIFF's alpha, which is often a measurement, and without any other's
+    is_deep: bool = False  # its values are not 8 unsigned bits
+    alpha: int | None = None  # the band that is tagged so
+    pages: int = 1
+
+    @property
+    def displayed(self) -> Size:
+        is_transposed = self.orientation is not None and UPRIGHT[self.orientation][0]
+        return (self.stored[1], self.stored[0]) if is_transposed else self.stored
+
+    @property
+    def most_bands(self) -> int:
+        """That can be asked for. Alpha counts, and so do the pages of a stack of grey images."""
+        if self.bands == 1 and self.pages > 1:
+            return self.pages
+        return self.bands + (self.alpha == self.bands)
+
+    def was_labelled_as_stored(self, labelled: Size | None) -> bool:
+        """Whether the labels' size shows that their tool ignored the EXIF rotation."""
+        return labelled == self.stored != self.displayed
+
+    def upright(self, pixels: np.ndarray, labelled: Size | None) -> np.ndarray:
+        if self.orientation is None or self.was_labelled_as_stored(labelled):
+            return pixels
+        is_transposed, flips = UPRIGHT[self.orientation]
+        return np.flip(pixels.swapaxes(0, 1) if is_transposed else pixels, flips)
+
+
+def require_within_limit(path: Path, size: Size) -> None:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise UserError(f"{path}: is {size[0]} by {size[1]}, {OVER_LIMIT}")

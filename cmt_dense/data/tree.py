@@ -1,0 +1,59 @@
+"""All that lies under one path of --data, listed once for every format to search."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from cmt_dense.data.files import is_image, walk
+from cmt_dense.data.names import folded, split_of_path
+from cmt_dense.data.once import once
+
+_HEAD_BYTES = 2**14
+
+
+class Tree:
+    """Where --data names a file, that is the only label file, and its images lie nearby."""
+
+    def __init__(self, given: Path) -> None:
+        self.only = given if given.is_file() else None
+        is_nested = given.parent.name.lower() == "annotations"
+        self.root = given.parents[is_nested] if self.only else given
+        self.closed: dict[Path, str] = {}  # the folders that cannot be listed, with the reason
+
+    @classmethod
+    def of(cls, given: Path) -> Self:
+        return once(("tree", given), lambda: cls(given))
+
+    @cached_property
+    def folders(self) -> dict[Path, list[Path]]:
+        """Each with its files. Parents come first."""
+        return dict(walk(self.root, self.closed))
+
+    def labels(self, suffixes: Collection[str]) -> list[Path]:
+        """The files that could be labels."""
+        files = [[self.only]] if self.only else self.folders.values()
+        return [file for listed in files for file in listed if file.suffix.lower() in suffixes]
+
+    @cached_property
+    def images(self) -> dict[str, list[Path]]:
+        """By folded stem."""
+        found = defaultdict(list)
+        for file in (file for files in self.folders.values() for file in files if is_image(file)):
+            found[folded(file.stem)].append(file)
+        return dict(found)
+
+    def parts(self, path: Path) -> tuple[str, ...]:
+        return path.relative_to(self.root).parts
+
+    def split_of(self, path: Path) -> str:
+        return split_of_path(self.parts(path))
+
+
+def head(file: Path) -> str:
+    """The start of a file, in which to look for a format's marks. They are all ASCII."""
+    with suppress(OSError), file.open("rb") as opened:
+        return opened.read(_HEAD_BYTES).decode("ascii", "ignore").replace("\0", "").lstrip()
+    return ""
