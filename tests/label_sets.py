@@ -132,9 +132,8 @@ def yolo(images, labels, listed, classes, polygons=False):
                 if polygons
                 else [[x + width / 2, y + height / 2], [width, height]]
             )
-            lines.append(
-                f"{classes.index(name)} {' '.join(map(str, np.divide(points, shot.size).ravel()))}\n"
-            )
+            values = " ".join(map(str, np.divide(points, shot.size).ravel()))
+            lines.append(f"{classes.index(name)} {values}\n")
         write(Path(labels, f"{shot.stem}.txt"), "".join(lines))
 
 

@@ -1,5 +1,6 @@
 """All that lies under one path of --data, listed once for every format to search."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
@@ -11,7 +12,7 @@ from cmt_dense.data.files import is_image, walk
 from cmt_dense.data.names import folded, split_of_path
 from cmt_dense.data.once import once
 
-_HEAD_BYTES = 2**14
+HEAD_BYTES = 2**14
 
 
 class Tree:
@@ -53,7 +54,8 @@ class Tree:
 
 
 def head(file: Path) -> str:
-    """The start of a file, in which to look for a format's marks. They are all ASCII."""
+    """The start of a file, in which to look for a format's marks."""
     with suppress(OSError), file.open("rb") as opened:
-        return opened.read(_HEAD_BYTES).decode("ascii", "ignore").replace("\0", "").lstrip()
+        start = opened.read(HEAD_BYTES)
+        return start.decode(json.detect_encoding(start), "replace").lstrip()
     return ""

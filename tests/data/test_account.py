@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from cmt_dense import UserError, check
+from cmt_dense.data.checks.leaks import look_alikes
 from tests import label_sets
 from tests.exports import write
 from tests.helpers import cli, read, table_row
@@ -261,8 +262,6 @@ def test_class_folders_hold_every_kind_of_image():
 
 
 def test_every_copy_is_found_among_the_frames_of_a_fixed_camera():
-    from cmt_dense.data.checks.leaks import look_alikes
-
     random = np.random.default_rng(0)
     scene = cv2.resize(random.integers(0, 200, (8, 8), np.uint8), (160, 120))
     frames = np.repeat(scene[None], 1500, axis=0)
@@ -273,28 +272,25 @@ def test_every_copy_is_found_among_the_frames_of_a_fixed_camera():
         np.stack([cv2.resize(x, (16, 16), interpolation=cv2.INTER_AREA) for x in each])
         for each in (frames, copies)
     )
-    assert len(look_alikes(known, asked)) == 100
-    assert look_alikes(known, asked[:, ::-1]) == {}
+    widths = [np.full(1500, 160), np.full(100, 112)]
+    assert len(look_alikes(known, asked, widths)) == 100
+    assert look_alikes(known, asked[:, ::-1], widths) == {}
 
 
 def test_the_work_of_a_check_grows_as_the_files_do(monkeypatch):
-    def calls(count):
-        root, made = write_set(f"{count}", shots(count, size=(160, 120)), "yolo", "by_kind"), []
+    def entries_looked_at(count):
+        root, looks = write_set(f"{count}", shots(count), "yolo", "by_kind"), []
         for label in sorted(root.rglob("s*.txt"))[::3]:
             label.unlink()
         shutil.copytree(root / "images", root / "spare")
-        with monkeypatch.context() as patch:
-            for name in ("stat", "scandir", "listdir"):
-                real = getattr(os, name)
-                patch.setattr(
-                    os,
-                    name,
-                    lambda *a, real=real, **k: (
-                        made.append(count if real is not stat else 1) or real(*a, **k)
-                    ),
-                )
-            check(root)
-        return sum(made)
 
-    stat = os.stat
-    assert calls(120) < 4.5 * calls(30)
+        def counting(function, entries):
+            return lambda *args, **options: looks.append(entries) or function(*args, **options)
+
+        with monkeypatch.context() as patch:
+            for name, entries in (("stat", 1), ("scandir", count), ("listdir", count)):
+                patch.setattr(os, name, counting(getattr(os, name), entries))
+            check(root)
+        return sum(looks)
+
+    assert entries_looked_at(120) < 4.5 * entries_looked_at(30)

@@ -59,7 +59,7 @@ def test_unusable_annotations_are_skipped_and_listed():
         (lambda d: d.pop("images"), "no list of 'images'"),
         (lambda d: d.pop("categories"), "no annotation has a category"),
         (lambda d: d["images"].append(d["images"][0]), "the same id"),
-        (lambda d: d["images"][0].pop("width"), r"images\[0\] has no 'width'"),
+        (lambda d: d["images"][0].pop("width"), "no width and height for a.jpg"),
         (lambda d: d["annotations"][0].update(image_id=4), "image_id 4, which no image has"),
         (lambda d: d["annotations"][0].update(category_id=3), "category_id 3, which no category"),
         (lambda d: d["annotations"][0].update(bbox=[1, 2, 3]), "not the four numbers"),

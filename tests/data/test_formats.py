@@ -62,7 +62,10 @@ def test_an_export_with_splits(export, shapes, recipe):
     export(shapes, data := Path("my train data é"))
     before = contents(data)
     assert_same(seen(recipe, data), seen(recipe, shapes))
-    (only,) = check(data).problems
+    report = check(data)
+    masks = [each.path for each in report.unused]
+    assert masks == sorted(data.resolve().glob("**/SegmentationClass/*"))
+    (only,) = report.problems[: 1 if masks else None]
     assert only.kind.startswith("Classes with no object in val")
     assert only.message.endswith(": triangle")
     assert contents(data) == before

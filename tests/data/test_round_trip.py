@@ -30,7 +30,7 @@ def data_sets(draw):
         quarters = st.integers(0, 36).map(lambda n: n / 4)
         boxes = st.tuples(quarters, quarters, st.integers(2, 10), st.integers(2, 10))
         objects = st.lists(
-            st.tuples(st.sampled_from(CLASSES), boxes), min_size=number == 0, max_size=3
+            st.tuples(st.sampled_from(CLASSES), boxes), min_size=number < 2, max_size=3
         )
         stem = draw(st.sampled_from(["{}", "IMG_{}", "my photo.v{}", "été-{}"])).format(number)
         return Shot(

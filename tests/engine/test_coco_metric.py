@@ -1,11 +1,15 @@
 import json
 from collections import defaultdict
 
+import numpy as np
 import pytest
 import torch
 from pycocotools import mask as rle
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 
 from cmt_dense.tasks.objects.metric import CocoMetric
+from cmt_dense.tasks.objects.sparse_evaluation import SparseEvaluation
 from tests.helpers import SHARED_DATA, edited_copy, needs_real_data, read_coco
 
 
@@ -104,3 +108,35 @@ def test_max_objects_lets_a_crowd_score_in_full(shapes):
     assert score(path, crowd)["coco/bbox_AR@100"] == pytest.approx(100 / 150)
     raised = score(path, crowd, max_objects=200)
     assert raised["coco/bbox_mAP"] == raised["coco/bbox_AR@200"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_sparse_evaluation_is_pycocotools_own(seed):
+    random = np.random.default_rng(seed)
+
+    def rows(count):
+        boxes = np.hstack(
+            [random.integers(0, 4, (count, 2)) * 8, random.choice([24, 32, 40, 100], (count, 2))]
+        )
+        places = random.integers(1, 3, (count, 2)).tolist()
+        return [
+            dict(image_id=i, category_id=c, bbox=b)
+            for (i, c), b in zip(places, boxes.tolist(), strict=True)
+        ]
+
+    truth = COCO()
+    objects = [
+        row | dict(id=n, area=row["bbox"][2] * row["bbox"][3], iscrowd=int(n % 9 == 0))
+        for n, row in enumerate(rows(40), 1)
+    ]
+    ids = [dict(id=1), dict(id=2)]
+    truth.dataset = dict(info={}, images=ids, categories=ids, annotations=objects)
+    truth.createIndex()
+    found = truth.loadRes([row | dict(score=random.integers(1, 20) / 20) for row in rows(500)])
+    theirs, ours = (kind(truth, found, "bbox") for kind in (COCOeval, SparseEvaluation))
+    for evaluation in (theirs, ours):
+        evaluation.evaluate()
+        evaluation.accumulate()
+    assert theirs.eval["recall"].max() > 0.5
+    for name in ("precision", "recall"):
+        assert np.array_equal(ours.eval[name], theirs.eval[name])

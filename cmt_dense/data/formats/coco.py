@@ -16,14 +16,13 @@ from cmt_dense.data.media.images import read_header
 from cmt_dense.data.names import WHOLE
 from cmt_dense.data.once import once
 from cmt_dense.data.problems import Problem
-from cmt_dense.data.tree import Tree, head
+from cmt_dense.data.tree import HEAD_BYTES, Tree, head
 from cmt_dense.errors import UserError
 
 # In an annotations/ folder, the first of these wins over any other file of its split.
 _USUAL = {"instances_{}2017.json": "{}2017", "instances_{}.json": "{}", "{}.json": "{}"}
 _OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "person_keypoints_", "stuff_")
 _LISTS = re.compile(r'"(images|annotations)"\s*:')
-_LONG_START = 2**14 - 100  # licences or categories may fill all that is looked at
 _UNCROWDED = "Masks that are marked as crowds, as CVAT marks every brush mask, read as objects"
 
 
@@ -54,7 +53,9 @@ def _is_coco(tree: Tree, file: Path) -> bool:
         return False
     if _LISTS.search(start) or tree.only:
         return not foreign.resembles_coco(start)
-    if len(start) > _LONG_START:
+    if (
+        start and file.stat().st_size > HEAD_BYTES
+    ):  # licences or categories may fill all that is looked at
         return bool(re.search(r'"(licenses|categories|info)"\s*:', start))
     is_cut_short = not start.rstrip().endswith("}")
     return is_cut_short and (tree.split_of(file) != WHOLE or "annotations" in file.as_posix())

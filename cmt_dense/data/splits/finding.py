@@ -86,7 +86,8 @@ class LabelKind(Generic[AnySplit]):
         self, tree: Tree, data: Data, findings: Findings[AnySplit], split: str | None
     ) -> Iterator[Batch]:
         for each in self.formats:
-            if each.only_on_request and each.key != data.format:
+            is_refined = str(data.format).startswith(f"{each.key}-")  # as yolo is by yolo-pose
+            if is_refined or (each.only_on_request and each.key != data.format):
                 continue
             for found in each.find(tree):
                 path, export = found.place.path, found.export or found.place.path
