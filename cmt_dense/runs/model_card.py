@@ -44,6 +44,8 @@ class ModelCard:
         plain = {"task": self.task, "classes": json.dumps(metainfo["classes"])}
         if has_threshold:
             plain["threshold"] = str(USUAL_THRESHOLD if self.threshold is None else self.threshold)
+        if record.tile:
+            plain["tile"] = json.dumps(record.tile)
         return {**plain, _KEY: json.dumps(encode(whole))}
 
     @classmethod

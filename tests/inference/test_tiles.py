@@ -1,7 +1,6 @@
 """A faultless stand-in takes the model's place, so every error is the tiling's."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -29,9 +28,7 @@ def find_objects(image, with_masks):
 
 
 def tiled(task, image, predict):
-    return TILING.predict(
-        SimpleNamespace(task=task_named(task), predict=lambda crops, _: map(predict, crops)), image
-    )
+    return TILING.predict(task_named(task), lambda crops, _: map(predict, crops), image)
 
 
 def scene(seed):
