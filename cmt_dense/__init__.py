@@ -29,12 +29,14 @@ __all__ = [
     "convert",
     "evaluate",
     "export",
+    "pretrain",
     "train",
 ]
 
 # Each loads on first use, so that `check` needs no PyTorch, and CMT alone no mmdet.
 _LAZY = {
     "train": "cmt_dense.engine.training",
+    "pretrain": "cmt_dense.engine.pretraining",
     "Run": "cmt_dense.engine.training",
     "evaluate": "cmt_dense.engine.evaluation",
     "check": "cmt_dense.data.checks.report",
@@ -59,6 +61,10 @@ _LAZY = {
     "CMTHead": "cmt_dense.models.classifier",
     "DilatedConvHead": "cmt_dense.models.heads",
     "TransposedConvHead": "cmt_dense.models.heads",
+    "SampledMaskHead": "cmt_dense.models.mask_head",
+    "Distiller": "cmt_dense.models.distiller",
+    "TeacherViews": "cmt_dense.data.datasets.views",
+    "Mosaic": "cmt_dense.data.datasets.mosaic",
     "LoadMask": "cmt_dense.data.datasets.masks",
     "MaskFolderDataset": "cmt_dense.data.datasets.masks",
     "IoUMetric": "cmt_dense.tasks.semantic.metric",
@@ -82,7 +88,9 @@ if TYPE_CHECKING:
     from cmt_dense.data.datasets.classes import ClassFolderDataset as ClassFolderDataset
     from cmt_dense.data.datasets.masks import LoadMask as LoadMask
     from cmt_dense.data.datasets.masks import MaskFolderDataset as MaskFolderDataset
+    from cmt_dense.data.datasets.mosaic import Mosaic as Mosaic
     from cmt_dense.data.datasets.objects import CocoDataset as CocoDataset
+    from cmt_dense.data.datasets.views import TeacherViews as TeacherViews
     from cmt_dense.data.predictions import Classification, Detections, Segmentation
     from cmt_dense.data.problems import Problem
     from cmt_dense.engine.evaluation import evaluate
@@ -91,16 +99,19 @@ if TYPE_CHECKING:
     from cmt_dense.engine.loop.optimizer import (
         GroupedOptimWrapperConstructor as GroupedOptimWrapperConstructor,
     )
+    from cmt_dense.engine.pretraining import pretrain
     from cmt_dense.engine.training import Run, train
     from cmt_dense.inference.export.writing import Exported, export
     from cmt_dense.inference.predictor import Predictor
     from cmt_dense.inference.writers.outputs import Result, Summary
     from cmt_dense.models.backbone.cmt import CMT
     from cmt_dense.models.classifier import CMTHead as CMTHead
+    from cmt_dense.models.distiller import Distiller as Distiller
     from cmt_dense.models.heads import DilatedConvHead as DilatedConvHead
     from cmt_dense.models.heads import TransposedConvHead as TransposedConvHead
     from cmt_dense.models.losses.balanced import BalancedLoss as BalancedLoss
     from cmt_dense.models.losses.focal import ChunkedFocalLoss as ChunkedFocalLoss
+    from cmt_dense.models.mask_head import SampledMaskHead as SampledMaskHead
     from cmt_dense.tasks.classes.metric import Accuracy as Accuracy
     from cmt_dense.tasks.objects.metric import CocoMetric as CocoMetric
     from cmt_dense.tasks.semantic.metric import IoUMetric as IoUMetric

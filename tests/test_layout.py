@@ -4,7 +4,17 @@ import re
 from cmt_dense.tasks import TASKS
 from tests.helpers import ROOT
 
-ORDER = ["errors", "failures", "shipped", "writing", "compat", "flags", "console", "viz"]
+ORDER = [
+    "errors",
+    "failures",
+    "shipped",
+    "writing",
+    "checkpoint_files",
+    "compat",
+    "flags",
+    "console",
+    "viz",
+]
 ORDER += ["kernels", "models", "data", "runs", "tasks", "engine", "inference", "analysis"]
 ORDER += ["demo", "cli"]
 

@@ -8,7 +8,18 @@ import sys
 from collections.abc import Sequence
 
 from cmt_dense import __version__
-from cmt_dense.cli import analyze, benchmark, check, convert, demo, export, predict, test, train
+from cmt_dense.cli import (
+    analyze,
+    benchmark,
+    check,
+    convert,
+    demo,
+    export,
+    predict,
+    pretrain,
+    test,
+    train,
+)
 from cmt_dense.cli.common import with_data_apart
 from cmt_dense.compat.environment import require_opencv, require_torchvision, require_working
 from cmt_dense.errors import Interrupted, UserError
@@ -20,6 +31,7 @@ _COMMANDS = {
     "demo": demo,
     "check": check,
     "convert": convert,
+    "pretrain": pretrain,
     "train": train,
     "test": test,
     "predict": predict,

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "config",
         nargs="?",
-        help="a config file or name, or a work directory; by default, the small recipe for --data",
+        help="a config file or name, or a work directory; by default, one is chosen for --data",
     )
     add_flags(parser, TrainOptions)
     add_local_rank(parser)

@@ -6,11 +6,13 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cmt_dense.compat.checkpoint import is_url
+from cmt_dense.console import say
 from cmt_dense.data.once import reading_once
 from cmt_dense.engine.data_checks import check_config_data, check_pixels, write_split
 from cmt_dense.engine.lineage import check_lineage, write_lineage
@@ -24,9 +26,12 @@ from cmt_dense.engine.loop.runner import Runner, has_stock_loop
 from cmt_dense.engine.loop.time_budget import TimeBudget, describe_left_out
 from cmt_dense.engine.options.bands import fit_pixels
 from cmt_dense.engine.options.epochs import set_epochs
+from cmt_dense.engine.options.planning import USUAL_SECONDS, plan_sizes
+from cmt_dense.engine.options.recipes import choose_weights, command_for, is_left_to_us
 from cmt_dense.engine.options.schedule import fit_runner_schedule, length_of_schedule
 from cmt_dense.engine.options.tiles import holding_windows, shrinking_notes
 from cmt_dense.engine.options.training import apply_options, load_for_training, set_patience
+from cmt_dense.engine.options.variant import set_arch
 from cmt_dense.engine.options.weights import FineTuneHook
 from cmt_dense.engine.resuming import checkpoint_to_resume, read_resumable, require_same_run
 from cmt_dense.engine.scope import RunScope, conclude
@@ -38,7 +43,7 @@ from cmt_dense.flags.commands import TrainOptions
 from cmt_dense.flags.wording import has_command_line, invocation, worded
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.checkpoint_info import CheckpointInfo, Progress
-from cmt_dense.runs.record import RunSize, Setup
+from cmt_dense.runs.record import RunRecord, RunSize, Setup
 from cmt_dense.runs.stored_config import dump_config
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.building import forget_pretrained
@@ -79,17 +84,28 @@ def train(options: TrainOptions) -> Run:
     """Trains a model, as `cmt-dense train` does. The keywords are that command's flags.
 
     `config` is a config file, the name of a shipped config, or a work directory to resume. Without
-    one, `data` tells the task, and that task's small recipe is used. Without `work_dir`, each
+    one, `data` tells the task, and the model and its schedule are chosen to suit the data, the
+    device and `max_time`. Without `work_dir`, each
     call gets a new folder under work_dirs/.
     """
+    return run_training(options, start_of_command())
+
+
+def start_of_command() -> float:
     # In a new process, the processor time so far is what the imports took.
     start_up = min(time.process_time(), _MOST_START_UP_SECONDS) if has_command_line() else 0
-    started = time.monotonic() - start_up
+    return time.monotonic() - start_up
+
+
+def run_training(options: TrainOptions, started: float, next_step: str | None = None) -> Run:
+    """--max-time counts from `started`. `next_step` is the command to suggest at the end."""
     with RunScope(options) as scope:
         with reading_once():
             setup = load_for_training(options)
             scope.enter_context(_explaining_shortage(Path(setup.cfg.work_dir)))
             scope.join(setup.cfg)
+            if is_left_to_us(options):
+                options = ranks.from_first(partial(_filled_in, setup, options, started))
             plan = ranks.from_first(lambda: _plan(setup, options, scope))
             runner = _build(plan, options, scope, started)
         metrics, plot = MetricsFileHook(), PlotHook()
@@ -101,10 +117,23 @@ def train(options: TrainOptions) -> Run:
                 runner.train()
         finally:
             plot.draw(runner)
-        return _finish(runner, plan.setup, metrics.latest)
+        return _finish(runner, plan.setup, metrics.latest, next_step)
 
 
-def _finish(runner: Runner, setup: Setup, metrics: dict[str, Any]) -> Run:
+def _filled_in(setup: Setup, options: TrainOptions, started: float) -> TrainOptions:
+    """With the choices that a config and its flags would have made."""
+    trial = deepcopy(setup)
+    checkpoint_to_resume(trial.cfg, options.resume)  # a refusal should not wait for a download
+    apply_options(trial, replace(options, arch=None, pretrained=None), RunRecord())
+    options = replace(options, **choose_weights(trial.cfg, options))
+    set_arch(trial.cfg, str(options.arch))
+    seconds = float(options.max_time or USUAL_SECONDS) - (time.monotonic() - started)
+    options = replace(options, **plan_sizes(trial, options, seconds))
+    say(f"This is the same as:\n  {command_for(Path(setup.cfg.filename).stem, options)}")
+    return options
+
+
+def _finish(runner: Runner, setup: Setup, metrics: dict[str, Any], next_step: str | None) -> Run:
     loop, lines = runner.train_loop, []
     caveats = [note.text for note in dict.fromkeys(setup.notes) if note.is_caveat]
     if left_out := getattr(loop, "left_out", 0):
@@ -117,7 +146,10 @@ def _finish(runner: Runner, setup: Setup, metrics: dict[str, Any]) -> Run:
     best = run.best_checkpoint if scores and max(scores) > scores[-1] else None
     if best:
         lines.append(f"An earlier evaluation scored better, {max(scores):.3f}: see {best}")
-    lines += [f"Results are in {run.work_dir}", f"Next: {invocation('test', best or run)}"]
+    lines += [
+        f"Results are in {run.work_dir}",
+        f"Next: {next_step or invocation('test', best or run)}",
+    ]
     conclude(setup.cfg, metrics, caveats, lines)
     return run
 

@@ -1,13 +1,13 @@
 """Each command's options. The fields that are no flags are its positional arguments."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from cmt_dense.flags import values
-from cmt_dense.flags.declaring import StrPath, flag, switch
+from cmt_dense.flags.declaring import Options, StrPath, flag, same_flag, switch
 from cmt_dense.flags.shared import (
     BandOptions,
     LabelOptions,
@@ -19,23 +19,30 @@ from cmt_dense.flags.shared import (
 )
 from cmt_dense.flags.values import duration, positive_float, positive_int
 
+_VARIANTS = ["n", "ti", "xs", "s", "b"]
 _TASKS = ["detection", "instance", "semantic", "classification"]
 
 
 @dataclass(frozen=True)
-class DataOptions(SplitOptions, LabelOptions):
-    """Of the commands that read data and no model."""
-
-    data: Paths
+class _WithPaths(Options):
+    """Its one positional argument is a path, or several."""
 
     @property
     def paths(self) -> list[Path]:
-        return list(map(Path, self._argument("data", self.data)))
+        (name,) = (each.name for each in fields(self) if not each.metadata)
+        return list(map(Path, getattr(self, name)))
 
     def _argument(self, name: str, value: Any) -> list[str]:
         if not (given := [value] if isinstance(value, str | os.PathLike) else list(value)):
             raise ValueError("must not be empty")
         return [os.fspath(each) for each in given]
+
+
+@dataclass(frozen=True)
+class DataOptions(_WithPaths, SplitOptions, LabelOptions):
+    """Of the commands that read data and no model."""
+
+    data: Paths
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +76,10 @@ class TrainOptions(SplitOptions, RunOptions):
         default=False,
         nargs="*",
     )
-    pretrained: StrPath | None = flag("the backbone's starting weights", "FILE|URL|none", os.fspath)
+    pretrained: StrPath | None = flag(
+        "the backbone's starting weights", "FILE|DIR|URL|published|none", os.fspath
+    )
+    arch: str | None = flag("puts this variant of CMT into the config", choices=_VARIANTS)
     finetune: StrPath | None = flag(
         "start from a trained model; with other classes, its class layers start anew",
         "WORK_DIR|FILE",
@@ -106,6 +116,31 @@ class TrainOptions(SplitOptions, RunOptions):
         nargs="?",
         const="auto",
     )
+
+
+@dataclass(frozen=True)
+class PretrainOptions(_WithPaths):
+    images: Paths
+    _: KW_ONLY
+    work_dir: StrPath = flag("where to write", "DIR", Path, required=True)
+    arch: str | None = flag("the variant of CMT; by default, n", choices=_VARIANTS)
+    teacher: str = flag(
+        "a timm model, or local-dir:FOLDER; by default, DINOv2-S",
+        "NAME",
+        str,
+        default="vit_small_patch14_reg4_dinov2.lvd142m",
+    )
+    max_time: float | str | None = same_flag(TrainOptions, "max_time")
+    epochs: int | None = same_flag(TrainOptions, "epochs")
+    batch_size: int | None = same_flag(TrainOptions, "batch_size")
+    seed: int | None = same_flag(TrainOptions, "seed")
+    amp: bool | str | None = same_flag(TrainOptions, "amp")
+    resume: bool = switch("continue the run in the work directory")
+    device: str | None = same_flag(TrainOptions, "device")
+    workers: int | None = same_flag(TrainOptions, "workers")
+    verbose: bool = same_flag(TrainOptions, "verbose")
+    launcher: str = same_flag(TrainOptions, "launcher")
+    cfg_options: Mapping[str, Any] | None = same_flag(TrainOptions, "cfg_options")
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,12 @@ def switch(help: str) -> Any:
     return flag(help, default=False, action="store_true")
 
 
+def same_flag(options: Any, name: str) -> Any:
+    """One that another command declares."""
+    (declared,) = (each for each in fields(options) if each.name == name)
+    return field(default=declared.default, metadata=declared.metadata)
+
+
 @dataclass(frozen=True)
 class Options:
     """Holds a Python caller to the rules that argparse holds a command to."""
@@ -35,6 +41,8 @@ class Options:
     def __post_init__(self) -> None:
         for each in fields(self):
             value = getattr(self, each.name)
+            if value is None and each.metadata.get("settings", {}).get("required"):
+                raise UserError(f"{each.name}: is required")
             if value is each.default or (value is None and each.default is False):
                 object.__setattr__(self, each.name, each.default)
                 continue

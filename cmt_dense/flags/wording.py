@@ -64,15 +64,21 @@ def wording_errors() -> Iterator[None]:
 def invocation(command: str, *arguments: object, **options: object) -> str:
     """A command to type next. An option of None is left out."""
     words, options = list(map(word, arguments)), {k: v for k, v in options.items() if v is not None}
-    options = {k: v if isinstance(v, bool) else word(v) for k, v in options.items()}
     if has_command_line():
         for name, value in options.items():
-            words += [flag_name(name)] if value is True else [flag_name(name), str(value)]
+            values = value if isinstance(value, list | tuple) else [] if value is True else [value]
+            words += [flag_name(name), *map(word, values)]
         return shlex.join(["cmt-dense", command, *words])
     call = f"({words.pop()!r})" if command == "predict" else ""
-    listed = ", ".join([*map(repr, words), *(f"{k}={v!r}" for k, v in options.items())])
+    listed = ", ".join([*map(repr, words), *(f"{k}={_plain(v)!r}" for k, v in options.items())])
     function = {"test": "evaluate", "predict": "Predictor"}.get(command, command)
     return f"cmt_dense.{function}({listed}){call}"
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return _plain(value[0]) if len(value) == 1 else type(value)(map(_plain, value))
+    return value if isinstance(value, int | float | dict) else word(value)
 
 
 def _argument(option: Field[Any], rest: str, is_subject: bool) -> tuple[str, int]:

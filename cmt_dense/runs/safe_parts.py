@@ -16,6 +16,7 @@ _MODELS = """
 _NECKS_AND_HEADS = """
     FPN PAFPN ChannelMapper CSPNeXtPAFPN MSDeformAttnPixelDecoder GlobalAveragePooling
     RetinaHead RPNHead FCOSHead ATSSHead GFLHead RTMDetSepBNHead DINOHead
+    cmt_dense.SampledMaskHead
     StandardRoIHead CascadeRoIHead Shared2FCBBoxHead FCNMaskHead
     SingleRoIExtractor cmt_dense.Float32RoIExtractor RoIAlign Mask2FormerHead MaskFormerFusionHead
     cmt_dense.TransposedConvHead TransposedConvHead cmt_dense.DilatedConvHead DilatedConvHead
@@ -49,7 +50,7 @@ _SCOPES = ("mmdet", "mmseg", "mmpretrain")
 _WORDS = {
     "_scope_": "|".join(_SCOPES),
     "add_extra_convs": "on_input|on_lateral|on_output",
-    "arch": "ti|xs|s|b",
+    "arch": "n|ti|xs|s|b",
     "backend": "cv2|pillow",
     "bias_resize": "grid|flat",
     "box_format": "xywh|xyxy",

@@ -1,49 +1,35 @@
 """What a work directory holds: the run's config, as data, and its checkpoints."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, count
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 from mmengine.config import Config
 
+from cmt_dense.checkpoint_files import BEST_FILE as BEST_FILE
+from cmt_dense.checkpoint_files import POINTER_FILE
+from cmt_dense.checkpoint_files import last_checkpoint as last_checkpoint
+from cmt_dense.checkpoint_files import numbered_checkpoints as numbered_checkpoints
 from cmt_dense.compat.literal_config import literal
 from cmt_dense.errors import UserError
 from cmt_dense.runs.stored_config import dump_config, parse_config
 from cmt_dense.writing import PARTIAL, replacing, require_writable, write_atomically
 
 RUN_FILE = "run.json"
-BEST_FILE = "best.pth"
 METRICS_FILE = "metrics.json"
-_POINTER_FILE = "last_checkpoint"
 _LOCK_FILE = ".lock"
 _LOCK_WAIT_SECONDS = 6  # a killed run's data workers take up to five to follow it
 
 
 def holds_run(folder: Path) -> bool:
-    has_file = any((folder / name).is_file() for name in (_POINTER_FILE, BEST_FILE))
+    has_file = any((folder / name).is_file() for name in (POINTER_FILE, BEST_FILE))
     return has_file or bool(numbered_checkpoints(folder))
 
 
-def last_checkpoint(folder: Path) -> Path:
-    if (folder / _POINTER_FILE).is_file():
-        # mmengine's tools expect an absolute path, which is stale once the folder is moved or
-        # copied. A Windows path splits at either kind of slash.
-        text = (folder / _POINTER_FILE).read_text(encoding="utf-8", errors="replace")
-        if (path := folder / PureWindowsPath(text.strip()).name).is_file():
-            return path
-    # People copy some of a run's files and not others.
-    if found := numbered_checkpoints(folder):
-        return found[-1]
-    if (folder / BEST_FILE).is_file():
-        return folder / BEST_FILE
-    raise UserError(f"{folder}: holds no checkpoint of a run")
-
-
 def point_to(checkpoint: Path) -> None:
-    write_atomically(checkpoint.with_name(_POINTER_FILE), str(checkpoint.absolute()))
+    write_atomically(checkpoint.with_name(POINTER_FILE), str(checkpoint.absolute()))
 
 
 def unused(folder: Path) -> Path:
@@ -99,9 +85,3 @@ def read_run_config(folder: Path) -> Config:
     if not path.is_file():
         raise UserError(f"{folder}: not a work directory of cmt-dense; it has no {RUN_FILE}")
     return parse_config(path.read_bytes(), path)
-
-
-def numbered_checkpoints(folder: Path) -> list[Path]:
-    """The newest comes last."""
-    found = [p for p in folder.glob("*.pth") if re.fullmatch(r"(epoch|iter|step)_\d+", p.stem)]
-    return sorted(found, key=lambda p: (p.stem.startswith("step"), int(p.stem.partition("_")[2])))

@@ -18,7 +18,7 @@ from cmt_dense.errors import UserError
 from cmt_dense.runs.config_tree import dicts_in
 from cmt_dense.runs.record import RunRecord, Setup
 from cmt_dense.tasks.identities import Identities
-from cmt_dense.tasks.image_size import resize_step, scale_pipelines, typical_size
+from cmt_dense.tasks.image_size import Extent, resize_step, scale_pipelines, typical_size
 from cmt_dense.tasks.wiring import DataRequest, Metainfo, only_dataset
 from cmt_dense.viz.report import Page
 
@@ -102,6 +102,9 @@ class Task(ABC, Generic[Found, AnySplit]):
     @abstractmethod
     def check(self, setup: Setup, splits: Mapping[str, AnySplit], images: bool) -> list[Problem]:
         """`splits` is by phase. Without `images`, no image is decoded."""
+
+    def extent(self, split: AnySplit) -> Extent:
+        return Extent.of(split.files())
 
     def fit_to_data(self, setup: Setup, is_resumed: bool) -> None:
         """Adapts the model to the checked training set, and notes what it will miss."""

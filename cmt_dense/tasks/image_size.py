@@ -1,9 +1,10 @@
 """The sizes in a config's pipelines, and the typical size of a data set's images."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from mmengine.config import Config
 
@@ -18,6 +19,23 @@ _SCALE_FIELDS = ("scale", "scales", "img_scale")
 _CROP_FIELDS = ("crop_size", "size")
 _MOST_IMAGES = 201
 _LEAST_SIDE = 4  # one cell of CMT's finest map
+
+
+class Extent(NamedTuple):
+    """What the choice of an image size needs to know about a training set."""
+
+    images: int
+    typical: Size
+    needed_side: float = math.inf  # the longer one, beyond which the labels gain little
+    sides: tuple[int, int] = (256, 1024)  # the least and the most that are worth training at
+
+    @classmethod
+    def of(cls, files: Sequence[Path]) -> Self:
+        sizes = []
+        for file in files[:: len(files) // _MOST_IMAGES + 1]:
+            with suppress(UserError):  # the checks name it
+                sizes.append(read_header(file).displayed)
+        return cls(len(files), _median(sizes) or (1, 1))
 
 
 def resize_step(cfg: Config) -> Any:
@@ -77,5 +95,9 @@ def typical_size(dataset: Any) -> Size | None:
         elif (path := Path(record.get("img_path") or "")).suffix.lower() in IMAGE_SUFFIXES:
             with suppress(UserError):  # the checks, or the loader, name it
                 sizes.append(read_header(path).displayed)
-    sizes.sort(key=lambda size: (size[0] * size[1], size))
+    return _median(sizes)
+
+
+def _median(sizes: Iterable[Size]) -> Size | None:
+    sizes = sorted(sizes, key=lambda size: (size[0] * size[1], size))
     return sizes[len(sizes) // 2] if sizes else None

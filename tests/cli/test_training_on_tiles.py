@@ -28,7 +28,7 @@ def write_slides(root, count=1, size=(256, 128), with_runs=False):
         listed = label_sets.shots(count, size=size, objects=[("cell", box) for box in boxes])
         label_sets.coco(None, f"{root}/{split}/labels", listed, ["cell"], polygons=True)
         for shot in listed:
-            Image.fromarray(pixels if split == "train" else pixels // 2).save(
+            Image.fromarray(pixels if split == "train" else pixels // 16 * 15).save(
                 f"{root}/{split}/{shot.name}"
             )
         document = read(file := Path(root, split, "labels.json"))

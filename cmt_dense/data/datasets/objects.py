@@ -85,6 +85,10 @@ class CocoDataset(WithOurImageReader, datasets.CocoDataset):
         record = super().get_data_info(idx)
         return self.windows.draw(record) if self.windows else record
 
+    def prepare_data(self, idx: int) -> Any:
+        """A mosaic takes its other images from the `dataset`."""
+        return self.pipeline({**self.get_data_info(idx), "dataset": self})
+
     def _check(self, coco: CocoFile, classes: list[str]) -> None:
         labelled = coco.labelled_classes()
         unknown = [name for name in labelled if not match_class(name, classes)]

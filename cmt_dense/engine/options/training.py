@@ -12,6 +12,7 @@ from cmt_dense.engine.options.precision import require_usable_precision, set_amp
 from cmt_dense.engine.options.recipes import choose_recipe
 from cmt_dense.engine.options.setup import load_setup
 from cmt_dense.engine.options.tiles import set_tile
+from cmt_dense.engine.options.variant import set_arch
 from cmt_dense.engine.options.weights import set_finetune, set_pretrained
 from cmt_dense.errors import UserError
 from cmt_dense.flags.commands import TrainOptions
@@ -21,6 +22,7 @@ from cmt_dense.runs.config_tree import dicts_in, type_name
 from cmt_dense.runs.model_file import is_model_file
 from cmt_dense.runs.record import RunRecord, Setup
 from cmt_dense.tasks import task_named, task_of
+from cmt_dense.tasks.building import forget_pretrained
 
 
 def load_for_training(options: TrainOptions) -> Setup:
@@ -58,6 +60,10 @@ def apply_options(setup: Setup, options: TrainOptions, start: RunRecord) -> None
         options.split_seed, options.val_share, options.group, start.holdouts or record.holdouts
     )
     set_data(setup, options, {"train": "train", "val": "val", "test": "val"}, holdout)
+    if options.arch is not None:
+        if options.pretrained is not None:
+            forget_pretrained(cfg)
+        set_arch(cfg, options.arch)
     if options.pretrained is not None:
         set_pretrained(cfg, os.fspath(options.pretrained))
     if options.batch_size is not None:

@@ -11,14 +11,20 @@ from mmengine.model import is_model_wrapper
 from mmengine.registry import MODELS
 from torch import Tensor
 
-from cmt_dense.compat.checkpoint import is_url
 from cmt_dense.errors import UserError
-from cmt_dense.models.weights import describe_mismatch, whole_model_weights, with_adapted_stem
+from cmt_dense.models.weights import (
+    PUBLISHED_FILES,
+    describe_mismatch,
+    whole_model_weights,
+    with_adapted_stem,
+)
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.checkpoint_info import CheckpointInfo
 from cmt_dense.runs.config_tree import dicts_in
 from cmt_dense.tasks.building import forget_pretrained
 from cmt_dense.tasks.wiring import size_heads
+
+PUBLISHED = "published"
 
 
 def set_pretrained(cfg: Config, source: str) -> None:
@@ -30,12 +36,28 @@ def set_pretrained(cfg: Config, source: str) -> None:
             if name in backbone:
                 backbone[name] = value
         return
-    if not is_url(source) and "://" not in source:
-        path = Path(source).expanduser()
-        if not path.is_file():
-            raise UserError(f"--pretrained {source}: no such file. It takes a file, a URL or none")
-        source = str(path.resolve())
-    backbone.init_cfg = {"type": "Pretrained", "checkpoint": source}
+    backbone.init_cfg = {
+        "type": "Pretrained",
+        "checkpoint": weights_at(source, backbone.get("arch")),
+    }
+
+
+def weights_at(source: str, arch: object = None) -> str:
+    """The file or URL that --pretrained stands for."""
+    if source == PUBLISHED:
+        if not isinstance(arch, str) or arch not in PUBLISHED_FILES:
+            raise UserError(
+                f"--pretrained published: only {', '.join(PUBLISHED_FILES)} have such weights"
+            )
+        return PUBLISHED_FILES[arch]
+    if "://" in source:
+        return source
+    if not (path := Path(source).expanduser()).exists():
+        raise UserError(
+            f"--pretrained {source}: no such file. It takes a file, a work directory, a URL, "
+            "published or none"
+        )
+    return str((work_dir.last_checkpoint(path) if path.is_dir() else path).resolve())
 
 
 def set_finetune(cfg: Config, source: str) -> None:

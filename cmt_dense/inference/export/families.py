@@ -14,6 +14,7 @@ from cmt_dense.inference.export.detectors import (
     nms_obstacle,
     one_stage,
     two_stage,
+    with_dynamic_masks,
 )
 from cmt_dense.tasks.base import Arrays
 
@@ -71,10 +72,17 @@ _R_CNN = {"rpn_head": "RPNHead", "roi_head": "StandardRoIHead"}
 _ANCHORS = PortableForm(("boxes", "scores"), every_anchor, anchors_of)
 _LABELS = PortableForm(("labels",), _portable_labels)
 _SCORES = PortableForm(("scores",), _portable_scores)
-# By the name of the model's class.
+# Each key begins with the name of the model's class.
 FAMILIES = {
     "RetinaNet": Family(
         "RetinaNet", {"bbox_head": "RetinaHead"}, one_stage, nms_obstacle, _ANCHORS
+    ),
+    "RTMDet": Family("RTMDet", {"bbox_head": "RTMDetSepBNHead"}, one_stage, nms_obstacle, _ANCHORS),
+    "RTMDet with masks": Family(
+        "RTMDet with our mask head",
+        {"bbox_head": "SampledMaskHead"},
+        with_dynamic_masks,
+        nms_obstacle,
     ),
     "FasterRCNN": Family("Faster R-CNN", _R_CNN, two_stage, nms_obstacle),
     "MaskRCNN": Family("Mask R-CNN", _R_CNN, two_stage, nms_obstacle),
@@ -84,8 +92,14 @@ FAMILIES = {
 
 
 def family_of(model: Any, source: object) -> Family:
-    family = FAMILIES.get(kind := type(model).__name__)
-    if not family or any(type(getattr(model, p)).__name__ != n for p, n in family.parts.items()):
+    kind = type(model).__name__
+    fitting = (
+        family
+        for key, family in FAMILIES.items()
+        if key.split()[0] == kind
+        and all(type(getattr(model, part)).__name__ == name for part, name in family.parts.items())
+    )
+    if (family := next(fitting, None)) is None:
         titles = ", ".join(each.title for each in FAMILIES.values())
         raise UserError(f"{source}: ONNX export takes {titles}, and not this {kind}")
     if reason := family.obstacle(model):
@@ -96,7 +110,7 @@ def family_of(model: Any, source: object) -> Family:
 def portable_form_of(model: Any, source: object) -> PortableForm:
     if (family := family_of(model, source)).portable is None:
         raise UserError(
-            f"{source}: --portable leaves out NMS, which {family.title} needs between its two "
-            "stages. Pass --standard-ops instead"
+            f"{source}: --portable leaves out NMS, which {family.title} needs before its last "
+            "stage. Pass --standard-ops instead"
         )
     return family.portable

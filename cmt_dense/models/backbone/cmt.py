@@ -4,6 +4,7 @@ import logging
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,7 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from cmt_dense.checkpoint_files import last_checkpoint
 from cmt_dense.compat.checkpoint import DownloadError, read_checkpoint
 from cmt_dense.errors import UserError
 from cmt_dense.kernels import candidates
@@ -45,7 +47,7 @@ class CMT(BaseModule):
     It takes NCHW images of any size, and returns a tuple of maps at strides 4, 8, 16 and 32.
 
     Args:
-        arch: "ti", "xs", "s", "b", or a dict with the fields of `Arch`.
+        arch: "n", "ti", "xs", "s", "b", or a dict with the fields of `Arch`.
         bias_resize: "grid" resizes the bias over its query and key grids; "flat" resizes the
             [queries, keys] matrix as an image.
         max_keys: Averages the keys of a larger image down to this many, so that time grows only
@@ -125,13 +127,15 @@ class CMT(BaseModule):
 
     @classmethod
     def from_pretrained(cls, source: str | os.PathLike[str] = "s", **options: Any) -> Self:
-        """With a variant's published weights, or with those of a file or URL, loaded.
+        """With a variant's published weights, or with those of a file, URL or work directory.
 
         `options` are the constructor's. A file tells its own variant; for another, pass `arch`.
         With `in_channels`, RGB weights are adapted, so that a grey image repeated over the
         channels gives the features that it gave as RGB.
         """
         source = PUBLISHED_FILES.get(source := os.fspath(source), source)
+        if Path(source).is_dir():
+            source = str(last_checkpoint(Path(source)))
         try:
             checkpoint = read_checkpoint(source)
         except DownloadError as error:

@@ -23,7 +23,7 @@ from cmt_dense.runs.config_tree import LOADERS, datasets_in, dicts_in, type_name
 from cmt_dense.runs.record import Setup
 from cmt_dense.tasks.base import Arrays, Axes, Evidence, Figure, Step, Task
 from cmt_dense.tasks.classes.report import ClassEvidence
-from cmt_dense.tasks.image_size import require_usable_size
+from cmt_dense.tasks.image_size import Extent, require_usable_size
 from cmt_dense.tasks.wiring import DataRequest, Metainfo
 from cmt_dense.viz.boxes import titled
 
@@ -32,6 +32,7 @@ _FIGURES = (
     Figure("accuracy/top5", "top-5", "top-5"),
     Figure("accuracy/mean_per_class", "mean per class", "mean per class"),
 )
+_SIDES = (64, 224)
 _OUTPUTS: Axes = {"scores": {}}
 
 
@@ -75,6 +76,10 @@ class Classifying(Task[Classification, ListedSplit[Example]]):
         self, setup: Setup, splits: Mapping[str, ListedSplit[Example]], images: bool
     ) -> list[Problem]:
         return check_classes(splits, images)
+
+    def extent(self, split: ListedSplit[Example]) -> Extent:
+        extent = super().extent(split)
+        return extent._replace(typical=(max(_SIDES[0], min(extent.typical)),) * 2, sides=_SIDES)
 
     def image_size(self, cfg: Config) -> tuple[int, ...] | None:
         return (side, side) if (side := _crop_side(cfg)) else super().image_size(cfg)

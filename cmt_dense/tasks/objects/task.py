@@ -27,6 +27,7 @@ from cmt_dense.runs.config_tree import datasets_in, dicts_in
 from cmt_dense.runs.record import Note, RunRecord, Setup
 from cmt_dense.tasks.base import Arrays, Evidence, Figure, Step, Task
 from cmt_dense.tasks.identities import Identities
+from cmt_dense.tasks.image_size import Extent
 from cmt_dense.tasks.objects import anchors, identities, max_objects
 from cmt_dense.tasks.objects.metric import CocoMetric
 from cmt_dense.tasks.objects.report import ObjectEvidence, compare_objects
@@ -35,6 +36,7 @@ from cmt_dense.tasks.objects.wiring import set_classes, use_coco
 from cmt_dense.tasks.wiring import DataRequest, Metainfo
 
 _MOST_MASK_PIXELS = 2**31  # mmdet enlarges every object's mask to the image's size
+_SMALL_OBJECTS, _AMPLE_SIDE = 10, 24  # the smallest tenth should be this many pixels across
 _OBJECTS = {name: {0: "objects"} for name in ("boxes", "scores", "labels")}
 _BOX_FIGURES = (
     Figure("coco/bbox_mAP", "box mAP", "COCO box mAP", 3),
@@ -50,7 +52,7 @@ _MASK_FIGURES = (
 class Detecting(Task[Detections, ObjectSplit]):
     name, noun, scope, labels = "detection", "detector", "mmdet", OBJECTS
     dataset, pickler = "cmt_dense.CocoDataset", "mmdet.DumpDetResults"
-    metric, recipe = "cmt_dense.CocoMetric", "retinanet_cmt_ti_small"
+    metric, recipe = "cmt_dense.CocoMetric", "rtmdet_cmt_n_small"
     kinds: tuple[str, ...] = ("bbox",)
     headlines = (_MASK_FIGURES, _BOX_FIGURES)
     prediction, outputs, unit = Detections, _OBJECTS, "objects"
@@ -93,6 +95,13 @@ class Detecting(Task[Detections, ObjectSplit]):
         if crowd := max_objects.crowd_warning(cfg, phases[-1], parsed, setup.record.tile):
             setup.notes.append(Note(crowd))
         return problems
+
+    def extent(self, split: ObjectSplit) -> Extent:
+        coco, extent = split.read(), Extent.of(split.files(labelled=True))
+        sides = {image["id"]: max(image["width"], image["height"]) for image in coco.images}
+        shares = [math.prod(a["bbox"][2:]) ** 0.5 / sides[a["image_id"]] for a in coco.annotations]
+        small = float(np.percentile(shares, _SMALL_OBJECTS)) if shares else 1
+        return extent._replace(needed_side=_AMPLE_SIDE / small)
 
     def fit_to_data(self, setup: Setup, is_resumed: bool) -> None:
         if (split := self.split_of(setup.cfg, "train")) is None:
@@ -203,7 +212,7 @@ class Detecting(Task[Detections, ObjectSplit]):
 
 
 class SegmentingInstances(Detecting):
-    name, recipe, kinds = "instance", "mask_rcnn_cmt_ti_small", ("bbox", "segm")
+    name, recipe, kinds = "instance", "rtmdet_ins_cmt_n_small", ("bbox", "segm")
     outputs = _OBJECTS | {"masks": {0: "objects", 1: "height", 2: "width"}}
 
     def claims(self, cfg: Config, model: Any) -> bool:
