@@ -8,11 +8,17 @@ from pathlib import Path
 from cmt_dense import shipped
 from cmt_dense.data.tree import head
 
+_FURTHER = "--+data"  # which no abbreviation of another flag can mean
 MODEL_HELP = "a work directory, a checkpoint in one, an exported file, or a config"
 
 
 def add_local_rank(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--local-rank", "--local_rank", default="0", help="set by launchers")
+
+
+def add_further_data(parser: argparse.ArgumentParser) -> None:
+    """What `with_data_apart` needs. A second --data would replace the first."""
+    parser.add_argument(_FURTHER, dest="data", action="append", type=Path, help=argparse.SUPPRESS)
 
 
 def with_data_apart(words: Sequence[str]) -> list[str]:
@@ -25,7 +31,7 @@ def with_data_apart(words: Sequence[str]) -> list[str]:
             apart[-1], is_data = f"--data={word}", True
             continue
         is_data = is_data and not word.startswith("-") and not _is_model(word)
-        apart.append(f"--data={word}" if is_data else word)
+        apart.append(f"{_FURTHER}={word}" if is_data else word)
     return apart
 
 

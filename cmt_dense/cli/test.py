@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 import cmt_dense
-from cmt_dense.cli.common import MODEL_HELP, add_local_rank
+from cmt_dense.cli.common import MODEL_HELP, add_further_data, add_local_rank
 from cmt_dense.flags.commands import EvaluateOptions
 from cmt_dense.flags.declaring import add_flags
 
@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help=MODEL_HELP)
     parser.add_argument("checkpoint", nargs="?", help="by default, the work directory's last")
     add_flags(parser, EvaluateOptions)
+    add_further_data(parser)
     add_local_rank(parser)
 
 

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 import cmt_dense
-from cmt_dense.cli.common import add_local_rank
+from cmt_dense.cli.common import add_further_data, add_local_rank
 from cmt_dense.flags.commands import TrainOptions
 from cmt_dense.flags.declaring import add_flags
 
@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a config file or name, or a work directory; by default, one is chosen for --data",
     )
     add_flags(parser, TrainOptions)
+    add_further_data(parser)
     add_local_rank(parser)
 
 

@@ -67,7 +67,7 @@ def _read(value: Any, read: Callable[[Any], Any] | None, settings: Mapping[str, 
         if not isinstance(value, Mapping):
             raise TypeError('must be a dict, such as {"model.backbone.with_cp": True}')
         return value
-    if action and action != "extend":
+    if action:
         return bool(value)
     if count == "?" and isinstance(value, bool):
         return settings["const"] if value else None

@@ -107,7 +107,6 @@ class RunOptions(RunningOptions, ConfigOptions, LabelOptions, BandOptions):
         "DIR",
         Path,
         nargs="+",
-        action="extend",
     )
     work_dir: StrPath | None = flag("where to write", "DIR", Path)
     skip_image_check: bool = switch(

@@ -75,7 +75,11 @@ def test_check_returns_its_findings_and_writes_only_on_request(shapes):
     assert "Unreadable images (1)" in repr(report)
     assert list(Path().iterdir()) == [data]
     cmt_dense.check("data", out="checked")
-    assert {path.name for path in Path("checked").iterdir()} == {"report.txt", "samples.png"}
+    assert {path.name for path in Path("checked").iterdir()} == {
+        "report.txt",
+        "report.json",
+        "samples.png",
+    }
 
 
 @pytest.mark.parametrize(

@@ -119,9 +119,11 @@ def test_a_val_split_without_objects_is_no_score(shapes, capsys):
 
 def test_a_folder_of_something_else(capsys):
     Path("photos").mkdir()
-    Path("photos/a.json").write_text('{"shapes": []}')
+    Path("photos/a.json").write_text('{"notes": []}')
     assert cli("check", "photos") == 2
-    assert "found no labelled objects. a.json is not a COCO file" in capsys.readouterr().err
+    assert (
+        "found no labelled objects. a.json holds none that can be read" in capsys.readouterr().err
+    )
 
 
 def test_masks_of_one_class_are_no_score(masks, capsys):

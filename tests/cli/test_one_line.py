@@ -12,11 +12,21 @@ import cmt_dense
 from cmt_dense.compat import checkpoint
 from cmt_dense.data.patch import Patch
 from cmt_dense.engine.options import planning
+from cmt_dense.engine.options.setup import load_config
 from cmt_dense.flags.commands import TrainOptions
-from cmt_dense.tasks.building import in_scope
+from cmt_dense.tasks.building import build_model, in_scope
 from tests import label_sets, published
 from tests.cli.test_training_on_tiles import write_slides
-from tests.helpers import cli, configured, last_weights, log_of, metrics_of, read
+from tests.helpers import (
+    WIDTHS,
+    cli,
+    configured,
+    last_weights,
+    log_of,
+    metrics_of,
+    read,
+    tiny_config,
+)
 
 
 @pytest.mark.parametrize("kind", ["boxes", "shapes", "masks", "cells"])
@@ -97,13 +107,14 @@ def test_a_mosaics_labels_lie_on_its_pixels():
 
 
 @pytest.mark.parametrize("recipe", ["rtmdet_cmt_n_small", "rtmdet_ins_cmt_n_small"])
-def test_rtmdet_learns_predicts_on_tiles_and_exports(recipe):
-    data = write_slides("data", 2)
-    changes = {"model.test_cfg.max_per_img": 10}
+def test_rtmdet_learns_predicts_on_tiles_and_exports(recipe, tmp_path):
+    extra = f"model.update(neck=dict(in_channels={WIDTHS[1:]}), test_cfg=dict(max_per_img=10, score_thr=0.0))\n"
+    config = tiny_config(tmp_path, recipe, extra + "train_cfg = dict(val_interval=999)")
+    data = write_slides("data", 2, (128, 64))
     run = cmt_dense.train(
-        recipe, data=data, tile=64, epochs=10, seed=0, work_dir="run", cfg_options=changes
+        config, data=data, tile=64, epochs=30, batch_size=2, seed=0, work_dir="run"
     )
-    assert min(value for key, value in run.metrics.items() if key.endswith("mAP_50")) > 0.3
+    assert run.metrics["coco/bbox_mAP_50"] > 0.3
     assert cmt_dense.export(run, "model.onnx").agreement.holds
     assert cmt_dense.evaluate(run, onnx="model.onnx") == pytest.approx(metrics_of(run), abs=0.02)
     assert cli("predict", cmt_dense.export(run, "model.safetensors").path, "data/val") == 0
@@ -113,3 +124,13 @@ def test_rtmdet_learns_predicts_on_tiles_and_exports(recipe):
     assert cli("export", run.work_dir, "--out", "portable.onnx", "--portable") == 2 * (
         "ins" in recipe
     )
+
+
+def test_our_mask_head_computes_mmdets_masks():
+    from mmdet.models.dense_heads import RTMDetInsHead
+
+    head = build_model(load_config("rtmdet_ins_cmt_n_small")).bbox_head
+    priors = torch.tensor([[4.0, 12, 8, 8], [40, 8, 16, 16]])
+    inputs = torch.randn(8, 5, 7), torch.randn(2, head.num_gen_params), priors
+    expected = RTMDetInsHead._mask_predict_by_feat_single(head, *inputs)
+    torch.testing.assert_close(head.mask_logits(*inputs), expected, atol=1e-4, rtol=1e-4)

@@ -14,6 +14,7 @@ from cmt_dense.engine.options.data import set_data
 from cmt_dense.engine.options.setup import load_config
 from cmt_dense.flags.shared import RunOptions
 from cmt_dense.runs.record import Setup
+from tests import exports
 from tests.helpers import (
     ODD_MASK_NAMES,
     PRECISIONS,
@@ -125,11 +126,12 @@ val_dataloader = test_dataloader = train_dataloader
     assert metrics_of("run/test")["mIoU"] == pytest.approx(np.mean([*counted.values()]), abs=0.01)
 
 
-def test_the_wrong_kind_of_data_is_named(masks, shapes, capsys):
-    assert cli("train", "transposed_cmt_ti_small", "--data", shapes) == 2
+def test_the_wrong_kind_of_data_is_named(shapes, capsys):
+    exports.ultralytics(shapes, Path("boxes"))
+    assert cli("train", "transposed_cmt_ti_small", "--data", "boxes") == 2
     assert "semantic segmentation needs" in capsys.readouterr().err
     assert cli("train", "retinanet_cmt_ti_small", "--data", shapes, "--classes", "a", "b") == 2
-    assert "is a detector" in capsys.readouterr().err
+    assert "which name their classes" in capsys.readouterr().err
 
 
 @needs_real_data

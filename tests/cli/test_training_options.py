@@ -213,7 +213,7 @@ def test_a_crowded_image_gets_a_warning_and_one_option_raises_both_limits(shapes
 
     config = tiny_config(tmp_path, extra="model['test_cfg'] = dict(score_thr=0)")
     assert quick_train(config, edited_copy(shapes, "data", crowd, ["val"]), "run") == 0
-    assert "up to 150. The model keeps 100 an image, and COCO's AP counts 100" in log_of("run")
+    assert "up to 150. The model keeps 100 in each, and COCO's AP counts 100" in log_of("run")
     assert "--max-objects 300" in log_of("run")
     written = ("--cfg-options", "test_evaluator.outfile_prefix=found")
     assert cli("test", "run", "--max-objects", 300, *written) == 0

@@ -103,7 +103,7 @@ def test_a_folder_without_labels_is_named():
 def test_a_config_or_a_checkpoint_may_follow_the_data():
     write("run/run.json", "{}")
     words = ["test", "--data", "a", "b.json", "run", "last.pth", "--split", "val"]
-    assert with_data_apart(words) == ["test", "--data=a", "--data=b.json", *words[4:]]
+    assert with_data_apart(words) == ["test", "--data=a", "--+data=b.json", *words[4:]]
     assert with_data_apart(["train", "--data", "a", "retinanet_cmt_ti_small"])[-1][0] == "r"
 
 

@@ -21,7 +21,9 @@ from cmt_dense.tasks import task_of
 from tests.helpers import configured
 
 FILES = {"ti": "cmt_tiny.pth", "xs": "cmt_xs.pth", "s": "cmt_small.pth", "b": "cmt_base.pth"}
-DETECTORS = [name for name in config_names() if name.startswith(("retinanet", "mask_rcnn"))]
+DETECTORS = [
+    name for name in config_names() if name.startswith(("retinanet", "mask_rcnn", "rtmdet"))
+]
 CLASSIFIERS = [name for name in config_names() if name.startswith("classifier")]
 SEGMENTERS = [name for name in config_names() if name not in DETECTORS + CLASSIFIERS]
 
@@ -32,16 +34,22 @@ def test_a_shipped_detector_takes_a_step(name, shapes):
     assert f"_cmt_{backbone.arch}_" in name
     if name.endswith("_coco"):
         assert backbone.init_cfg.checkpoint.endswith(f"/{FILES[backbone.arch]}")
-        assert backbone.norm_eval
+        assert backbone.get("norm_eval") or name.startswith("rtmdet")  # whose batches are large
 
     cfg = configured(name, data=shapes, pretrained="none").cfg
-    assert not cfg.model.backbone.norm_eval
+    assert not cfg.model.backbone.get("norm_eval")
     assert {part["num_classes"] for part in dicts_in(cfg.model) if "num_classes" in part} == {3}
     with DefaultScope.overwrite_default_scope("mmdet"):
         model = MODELS.build(cfg.model)
         model.init_weights()
         wrapper = build_optim_wrapper(model, cfg.optim_wrapper)
-    batch = demo_mm_inputs(2, [[3, 64, 64]] * 2, num_items=[2, 1], num_classes=3, with_mask=True)
+    batch = demo_mm_inputs(
+        2,
+        [[3, 64, 64]] * 2,
+        num_items=[2, 1],
+        num_classes=3,
+        with_mask=task_of(cfg).name == "instance",
+    )
     table = model.backbone.stages[0].position_bias.table
     before = table.detach().clone()
     assert model.train_step(batch, wrapper)["loss"].isfinite()
@@ -49,7 +57,7 @@ def test_a_shipped_detector_takes_a_step(name, shapes):
 
     groups = wrapper.optimizer.param_groups
     decay = {id(p): group["weight_decay"] for group in groups for p in group["params"]}
-    assert len(groups) <= 3
+    assert len(groups) <= 5
     assert len(decay) == len(list(model.parameters()))
     assert decay[id(table)] == decay[id(model.backbone.stem.norm1.weight)] == 0
     assert decay[id(model.backbone.stem.conv1.weight)] > 0

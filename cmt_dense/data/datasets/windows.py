@@ -105,7 +105,8 @@ class Windows:
 
 def _compact(instance: Record, whole: Size) -> Record:
     """Run lengths span the whole image, which no step should have to decode."""
-    if isinstance(mask := instance.get("mask"), dict):
+    mask = instance.get("mask")
+    if isinstance(mask, dict):
         return {**instance, "mask": Patch.from_coco(mask, whole)}
     return instance
 
@@ -117,7 +118,8 @@ def _piece(instance: Record, window: Window) -> Iterator[Record]:
     seen, piece = box.clip(0, size), dict(instance)
     if (seen[1] - seen[0]).min() < _LEAST_SIDE and not np.array_equal(seen, box):
         return
-    if isinstance(mask := instance.get("mask"), Patch):
+    mask = instance.get("mask")
+    if isinstance(mask, Patch):
         patch = Patch.of(mask.within((*offset, *np.add(offset, size))))
         piece["mask"] = patch.to_coco(size)
     elif mask:
