@@ -13,6 +13,11 @@ from cmt_dense.data.names import folded, split_of_path
 from cmt_dense.data.once import once
 
 HEAD_BYTES = 2**14
+_OUR_MARKS = {
+    "run.json": '"config": {',
+    "index.json": '"made_by": "cmt-dense predict"',
+    "report.json": '"intensity_ranges"',
+}
 
 
 class Tree:
@@ -31,7 +36,11 @@ class Tree:
     @cached_property
     def folders(self) -> dict[Path, list[Path]]:
         """Each with its files. Parents come first."""
-        return dict(walk(self.root, self.closed))
+        listed, ours = dict(walk(self.root, self.closed)), set()
+        for folder, files in listed.items():
+            if folder.parent in ours or (folder != self.root and any(map(_is_our_output, files))):
+                ours.add(folder)
+        return {folder: files for folder, files in listed.items() if folder not in ours}
 
     def labels(self, suffixes: Collection[str]) -> list[Path]:
         """The files that could be labels."""
@@ -51,6 +60,11 @@ class Tree:
 
     def split_of(self, path: Path) -> str:
         return split_of_path(self.parts(path))
+
+
+def _is_our_output(file: Path) -> bool:
+    """Of a run, a prediction or a check, which people also put inside their data."""
+    return file.name in _OUR_MARKS and _OUR_MARKS[file.name] in head(file)
 
 
 def head(file: Path) -> str:

@@ -154,10 +154,8 @@ def _build(
     runner.test_loop  # noqa: B018 (built now, while the annotations are still parsed)
     report = ReportHook(setup.notes, threshold)
     if setup.record.tile:
-        hooks = [
-            *hooks,
-            TiledScoringHook(setup.record.tile, "test", getattr(hooks[0], "predict_tiles", None)),
-        ]
+        exported = hooks[0].predict_tiles if options.onnx else None
+        hooks = [*hooks, TiledScoringHook(setup.record.tile, "test", exported)]
     for hook in (_StrictLoadHook(cfg.load_from), _FuseHook(), *hooks, report):
         runner.register_hook(hook, priority="LOWEST")
     if options.show_dir and _draws_pictures_itself(cfg, options):

@@ -6,13 +6,12 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cmt_dense.compat.checkpoint import is_url
-from cmt_dense.console import say
 from cmt_dense.data.once import reading_once
 from cmt_dense.engine.data_checks import check_config_data, check_pixels, write_split
 from cmt_dense.engine.lineage import check_lineage, write_lineage
@@ -24,14 +23,13 @@ from cmt_dense.engine.loop.hooks import MetricsFileHook, PlotHook
 from cmt_dense.engine.loop.loops import ResumableLoop
 from cmt_dense.engine.loop.runner import Runner, has_stock_loop
 from cmt_dense.engine.loop.time_budget import TimeBudget, describe_left_out
+from cmt_dense.engine.one_line import filled_in
 from cmt_dense.engine.options.bands import fit_pixels
 from cmt_dense.engine.options.epochs import set_epochs
-from cmt_dense.engine.options.planning import USUAL_SECONDS, plan_sizes
-from cmt_dense.engine.options.recipes import choose_weights, command_for, is_left_to_us
+from cmt_dense.engine.options.recipes import is_left_to_us
 from cmt_dense.engine.options.schedule import fit_runner_schedule, length_of_schedule
 from cmt_dense.engine.options.tiles import holding_windows, shrinking_notes
 from cmt_dense.engine.options.training import apply_options, load_for_training, set_patience
-from cmt_dense.engine.options.variant import set_arch
 from cmt_dense.engine.options.weights import FineTuneHook
 from cmt_dense.engine.resuming import checkpoint_to_resume, read_resumable, require_same_run
 from cmt_dense.engine.scope import RunScope, conclude
@@ -43,7 +41,7 @@ from cmt_dense.flags.commands import TrainOptions
 from cmt_dense.flags.wording import has_command_line, invocation, worded
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.checkpoint_info import CheckpointInfo, Progress
-from cmt_dense.runs.record import RunRecord, RunSize, Setup
+from cmt_dense.runs.record import RunSize, Setup
 from cmt_dense.runs.stored_config import dump_config
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.building import forget_pretrained
@@ -105,7 +103,7 @@ def run_training(options: TrainOptions, started: float, next_step: str | None = 
             scope.enter_context(_explaining_shortage(Path(setup.cfg.work_dir)))
             scope.join(setup.cfg)
             if is_left_to_us(options):
-                options = ranks.from_first(partial(_filled_in, setup, options, started))
+                options = ranks.from_first(partial(filled_in, setup, options, started))
             plan = ranks.from_first(lambda: _plan(setup, options, scope))
             runner = _build(plan, options, scope, started)
         metrics, plot = MetricsFileHook(), PlotHook()
@@ -118,19 +116,6 @@ def run_training(options: TrainOptions, started: float, next_step: str | None = 
         finally:
             plot.draw(runner)
         return _finish(runner, plan.setup, metrics.latest, next_step)
-
-
-def _filled_in(setup: Setup, options: TrainOptions, started: float) -> TrainOptions:
-    """With the choices that a config and its flags would have made."""
-    trial = deepcopy(setup)
-    checkpoint_to_resume(trial.cfg, options.resume)  # a refusal should not wait for a download
-    apply_options(trial, replace(options, arch=None, pretrained=None), RunRecord())
-    options = replace(options, **choose_weights(trial.cfg, options))
-    set_arch(trial.cfg, str(options.arch))
-    seconds = float(options.max_time or USUAL_SECONDS) - (time.monotonic() - started)
-    options = replace(options, **plan_sizes(trial, options, seconds))
-    say(f"This is the same as:\n  {command_for(Path(setup.cfg.filename).stem, options)}")
-    return options
 
 
 def _finish(runner: Runner, setup: Setup, metrics: dict[str, Any], next_step: str | None) -> Run:

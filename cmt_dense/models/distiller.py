@@ -25,7 +25,7 @@ class Distiller(BaseModel):
 
     def forward(self, inputs: Tensor, data_samples: Sequence[Tensor], mode: str = "loss") -> Any:
         target, total = torch.stack(list(data_samples)), torch.zeros(())
-        size = target.shape[2:]
+        size = (target.shape[2], target.shape[3])
         for project, level in zip(self.projections, self.backbone(inputs), strict=True):
             if level.shape[2] > size[0]:
                 total = total + project(F.adaptive_avg_pool2d(level, size))

@@ -98,7 +98,10 @@ def test_check_returns_its_findings_and_writes_only_on_request(shapes):
             "train(data=DATA, work_dir=RUN)",
             "Continue it with resume=True, or pass another `work_dir`",
         ),
-        ("train(data=DATA, cfg_options={'model.neck.widht': 1})", "FPN has no setting widht"),
+        (
+            "train(data=DATA, pretrained='none', cfg_options={'model.neck.widht': 1})",
+            "FPN has no setting widht",
+        ),
         ("train()", "Pass data=DIR"),
         ("evaluate(RUN, device='tpu')", "device='tpu': cannot be used here"),
         ("export(RUN, 'model.pth')", "out='model.pth': must be a file"),

@@ -1,7 +1,9 @@
 """`train --data DIR` chooses the rest, and the detectors that it chooses work everywhere."""
 
 import shlex
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from cmt_dense.data.patch import Patch
 from cmt_dense.engine.options import planning
 from cmt_dense.engine.options.setup import load_config
 from cmt_dense.flags.commands import TrainOptions
+from cmt_dense.tasks import task_of
 from cmt_dense.tasks.building import build_model, in_scope
 from tests import label_sets, published
 from tests.cli.test_training_on_tiles import write_slides
@@ -80,8 +83,22 @@ def test_the_plan_follows_the_objects_and_the_time(monkeypatch):
         (640, 480),
         (352, 288),
     ]
-    assert (large["epochs"], large["batch_size"], hurried["batch_size"]) == (300, 8, 4)
-    assert hurried["epochs"] * 200 * 352 * 288 == pytest.approx(1.15 * 1e6 * 1200, rel=0.02)
+    assert (large["batch_size"], hurried["batch_size"]) == (8, 4)
+
+
+@pytest.mark.parametrize(
+    ("data", "recipe"), [("shapes", "rtmdet_cmt_n_small"), ("cells", "classifier_cmt_ti_small")]
+)
+def test_the_length_fills_the_time_up_to_a_limit(data, recipe, request, monkeypatch):
+    cfg = configured(
+        recipe, data=request.getfixturevalue(data), arch="n", image_size=64, batch_size=2
+    ).cfg
+    monkeypatch.setattr(
+        planning, "time", SimpleNamespace(perf_counter=count().__next__, monotonic=lambda: 0)
+    )
+    steps = -(-len(task_of(cfg).split_of(cfg, "train").files()) // 2)
+    assert planning.plan_epochs(cfg, 20 * steps) == 20  # each step takes one tick of that clock
+    assert planning.plan_epochs(cfg, 1e9) == max(300, round(3000 / steps))
 
 
 def test_a_mosaics_labels_lie_on_its_pixels():
@@ -108,7 +125,8 @@ def test_a_mosaics_labels_lie_on_its_pixels():
 
 @pytest.mark.parametrize("recipe", ["rtmdet_cmt_n_small", "rtmdet_ins_cmt_n_small"])
 def test_rtmdet_learns_predicts_on_tiles_and_exports(recipe, tmp_path):
-    extra = f"model.update(neck=dict(in_channels={WIDTHS[1:]}), test_cfg=dict(max_per_img=10, score_thr=0.0))\n"
+    extra = f"model.update(neck=dict(in_channels={WIDTHS[1:]}))\n"
+    extra += "model.update(test_cfg=dict(max_per_img=10, score_thr=0.0))\n"
     config = tiny_config(tmp_path, recipe, extra + "train_cfg = dict(val_interval=999)")
     data = write_slides("data", 2, (128, 64))
     run = cmt_dense.train(

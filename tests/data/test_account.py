@@ -294,3 +294,11 @@ def test_the_work_of_a_check_grows_as_the_files_do(monkeypatch):
         return sum(looks)
 
     assert entries_looked_at(120) < 4.5 * entries_looked_at(30)
+
+
+def test_settings_left_from_before_a_conversion_do_not_stop_it():
+    write_set("data", SPLITS)
+    write("data/data.yaml", "train: train\nval: gone\nnames: [thing]")
+    report = check("data")
+    assert (sizes(report), report.errors) == ({"train": 7, "val": 3}, [])
+    assert "`val` names gone, which does not exist" in messages(report)

@@ -10,14 +10,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from cmt_dense import UserError, check, convert
+from cmt_dense import UserError, check, convert, evaluate
 from cmt_dense.cli.common import with_data_apart
 from cmt_dense.data.converting.outlines import outline
 from cmt_dense.data.labels.annotations import compressed
 from cmt_dense.data.labels.geometry import placed_bitmap
 from cmt_dense.data.patch import Patch
 from tests.exports import write
-from tests.helpers import cli, contents, read, table_row
+from tests.helpers import cli, contents, metrics_of, read, table_row, tiny_config
 from tests.label_sets import Shot, messages, photograph, read_back, shots, write_set
 
 
@@ -192,3 +192,38 @@ def test_a_mask_survives_run_lengths_and_tracing(seed, left, top):
     if whole.any():
         traced = compressed([outline(runs, size).ravel().tolist()], size)
         assert np.array_equal(Patch.from_coco(traced, size).within((0, 0, *size)), whole)
+
+
+def test_a_model_reads_another_batchs_masks_by_their_names(segmenter, masks):
+    """The model's classes are named 0 to 3, and this table has them the other way round."""
+    for file in (shutil.copytree(masks, Path("data")) / "masks").rglob("*.png"):
+        Image.fromarray(3 - np.array(Image.open(file))).save(file)
+    write("data/class_names.txt", "3\n2\n1\n0")
+    assert evaluate(segmenter, data="data", work_dir="out") == metrics_of(segmenter)
+
+
+def test_a_run_on_two_batches_keeps_its_split_when_they_move(tmp_path):
+    data = [write_set("here/a", shots(5)), write_set("here/b", frames("xyz"), "labelme")]
+    assert (
+        cli(
+            "train",
+            "--data",
+            *data,
+            tiny_config(tmp_path),
+            "--epochs",
+            1,
+            "--image-size",
+            64,
+            64,
+            "--work-dir",
+            "here/a/run",
+        )
+        == 0
+    )
+    assert check(data).problems == []  # though the run lies inside
+    Path("here").rename("there")
+    assert len(read("there/a/run/split.json")["val"]) == 4
+    for flags in ({}, {"data": ["there/b", "there/a"]}):
+        evaluate("there/a/run", show_dir="shown", work_dir=f"out{len(flags)}", **flags)
+        shown = sorted(file.name for file in Path(f"out{len(flags)}").glob("*/shown/*"))
+        assert shown == sorted(Path(name).name for name in read("there/a/run/split.json")["val"])

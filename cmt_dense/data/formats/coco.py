@@ -22,7 +22,7 @@ from cmt_dense.errors import UserError
 # In an annotations/ folder, the first of these wins over any other file of its split.
 _USUAL = {"instances_{}2017.json": "{}2017", "instances_{}.json": "{}", "{}.json": "{}"}
 _OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "person_keypoints_", "stuff_")
-_LISTS = re.compile(r'"(images|annotations)"\s*:')
+_LISTS = re.compile(r'"(images|annotations)"\s*:\s*\[\s*[{\]]')
 _UNCROWDED = "Masks that are marked as crowds, as CVAT marks every brush mask, read as objects"
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cmt_dense.data.files import UNREAD_IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_image
 from cmt_dense.data.formats import foreign, mask_folders
 from cmt_dense.data.formats.yolo.settings import SETTINGS_SUFFIXES
-from cmt_dense.data.names import folded, split_named_in
+from cmt_dense.data.names import folded, split_called
 from cmt_dense.data.problems import Problem
 from cmt_dense.data.splits.finding import CLASSES, MASKS, OBJECTS, Findings, LabelKind
 from cmt_dense.data.splits.rivals import TWO_READINGS
@@ -19,7 +19,7 @@ from cmt_dense.errors import UserError
 
 _LABEL_SUFFIXES = (".json", ".xml", ".csv", ".tsv", ".names", ".labels", *SETTINGS_SUFFIXES)
 # What tools write beside their labels.
-_COMPANIONS = ("notes.json", "labelmap.txt", "classes.txt", "dataset_meta.json")
+_COMPANIONS = ("notes.json", "labelmap.txt", "classes.txt", "_classes.csv", "dataset_meta.json")
 _UNSURE = "it may belong to labels that could not be read"
 _UNLABELLED = {
     OBJECTS: "no labels that were read name it",
@@ -107,7 +107,9 @@ def _why_unread(tree: Tree, file: Path) -> str | None:
         return None
     if has_image:
         return "its image is in no split, or has other labels, or it is in no format that is read"
-    if suffix == ".txt" and split_named_in(file.stem) and not file.stem[-1].isdigit():
+    if "ImageSets" in file.parts:  # VOC's lists for its other tasks
+        return None
+    if suffix == ".txt" and split_called(file.stem):
         return "it may list a split, but other files decide the splits" if head(file) else None
     if suffix == ".txt":
         is_labels = head(file)[:1].isdigit() or "label" in file.parent.name.lower()

@@ -21,6 +21,7 @@ class Batch:
     holdout: Holdout | None = None
     side: str | None = None  # of the holdout
     names: tuple[str, ...] = ()  # from --classes, for labels that only number their classes
+    by_name: bool = False  # its masks go by its own table of classes, and not by their values
     # The rest is known only where it has just been found.
     split: str = field(default=WHOLE, compare=False)
     export: Path | None = field(default=None, compare=False)  # the same for its other splits
@@ -41,6 +42,7 @@ class Batch:
         """What a config must hold, besides the place, to read it again."""
         values: dict[str, Any] = {} if self.format.is_implied else {"format": self.format.name}
         values |= {"names": self.names} if self.names else {}
+        values |= {"by_name": True} if self.by_name else {}
         if self.holdout is None:
             return values
         return {**values, "side": self.side, "holdout": self.holdout.to_config()}
@@ -56,7 +58,14 @@ class Batch:
         if (found := next((each for each in _FORMATS if each.name == name), None)) is None:
             raise UserError(f"{place.path}: is in the format {name}, which needs a newer cmt-dense")
         holdout = Holdout.from_config(subset.get("holdout"))
-        return cls(found, place, holdout, subset.get("side"), tuple(subset.get("names", ())))
+        return cls(
+            found,
+            place,
+            holdout,
+            subset.get("side"),
+            tuple(subset.get("names", ())),
+            "by_name" in subset,
+        )
 
     @classmethod
     def from_config(cls, values: Mapping[str, Any]) -> Self:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
@@ -77,8 +77,9 @@ class LabelKind(Generic[AnySplit]):
         kept, passed_over, problems = without_rivals(batches, self.split, data.format)
         found.passed_over |= passed_over
         found.problems += problems
+        by_name = self is MASKS and len({batch.place.path for batch in kept}) > 1
         for batch in kept:
-            by_split[batch.split].append(batch)
+            by_split[batch.split].append(replace(batch, by_name=by_name))
         found.splits = {name: self.split(tuple(listed)) for name, listed in by_split.items()}
         return found
 
@@ -100,7 +101,12 @@ class LabelKind(Generic[AnySplit]):
                     is_named = split and found.split == WHOLE
                     name, export = (split, tree.root.parent) if is_named else (found.split, export)
                     yield Batch(
-                        each, found.place, None, None, data.classes, str(name), export, tree.root
+                        each,
+                        found.place,
+                        names=data.classes,
+                        split=str(name),
+                        export=export,
+                        root=tree.root,
                     )
 
     def _refusal(self, path: Path, tree: Tree, found: Findings[AnySplit]) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,19 +62,24 @@ def _owners(parts: Sequence[tuple[CocoFile, Path]]) -> dict[Path | None, int]:
     return listing | labelling
 
 
-def merge_listings(parts: Sequence[tuple[Listing[Any], Path]]) -> Listing[Any]:
-    """Each part comes with the folder that would hold its table of classes."""
-    folders = ({e.folder: 0 for e in part.items if isinstance(e, Example)} for part, _ in parts)
+def merge_listings(parts: Sequence[Listing[Any]]) -> Listing[Any]:
+    folders = ({e.folder: 0 for e in part.items if isinstance(e, Example)} for part in parts)
     spellings, items = common_spellings(map(list, folders)), dict[Path, Pair | Example]()
-    problems = [problem for part, _ in parts for problem in part.problems]
-    for part, folder in parts:
-        is_masks = any(isinstance(each, Pair) for each in part.items[:1])
-        table = find_table(folder) if is_masks and folder.is_dir() else None
-        for each in part.items:
-            if isinstance(each, Example):
-                each = each._replace(folder=spellings[each.folder])
-            elif table and isinstance(each.mask, Path):
-                each = each._replace(mask=TabledMask(each.mask, tuple(table.names), table))
-            if items.setdefault(each.image, each) is not each:
-                problems.append(Problem(_TWICE, str(each.image)))
-    return Listing(list(items.values()), problems, tuple(s for p, _ in parts for s in p.sources))
+    problems = [problem for part in parts for problem in part.problems]
+    for each in (each for part in parts for each in part.items):
+        each = each._replace(folder=spellings[each.folder]) if isinstance(each, Example) else each
+        if items.setdefault(each.image, each) is not each:
+            problems.append(Problem(_TWICE, str(each.image)))
+    return Listing(list(items.values()), problems, tuple(s for part in parts for s in part.sources))
+
+
+def with_own_table(listing: Listing[Pair], folder: Path) -> Listing[Pair]:
+    """Its masks name their classes, if `folder` has a table of them."""
+    if not (table := folder.is_dir() and find_table(folder)):
+        return listing
+    classes = tuple(table.names)
+    pairs = [
+        Pair(i, TabledMask(m, classes, table) if isinstance(m, Path) else m)
+        for i, m in listing.items
+    ]
+    return replace(listing, items=pairs)

@@ -31,7 +31,14 @@ def without_rivals(
     owners: dict[object, list[int]] = defaultdict(list)
     passed_over, problems = dict[Path, str](), []
     for number in sorted(range(len(batches)), key=rank):
-        batch, images = batches[number], _labelled(kind((batches[number],)))
+        batch = batches[number]
+        try:
+            images = set(kind((batch,)).files(labelled=True) or kind((batch,)).files())
+        except UserError as error:
+            if any(_is_stale(batch, batches[n]) for n in kept):
+                passed_over[batch.place.path] = f"other labels are read in its place. {error}"
+                continue
+            images = set()  # it stays, so that whoever needs it is told
         # An export whose images were moved into split folders has only their names in common.
         keys = [image if image.is_file() else folded(image.name) for image in images]
         shared = Counter(
@@ -58,11 +65,10 @@ def without_rivals(
     return [batches[number] for number in sorted(kept)], passed_over, problems
 
 
-def _labelled(split: Split) -> set[Path]:
-    try:
-        return set(split.files(labelled=True))
-    except UserError:  # it stays, so that whoever needs it is told
-        return set()
+def _is_stale(broken: Batch, whole: Batch) -> bool:
+    """As a data.yaml is, whose labels have since been converted."""
+    is_above = whole.place.path.is_relative_to(broken.place.path.parent)
+    return broken.format != whole.format and broken.place.path.is_file() and is_above
 
 
 def _compete(first: Batch, second: Batch) -> bool:

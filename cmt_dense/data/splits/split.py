@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
@@ -17,7 +17,7 @@ from cmt_dense.data.once import once
 from cmt_dense.data.problems import require_none_fatal
 from cmt_dense.data.splits.batch import Batch
 from cmt_dense.data.splits.holdout import Holdout
-from cmt_dense.data.splits.merging import merge_listings, merge_objects
+from cmt_dense.data.splits.merging import merge_listings, merge_objects, with_own_table
 from cmt_dense.errors import UserError
 
 Subset = Mapping[str, Any] | None  # as `Split.subset` gives it
@@ -154,10 +154,11 @@ class ListedSplit(Split, Generic[Labelled]):
     def _parse(self) -> Listing[Labelled]:
         parts = []
         for batch in self.batches:
-            whole = batch.parse()
-            kept = replace(whole, items=[each for each in whole.items if batch.has(each.image)])
-            parts.append((kept, batch.place.path))
-        return merge_listings(parts) if len(parts) > 1 else parts[0][0]
+            whole = (
+                with_own_table(batch.parse(), batch.place.path) if batch.by_name else batch.parse()
+            )
+            parts.append(replace(whole, items=[x for x in whole.items if batch.has(x.image)]))
+        return merge_listings(parts) if len(parts) > 1 else parts[0]
 
     def read(self) -> list[Labelled]:
         listing = self.parse()
@@ -175,6 +176,8 @@ class ListedSplit(Split, Generic[Labelled]):
         return [each.image for each in self.parse().items]
 
     def sources(self) -> list[Path]:
-        listing: Listing[Any] = self.parse()
-        masks = (Path(str(each.mask)) for each in listing.items if isinstance(each, Pair))
-        return [*listing.sources, *masks]
+        return [*self.parse().sources, *_mask_files(self.parse().items)]
+
+
+def _mask_files(items: Sequence[object]) -> list[Path]:
+    return [Path(str(each.mask)) for each in items if isinstance(each, Pair)]

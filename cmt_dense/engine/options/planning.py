@@ -1,6 +1,8 @@
 """Picks the sizes and the length of a run from its data, its device and its time."""
 
+import logging
 import math
+import statistics
 import time
 from copy import deepcopy
 from typing import Any
@@ -8,59 +10,79 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine import dist
+from mmengine.config import Config
+from mmengine.dataset import default_collate, pseudo_collate
 from mmengine.device import get_device
-from mmengine.registry import MODELS
+from mmengine.optim import build_optim_wrapper
+from mmengine.registry import DATASETS
 
 from cmt_dense.data.media.header import Size
 from cmt_dense.flags.commands import TrainOptions
+from cmt_dense.models.backbone import CMT
 from cmt_dense.runs.record import Setup
 from cmt_dense.tasks import task_of
+from cmt_dense.tasks.building import build_model, in_scope, quietly
 from cmt_dense.tasks.image_size import Extent
 
 USUAL_SECONDS = 3600  # which a run without --max-time is planned for
 _WANTED_SAMPLES = 12_000  # images are shrunk until the time allows about this many
 _WANTED_STEPS = 2500  # and the batch likewise
 _MOST_EPOCHS, _MOST_STEPS = 300, 3000  # a run with time to spare ends at the later of the two
-_BEYOND_BACKBONE = 1.6  # a step's time over the backbone's own
-_SURPLUS = 1.15  # --max-time can shorten a schedule, and not lengthen it
+_BEYOND_BACKBONE = 2  # a step's time over the backbone's own
+_TIMED_STEPS = 4
 _TIMED_SIDE = 192
 
 
 def plan_sizes(setup: Setup, options: TrainOptions, seconds: float) -> dict[str, Any]:
-    """Values for the flags that were left open, for a run of so many seconds."""
+    """The image size and the batch, where they were left open, for a run of so many seconds."""
     cfg, task, tile = setup.cfg, task_of(setup.cfg), setup.record.tile
-    is_open = [options.size or tile, options.batch_size, options.epochs].count(None)
-    if not is_open or (split := task.split_of(cfg, "train")) is None:
+    size, split = options.size or tile, task.split_of(cfg, "train")
+    if (size and options.batch_size) or split is None:
         return {}
     extent, pixels = task.extent(split), affordable_pixels(cfg.model.backbone, seconds)
-    size = options.size or tile or _image_size(extent, pixels)
+    chosen: dict[str, Any] = {} if size else {"image_size": _image_size(extent, pixels)}
     images = extent.images * (max(1, math.prod(extent.typical) / math.prod(tile)) if tile else 1)
-    samples, least = pixels / math.prod(size), cfg.train_dataloader.batch_size
+    samples, least = (
+        pixels / math.prod(size or chosen["image_size"]),
+        cfg.train_dataloader.batch_size,
+    )
     doublings = (1, 2) if get_device() == "cpu" else (1, 2, 4, 8)
     room = min(samples / _WANTED_STEPS, images / 8) / dist.get_world_size()
-    batch = options.batch_size or max(least * n for n in doublings if n == 1 or least * n <= room)
-    chosen = {"batch_size": batch, "epochs": epochs_for(samples, images, batch, options)}
-    chosen |= {} if tile else {"image_size": size}
-    return {name: value for name, value in chosen.items() if getattr(options, name) is None}
+    batch = max(least * n for n in doublings if n == 1 or least * n <= room)
+    return chosen | {"batch_size": options.batch_size or batch}
 
 
-def epochs_for(samples: float, images: float, batch: int, options: TrainOptions) -> int:
-    most = max(_MOST_EPOCHS, _MOST_STEPS * batch * dist.get_world_size() / images)
-    return max(1, round(min(most, samples / images * (_SURPLUS if options.max_time else 1))))
+def plan_epochs(cfg: Config, deadline: float) -> int:
+    """As many as there is time for, by a few real steps. `deadline` is on the monotonic clock."""
+    loader, times = cfg.train_dataloader, []
+    with quietly(logging.WARNING), in_scope(cfg):
+        dataset, model = DATASETS.build(deepcopy(loader.dataset)), build_model(cfg).to(get_device())
+        optimizer = build_optim_wrapper(model, deepcopy(cfg.optim_wrapper))
+        for step in range(_TIMED_STEPS):
+            started = time.perf_counter()
+            rows = np.random.default_rng(step).integers(len(dataset), size=loader.batch_size)
+            batch = (default_collate if "collate_fn" in loader else pseudo_collate)(
+                [dataset[n] for n in rows.tolist()]
+            )
+            # A GPU's images are loaded meanwhile, by other processes.
+            started = started if get_device() == "cpu" else time.perf_counter()
+            float(model.train_step(batch, optimizer)["loss"].detach())
+            times.append(time.perf_counter() - started)
+    steps = math.ceil(len(dataset) / loader.batch_size / dist.get_world_size())
+    affordable = (deadline - time.monotonic()) / statistics.median(times[1:]) / steps
+    return max(1, round(min(affordable, max(_MOST_EPOCHS, _MOST_STEPS / steps))))
 
 
 def affordable_pixels(backbone: Any, seconds: float) -> float:
-    """That training can take in, by a few passes through the backbone."""
-    settings, device = deepcopy(backbone) | {"init_cfg": None}, torch.device(get_device())
-    with torch.random.fork_rng(devices=[]):
-        model = MODELS.build({k: v for k, v in settings.items() if k != "norm_cfg"}).to(device)
-        shape = (4 if device.type == "cpu" else 32, model.in_channels, _TIMED_SIDE, _TIMED_SIDE)
-        inputs, times = torch.randn(shape, device=device), []
-        for _ in range(3):
-            started = time.perf_counter()
-            torch.stack([level.mean() for level in model(inputs)]).sum().backward()
-            next(model.parameters()).grad.sum().item()  # waits for a GPU
-            times.append(time.perf_counter() - started)
+    """That training can take in, roughly, by a few passes through the backbone."""
+    model, device = CMT(backbone["arch"]).to(get_device()), get_device()
+    inputs = torch.randn(4 if device == "cpu" else 32, 3, _TIMED_SIDE, _TIMED_SIDE, device=device)
+    times = []
+    for _ in range(_TIMED_STEPS):
+        started = time.perf_counter()
+        torch.stack([level.mean() for level in model(inputs)]).sum().backward()
+        torch.get_device_module(device).synchronize()
+        times.append(time.perf_counter() - started)
     rate = inputs[:, 0].numel() / min(times) / _BEYOND_BACKBONE
     return rate * max(seconds, 1) * dist.get_world_size()
 

@@ -1,30 +1,18 @@
 """Chooses the config for a `train` that names none."""
 
-import os
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
-
-from mmengine.config import Config
-from mmengine.device import get_device
 
 from cmt_dense import shipped
-from cmt_dense.compat.checkpoint import DownloadError, read_checkpoint
 from cmt_dense.data.splits.reading import data_for, kind_of
 from cmt_dense.engine.options.setup import apply_overrides, load_setup
-from cmt_dense.engine.options.weights import PUBLISHED, weights_at
 from cmt_dense.errors import UserError
 from cmt_dense.flags.commands import TrainOptions
-from cmt_dense.flags.wording import has_command_line, invocation
-from cmt_dense.models.weights import variant_in
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.model_file import ModelFile, is_model_file, read_model_file
 from cmt_dense.runs.record import Setup
 from cmt_dense.runs.work_dir import RUN_FILE
 from cmt_dense.tasks import TASKS, task_named, task_of
 from cmt_dense.tasks.base import AnyTask
-
-_FINE_TUNING_RATE = 0.25  # of a recipe's own, which is for random weights
 
 
 def choose_recipe(options: TrainOptions) -> Setup:
@@ -53,40 +41,6 @@ def is_left_to_us(options: TrainOptions) -> bool:
     """Whether nothing but the data says what to train."""
     is_stored = options.resume and options.work_dir and Path(options.work_dir, RUN_FILE).is_file()
     return not (options.config or options.finetune or is_stored)
-
-
-def choose_weights(cfg: Config, options: TrainOptions) -> dict[str, Any]:
-    """The variant, its starting weights, and a rate that suits them."""
-    source, on_cpu = os.fspath(options.pretrained or PUBLISHED), get_device() == "cpu"
-    if source.lower() == "none":
-        return {"arch": options.arch or ("n" if on_cpu else "ti")}
-    arch = options.arch or ("ti" if on_cpu else "s")
-    file = weights_at(source, arch)
-    try:
-        checkpoint = read_checkpoint(file)
-    except DownloadError as error:
-        raise UserError(
-            f"{error}. Fetch CMT's ImageNet weights another way and pass --pretrained FILE, or "
-            "train from scratch with --pretrained none"
-        ) from error
-    arch = options.arch or variant_in(checkpoint, file, "Name a config that fits it")
-    rate = cfg.optim_wrapper.optimizer.lr * _FINE_TUNING_RATE
-    return {"arch": arch, "pretrained": source, "lr": options.lr or float(f"{rate:.2g}")}
-
-
-def command_for(config: str, options: TrainOptions) -> str:
-    """One that names all that was chosen."""
-    given = {
-        each.name: value
-        for each in fields(options)
-        if each.metadata and (value := getattr(options, each.name)) != each.default
-    }
-    if settings := given.get("cfg_options"):
-        listed = [f"{key}={value}" for key, value in settings.items()]
-        given["cfg_options"] = listed if has_command_line() else settings
-    if options.max_time:
-        given["max_time"] = f"{float(options.max_time):g}s"
-    return invocation("train", config, **given)
 
 
 def _task_for(options: TrainOptions) -> AnyTask:

@@ -2,19 +2,18 @@
 
 import json
 import math
-import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-from mmengine.config import Config
 
 from cmt_dense import shipped
 from cmt_dense.data.datasets.views import INDEX_FILE
 from cmt_dense.engine.loop import ranks
 from cmt_dense.engine.options.devices import device_for_run
-from cmt_dense.engine.options.planning import USUAL_SECONDS, affordable_pixels, epochs_for
+from cmt_dense.engine.options.planning import USUAL_SECONDS, plan_epochs
 from cmt_dense.engine.options.setup import load_config
+from cmt_dense.engine.options.training import apply_options, load_for_training
 from cmt_dense.engine.pretraining.features import list_media, store_features
 from cmt_dense.engine.pretraining.teacher import Teacher
 from cmt_dense.engine.scope import RunScope
@@ -24,6 +23,7 @@ from cmt_dense.flags.calling import takes
 from cmt_dense.flags.commands import PretrainOptions, TrainOptions
 from cmt_dense.flags.wording import invocation
 from cmt_dense.runs import work_dir
+from cmt_dense.runs.record import RunRecord
 
 FEATURES = "teacher"  # a folder in the work directory
 _CONFIG = shipped.CONFIG_DIR / "_base_" / "distillation.py"
@@ -59,18 +59,18 @@ def pretrain(options: PretrainOptions) -> Run:
         store_features(
             files, features, options.teacher, partial(Teacher, options.teacher, device), until
         )
-        index = json.loads((features / INDEX_FILE).read_bytes())
-        cfg.model.backbone.arch = options.arch or cfg.model.backbone.arch
-        choose = partial(_epochs, cfg, training, len(index["files"]), started)
-        flags["epochs"] = options.epochs or ranks.from_first(choose)
-    changes = {"model.width": index["width"], "train_dataloader.dataset.folder": str(features)}
-    flags |= {"arch": options.arch, "cfg_options": changes | dict(options.cfg_options or {})}
-    return run_training(TrainOptions(_CONFIG, **flags), started, next_step)
+        width = json.loads((features / INDEX_FILE).read_bytes())["width"]
+        changes = {"model.width": width, "train_dataloader.dataset.folder": str(features)}
+        changes |= options.cfg_options or {}
+        training = replace(training, arch=options.arch, cfg_options=changes)
+        if options.epochs is None:
+            deadline = started + float(options.max_time or USUAL_SECONDS)
+            training = replace(
+                training, epochs=ranks.from_first(partial(_epochs, training, deadline))
+            )
+    return run_training(training, started, next_step)
 
 
-def _epochs(cfg: Config, options: TrainOptions, images: int, started: float) -> int:
-    """As many as fill the time."""
-    seconds = float(options.max_time or USUAL_SECONDS) - (time.monotonic() - started)
-    loader = cfg.train_dataloader
-    samples = affordable_pixels(cfg.model.backbone, seconds) / loader.dataset.side**2
-    return epochs_for(samples, images, options.batch_size or loader.batch_size, options)
+def _epochs(options: TrainOptions, deadline: float) -> int:
+    apply_options(setup := load_for_training(options), options, RunRecord())
+    return plan_epochs(setup.cfg, deadline)

@@ -1,12 +1,15 @@
 """Points a segmenter's config at a folder of images and masks."""
 
+from dataclasses import replace
+
 from mmengine.config import Config
 
 from cmt_dense.data.formats.mask_folders import Pair
-from cmt_dense.data.labels.class_table import Classes, read_classes
+from cmt_dense.data.labels.class_table import Classes, find_table, read_classes
 from cmt_dense.data.labels.mask_classes import decide_labels, published_for
 from cmt_dense.data.labels.mask_labels import Labels
 from cmt_dense.data.labels.mask_survey import Survey, survey
+from cmt_dense.data.names import match_class
 from cmt_dense.data.problems import require_none_fatal
 from cmt_dense.data.splits.finding import MASKS
 from cmt_dense.data.splits.split import ListedSplit
@@ -31,6 +34,8 @@ def use_masks(cfg: Config, request: DataRequest) -> None:
     metainfo = request.trained_on or stated
     known = Labels.from_metainfo(metainfo) if metainfo.get("classes") else None
     given = read_classes(flags.class_words) if flags.class_words else None
+    if request.trained_on and known and given is None:
+        splits = {phase: _by_name_if_renumbered(split, known) for phase, split in splits.items()}
     labels = _decide(list(dict.fromkeys(splits.values())), given, flags.ignore_index, known)
     for phase, split in splits.items():
         fields = split.fields()
@@ -46,6 +51,19 @@ def use_masks(cfg: Config, request: DataRequest) -> None:
         part.pop("ignore_index", None)
         part.pop("seg_pad_val", None)
     size_heads(cfg, len(labels.classes))
+
+
+def _by_name_if_renumbered(split: ListedSplit[Pair], known: Labels) -> ListedSplit[Pair]:
+    """For masks whose own table gives the model's classes other values than its training did."""
+    table = find_table(split.path) if len(split.batches) == 1 and split.path.is_dir() else None
+    if table is None or not all(match_class(name, known.classes) for name in table.names):
+        return split
+    theirs = (
+        table.colours if known.as_colours else None if table.colours else range(len(table.names))
+    )
+    if [known.value_of(name) for name in table.names] == list(theirs or ()):
+        return split
+    return ListedSplit((replace(split.batches[0], by_name=True),))
 
 
 def _decide(
