@@ -24,6 +24,11 @@ class SampledMaskHead(RTMDetInsSepBNHead):
         super().__init__(*args, **options)
         self.most_masks, self.reg_convs = most_masks, deepcopy(self.cls_convs)
 
+    def init_weights(self) -> None:
+        super().init_weights()
+        for layer in self.rtm_reg:
+            torch.nn.init.zeros_(layer.bias)
+
     def forward(self, levels: Sequence[Tensor]) -> tuple[Any, ...]:
         def branch(convolutions: Any, last: Any) -> list[Tensor]:
             parts = zip(convolutions, last, levels, strict=True)
