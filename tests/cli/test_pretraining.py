@@ -1,5 +1,6 @@
 """`pretrain`, with a tiny teacher of random weights."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ from PIL import Image
 import cmt_dense
 from cmt_dense.data.datasets.views import TeacherViews
 from cmt_dense.data.media.video import Moment, VideoWriter
+from tests.cli.test_distributed import launch
+from tests.cli.test_training_on_tiles import write_slides
 from tests.exports import write
 from tests.helpers import cli, last_weights, log_of, logged_steps, read
 
@@ -89,3 +92,35 @@ def test_a_views_target_is_the_same_part_of_the_image():
 def test_a_teacher_that_cannot_be_loaded_is_named(shapes, capsys):
     assert cli("pretrain", shapes / "val", "--teacher", "no_such_net", "--work-dir", "run") == 2
     assert "--teacher no_such_net: cannot be loaded" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_two_processes_share_the_teacher_and_then_train_on_tiles(shapes, teacher):
+    script = f"""
+import cmt_dense
+shared = dict(launcher="pytorch", epochs=1, batch_size=2)
+images, teacher = {str(shapes / "train")!r}, {teacher!r}
+run = cmt_dense.pretrain(images, teacher=teacher, work_dir="a", cfg_options={QUICK}, **shared)
+cmt_dense.train(data="../data", pretrained=run, tile=64, work_dir="b", **shared)
+"""
+    write("both.py", script)
+    write_slides("data", 2, (128, 64))
+
+    def command(node, port):
+        return [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node",
+            2,
+            "--master-addr",
+            "127.0.0.1",
+            "--master-port",
+            port,
+            "../both.py",
+        ]
+
+    assert launch(1, command) == [0]
+    assert len(read("node_0/a/teacher/index.json")["files"]) == 8
+    assert read("node_0/b/run.json")["config"]["run_size"] == {"images": 4, "processes": 2}
+    assert "coco/segm_mAP" in read("node_0/b/metrics.json")
