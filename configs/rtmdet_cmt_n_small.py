@@ -7,7 +7,7 @@ epochs = 60
 train_pipeline = [
     dict(type="LoadImageFromFile"),
     dict(type="LoadAnnotations"),
-    dict(type="cmt_dense.Mosaic", scale=image_size, ratio_range=(0.5, 2.0), prob=0.75),
+    dict(type="cmt_dense.Mosaic", scale=image_size, ratio_range=(0.4, 2.5)),
     dict(type="RandomFlip", prob=0.5),
     dict(type="PackDetInputs"),
 ]

@@ -21,7 +21,7 @@ model = dict(
 train_pipeline = [
     dict(type="LoadImageFromFile"),
     dict(type="LoadAnnotations"),
-    dict(type="cmt_dense.Mosaic", scale=image_size, ratio_range=(0.3, 2.0), prob=0.75),
+    dict(type="cmt_dense.Mosaic", scale=image_size, ratio_range=(0.3, 2.5)),
     dict(type="YOLOXHSVRandomAug"),
     dict(type="RandomFlip", prob=0.5),
     dict(type="PackDetInputs"),

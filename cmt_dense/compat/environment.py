@@ -118,6 +118,8 @@ def silence_idle_warnings() -> None:
     """Those that every run would print, and that call for nothing."""
     # Its advice is to pin setuptools below 81, which we do.
     warnings.filterwarnings("ignore", message="pkg_resources is deprecated")
+    # mmdet's points rely on the default.
+    warnings.filterwarnings("ignore", message="torch.meshgrid: in an upcoming release")
     # In a checkout, it takes our one file in mmcv for a second copy of that package.
     warnings.filterwarnings("ignore", message="Module mmcv was already imported")
     # Of every distributed run. The strides differ only along an axis of length one.

@@ -1,7 +1,7 @@
 """Mosaics with scale jitter, for boxes and instance masks."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from mmdet.structures.mask import BitmapMasks
 from cmt_dense.data.patch import Patch
 
 Record = dict[str, Any]
+Part = tuple[int, int, int, int]  # left, top, right, bottom
 
 _GREY = 114
 _LEAST_VISIBLE = 0.2  # of an object, or of the part that it fills
@@ -31,8 +32,9 @@ class _Scene(NamedTuple):
 
 
 class Mosaic(BaseTransform):
-    """Fills a canvas of `scale` with parts of four images, each at a scale of its own.
+    """Fills a canvas of `scale` with an image at a random scale, or with four if it shrinks.
 
+    An enlarged image has the canvas to itself, or the seams would cut most of its objects.
     It follows the steps that load an image and its labels, and replaces resizing and cropping.
     Unlike mmdet's mosaics, it takes any number of bands, resizes only what shows, and depends on
     the seed alone, so that a run resumes exactly.
@@ -40,24 +42,27 @@ class Mosaic(BaseTransform):
     Args:
         scale: The canvas's (width, height), which is also the size that a test image is fitted to.
         ratio_range: Each image is that size times a factor from this range.
-        prob: The share of canvases with four images. The others have one.
+        prob: The share of the shrunk images that are joined by three more.
     """
 
     def __init__(
-        self, scale: Sequence[int], ratio_range: Sequence[float] = (0.5, 2), prob: float = 1
+        self, scale: Sequence[int], ratio_range: Sequence[float] = (0.4, 2.5), prob: float = 1
     ) -> None:
         self.scale, self.ratio_range, self.prob = tuple(scale), tuple(ratio_range), prob
         self._kept: dict[int, _Scene] = {}
         self._kept_bytes = 0
 
     def transform(self, results: Record) -> Record:
-        first, (width, height) = self._scene(results), self.scale
+        first, (width, height) = self._scene(results, self.ratio_range[1]), self.scale
         if (height > width) != (first.image.shape[0] > first.image.shape[1]):
             width, height = height, width
         canvas = np.full((height, width, first.image.shape[2]), _GREY, first.image.dtype)
-        parts = sorted(self._parts(width, height), key=lambda p: (p[0] - p[2]) * (p[3] - p[1]))
+        ratio, parts = _drawn(*self.ratio_range), [(0, 0, width, height)]
+        if ratio < 1 and np.random.random() < self.prob:
+            parts = _quarters(width, height)
+        ratios = [ratio, *(_drawn(self.ratio_range[0], 1) for _ in parts[1:])]
         scenes = [first, *(self._other(results["dataset"]) for _ in parts[1:])]
-        found = [self._paste(*each, canvas) for each in zip(scenes, parts, strict=True)]
+        found = [self._paste(*each, canvas) for each in zip(scenes, ratios, parts, strict=True)]
         boxes, labels, is_ignored, masks = (np.concatenate(x) for x in zip(*found, strict=True))
         results.update(img=canvas, img_shape=(height, width), scale_factor=(1.0, 1.0))
         results.update(gt_bboxes=HorizontalBoxes(boxes.astype(np.float32)))
@@ -65,14 +70,6 @@ class Mosaic(BaseTransform):
         if first.masks is not None:
             results["gt_masks"] = BitmapMasks(masks, height, width)
         return results
-
-    def _parts(self, width: int, height: int) -> Iterator[tuple[int, int, int, int]]:
-        if np.random.random() >= self.prob:
-            yield 0, 0, width, height
-            return
-        x, y = (np.random.uniform(0.25, 0.75, 2) * (width, height)).astype(int).tolist()
-        for (left, right), (top, bottom) in product(((0, x), (x, width)), ((0, y), (y, height))):
-            yield left, top, right, bottom
 
     def _other(self, dataset: Any) -> _Scene:
         """Each image is decoded once, while there is room. A window is new each time."""
@@ -82,21 +79,21 @@ class Mosaic(BaseTransform):
         record = dataset.get_data_info(index)
         for step in dataset.pipeline.transforms[: dataset.pipeline.transforms.index(self)]:
             record = step(record)
-        scene = self._scene(record)
+        scene = self._scene(record, 1)
         if "window" not in record and self._kept_bytes < _CACHE_BYTES:
             self._kept[index] = scene
             self._kept_bytes += scene.image.nbytes
         return scene
 
-    def _scene(self, record: Record) -> _Scene:
-        """No larger than it can be needed."""
+    def _scene(self, record: Record, largest: float) -> _Scene:
+        """No larger than the `largest` ratio needs."""
         image, boxes = record["img"], record["gt_bboxes"].numpy()
         sides = sorted(image.shape[:2])
         fit = min(min(self.scale) / sides[0], max(self.scale) / sides[1])
         masks = None
         if "gt_masks" in record:
             masks = list(map(Patch.of, record["gt_masks"].to_ndarray()))
-        if (shrink := fit * self.ratio_range[1]) < 1:
+        if (shrink := fit * largest) < 1:
             size = [max(1, round(side * shrink)) for side in image.shape[1::-1]]
             x, y = np.divide(size, image.shape[1::-1])
             image, boxes, fit = cv2.resize(image, size), boxes * [x, y, x, y], fit / shrink
@@ -106,9 +103,9 @@ class Mosaic(BaseTransform):
         )
 
     def _paste(
-        self, scene: _Scene, part: tuple[int, int, int, int], canvas: np.ndarray
+        self, scene: _Scene, ratio: float, part: Part, canvas: np.ndarray
     ) -> tuple[np.ndarray, ...]:
-        factor = scene.fit * math.exp(np.random.uniform(*np.log(self.ratio_range)))
+        factor = scene.fit * ratio
         corner, room = np.array(part[:2]), np.subtract(part[2:], part[:2])
         whole = np.array(scene.image.shape[1::-1])
         # What shows of the image, in its own pixels, and the place on the canvas that it takes.
@@ -134,3 +131,15 @@ class Mosaic(BaseTransform):
         is_sliver = visible < _LEAST_VISIBLE * np.minimum(area, size.prod())
         flags = (scene.is_ignored | is_sliver)[rows]
         return (seen[rows] + place).reshape(-1, 4), scene.labels[rows], flags, masks
+
+
+def _drawn(low: float, high: float) -> float:
+    return math.exp(np.random.uniform(math.log(low), math.log(high)))
+
+
+def _quarters(width: int, height: int) -> list[Part]:
+    """The largest comes first."""
+    x, y = (np.random.uniform(0.25, 0.75, 2) * (width, height)).astype(int).tolist()
+    spans = product(((0, x), (x, width)), ((0, y), (y, height)))
+    parts = [(left, top, right, bottom) for (left, right), (top, bottom) in spans]
+    return sorted(parts, key=lambda part: (part[0] - part[2]) * (part[3] - part[1]))
