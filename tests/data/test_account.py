@@ -302,3 +302,12 @@ def test_settings_left_from_before_a_conversion_do_not_stop_it():
     report = check("data")
     assert (sizes(report), report.errors) == ({"train": 7, "val": 3}, [])
     assert "`val` names gone, which does not exist" in messages(report)
+
+
+def test_yolos_labels_belong_to_the_only_folder_of_images_beside_them():
+    photograph("data/photos", shots(5))
+    label_sets.yolo(None, "data/labels", shots(5), ["thing"])
+    assert sizes(check("data")) == {"train": 4, "val": 1}
+    Path("data/photos").rename("data/images")
+    photograph("data/previews", shots(5))
+    assert [each.path.parent.name for each in check("data").unused] == ["previews"] * 5

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from cmt_dense.data.files import IMAGE_SUFFIXES, existing, files_under, is_image
+from cmt_dense.data.files import IMAGE_SUFFIXES, existing, files_under, is_data, is_image
 from cmt_dense.data.formats import foreign
 from cmt_dense.data.formats.base import Found, Place
 from cmt_dense.data.formats.kitti import is_kitti
@@ -14,6 +14,7 @@ from cmt_dense.data.formats.one_file import export_of
 from cmt_dense.data.formats.per_image import split_lists
 from cmt_dense.data.formats.yolo.settings import SETTINGS_SUFFIXES, Settings
 from cmt_dense.data.names import folded, split_called, split_named_in
+from cmt_dense.data.once import once
 from cmt_dense.data.tree import Tree, head
 from cmt_dense.errors import UserError
 
@@ -34,7 +35,20 @@ def label_file(image: Path) -> Path | None:
     for parts in (*mirrored[:1], folders, *mirrored[1:], (*folders, "labels")):
         if found := existing(Path(*parts, name)):
             return found
-    return None
+    return existing(folder / name) if (folder := _labels_beside(image.parent)) else None
+
+
+def _labels_beside(images: Path) -> Path | None:
+    """For photos/ beside labels/, where no other folder's images could be meant."""
+
+    def search() -> Path | None:
+        siblings = [path for path in sorted(images.parent.iterdir()) if path.is_dir()]
+        labels = [path for path in siblings if path.name.lower() in (*_LABEL_FOLDERS, "txt")]
+        others = (path for path in siblings if path != images and is_data(path.name))
+        is_alone = labels and not any(files_under(path, IMAGE_SUFFIXES) for path in others)
+        return labels[0] if is_alone else None
+
+    return once((_labels_beside, images), search) if os.access(images.parent, os.R_OK) else None
 
 
 def find(tree: Tree) -> Iterator[Found]:
