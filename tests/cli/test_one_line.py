@@ -97,7 +97,7 @@ def test_the_length_fills_the_time_up_to_a_limit(data, recipe, request, monkeypa
         planning, "time", SimpleNamespace(perf_counter=count().__next__, monotonic=lambda: 0)
     )
     steps = -(-len(task_of(cfg).split_of(cfg, "train").files()) // 2)
-    assert planning.plan_epochs(cfg, 20 * steps) == 20  # each step takes one tick of that clock
+    assert planning.plan_epochs(cfg, 20 * steps) == 25  # each step takes one tick of that clock
     assert planning.plan_epochs(cfg, 1e9) == max(300, round(3000 / steps))
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import statistics
 import time
 from copy import deepcopy
 from typing import Any
@@ -30,6 +29,7 @@ _WANTED_STEPS = 2500  # and the batch likewise
 _MOST_EPOCHS, _MOST_STEPS = 300, 3000  # a run with time to spare ends at the later of the two
 _BEYOND_BACKBONE = 2  # a step's time over the backbone's own
 _TIMED_STEPS = 4
+_SURPLUS = 1.25  # the first steps are slow, and --max-time can only shorten a schedule
 _TIMED_SIDE = 192
 
 
@@ -69,7 +69,7 @@ def plan_epochs(cfg: Config, deadline: float) -> int:
             float(model.train_step(batch, optimizer)["loss"].detach())
             times.append(time.perf_counter() - started)
     steps = math.ceil(len(dataset) / loader.batch_size / dist.get_world_size())
-    affordable = (deadline - time.monotonic()) / statistics.median(times[1:]) / steps
+    affordable = (deadline - time.monotonic()) / min(times) / steps * _SURPLUS
     return max(1, round(min(affordable, max(_MOST_EPOCHS, _MOST_STEPS / steps))))
 
 
