@@ -52,6 +52,7 @@ class Task(ABC, Generic[Found, AnySplit]):
     dataset: str  # the type that reads those labels
     metric: str  # the type that scores them
     recipe: str  # the shipped config for a `train` that names none
+    plain_recipe: str | None = None  # for fine-tuning any model, where `recipe` suits only its own
     pickler: str  # the metric that writes `test --out`
     headlines: Sequence[Sequence[Figure]]  # by line. The first one scored picks best.pth
     prediction: type[Found]

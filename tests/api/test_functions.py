@@ -42,8 +42,8 @@ def test_a_cell_can_be_run_twice_and_its_result_passed_on(masks, tmp_path, capsy
 @pytest.mark.parametrize(
     ("data", "recipe"),
     [
-        ("boxes", "retinanet_cmt_ti_small"),
-        ("shapes", "mask_rcnn_cmt_ti_small"),
+        ("boxes", "rtmdet_cmt_n_small"),
+        ("shapes", "rtmdet_ins_cmt_n_small"),
         ("masks", "transposed_cmt_ti_small"),
         ("cells", "classifier_cmt_ti_small"),
     ],

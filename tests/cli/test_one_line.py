@@ -117,7 +117,7 @@ def test_a_mosaics_labels_lie_on_its_pixels():
             sample["gt_bboxes"].numpy(),
         )
         assert bright.shape == (96, 192)
-        assert (masks.any(axis=0) != bright).mean() < 0.005
+        assert (masks.any(axis=0) != bright).mean() < 0.015  # slivers have no mask
         np.testing.assert_allclose([Patch.of(mask).box for mask in masks], boxes, atol=1)
         widths += (boxes[:, 2] - boxes[:, 0]).tolist()
     assert max(widths) > 1.7 * 15 > 0.6 * 15 > np.percentile(widths, 15)

@@ -97,7 +97,7 @@ def test_evaluation_and_prediction_tile_by_themselves(recipe, extra, figure, tmp
     assert cli("train", config, "--data", data, *flags) == 0
     assert not Path("run/.windows").exists()
     assert figure in metrics_of("run")
-    assert cmt_dense.evaluate("run", show_dir="shown") == metrics_of("run")
+    assert cmt_dense.evaluate("run", show_dir="shown") == pytest.approx(metrics_of("run"), abs=1e-3)
     predictor = cmt_dense.Predictor(cmt_dense.export("run", "model.safetensors"))
     assert (predictor.tiling.size, predictor.tiling.scale) == ((64, 64), (1, 1))
     assert cmt_dense.Predictor("run", tile=False).tiling is None

@@ -11,8 +11,6 @@ from cmt_dense.data.names import WHOLE
 from cmt_dense.data.splits.holdout import Holdout
 from cmt_dense.errors import UserError
 
-_FORMATS: list[Format] = [*OBJECT_FORMATS, *MASK_FORMATS, *CLASS_FORMATS]
-
 
 @dataclass(frozen=True)
 class Batch:
@@ -55,7 +53,8 @@ class Batch:
     @classmethod
     def stored(cls, place: Place, subset: Mapping[str, Any], implied: str = "") -> Self:
         name = subset.get("format", implied)
-        if (found := next((each for each in _FORMATS if each.name == name), None)) is None:
+        formats: list[Format] = [*OBJECT_FORMATS, *MASK_FORMATS, *CLASS_FORMATS]
+        if (found := next((each for each in formats if each.name == name), None)) is None:
             raise UserError(f"{place.path}: is in the format {name}, which needs a newer cmt-dense")
         holdout = Holdout.from_config(subset.get("holdout"))
         return cls(

@@ -152,7 +152,7 @@ class ListedSplit(Split, Generic[Labelled]):
         return once(self, self._parse)
 
     def _parse(self) -> Listing[Labelled]:
-        parts = []
+        parts: list[Listing[Any]] = []
         for batch in self.batches:
             whole = (
                 with_own_table(batch.parse(), batch.place.path) if batch.by_name else batch.parse()

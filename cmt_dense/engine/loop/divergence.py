@@ -32,7 +32,7 @@ class LossWatch:
         if "loss" not in logged:
             return
         samples = batch.get("data_samples", ()) if isinstance(batch, Mapping) else ()
-        images = ", ".join(str(getattr(sample, "img_path", None)) for sample in samples)
+        images = ", ".join(str(x.get("img_path")) for x in samples if not isinstance(x, Tensor))
         values = {name: x.detach() for name, x in logged.items() if isinstance(x, Tensor)}
         self._unread.append((values, images, where))
         if values["loss"].is_cpu or len(self._unread) >= _MOST_UNREAD_STEPS:

@@ -55,7 +55,8 @@ def _recipe_around(file: ModelFile) -> Setup:
     """The file has no recipe of its own. It takes the shipped one that it came from, if any."""
     theirs = file.setup.cfg
     task = task_of(theirs)
-    setup = load_setup(file.recipe if file.recipe in shipped.config_names() else task.recipe)
+    is_shipped = file.recipe in shipped.config_names()
+    setup = load_setup(file.recipe if is_shipped else task.plain_recipe or task.recipe)
     cfg = setup.cfg
     if size := task.image_size(theirs):
         task.set_image_size(cfg, size)

@@ -53,6 +53,7 @@ class Detecting(Task[Detections, ObjectSplit]):
     name, noun, scope, labels = "detection", "detector", "mmdet", OBJECTS
     dataset, pickler = "cmt_dense.CocoDataset", "mmdet.DumpDetResults"
     metric, recipe = "cmt_dense.CocoMetric", "rtmdet_cmt_n_small"
+    plain_recipe = "retinanet_cmt_ti_small"
     kinds: tuple[str, ...] = ("bbox",)
     headlines = (_MASK_FIGURES, _BOX_FIGURES)
     prediction, outputs, unit = Detections, _OBJECTS, "objects"
@@ -213,10 +214,12 @@ class Detecting(Task[Detections, ObjectSplit]):
 
 class SegmentingInstances(Detecting):
     name, recipe, kinds = "instance", "rtmdet_ins_cmt_n_small", ("bbox", "segm")
+    plain_recipe = "mask_rcnn_cmt_ti_small"
     outputs = _OBJECTS | {"masks": {0: "objects", 1: "height", 2: "width"}}
 
     def claims(self, cfg: Config, model: Any) -> bool:
-        heads = (part.get("mask_head") or "panoptic_head" in part for part in dicts_in(model))
+        marks = ("mask_head", "panoptic_head", "loss_mask")
+        heads = (part.get(mark) for part in dicts_in(model) for mark in marks)
         return any(heads) or _reads_masks(cfg, "train")
 
     def suits(self, splits: Mapping[str, ObjectSplit]) -> bool:
