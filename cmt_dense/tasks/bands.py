@@ -45,7 +45,8 @@ def _without_colour(cfg: Config, channels: int) -> list[str]:
         dicts_in([*map(cfg.get, LOADERS), cfg.get("tta_pipeline"), cfg.get("custom_hooks")])
     ):
         name = type_name(part)
-        if name in _NEED_RGB or (name == "Pad" and channels > _MOST_PADDED):
+        needs_rgb = name in _NEED_RGB and not str(part["type"]).startswith("cmt_dense.")
+        if needs_rgb or (name == "Pad" and channels > _MOST_PADDED):
             raise UserError(
                 f"{cfg.filename}: its step {name} cannot take {channels} bands. Use a _small "
                 "config, or pick three with --bands"

@@ -97,6 +97,7 @@ def test_picked_bands_fine_tune_from_rgb_weights_and_resume(detector, capsys):
     assert cli("train", "run", "--resume") == 0
     assert cli("train", "run", "--resume", "--bands", 1, 2, 3, 4, 5, 6) == 2
     assert cli("predict", "run", "data/0.tif") == 0
+    assert cli("train", "--data", "data", "--pretrained", "none", "--epochs", 1) == 0  # on mosaics
     assert cli("predict", detector, "data/0.tif", "--out", "rgb") == 2
     assert "has 12 bands, and the model takes grey or RGB" in capsys.readouterr().err
 
