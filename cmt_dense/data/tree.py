@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from cmt_dense.data.files import is_image, walk
-from cmt_dense.data.names import folded, split_of_path
+from cmt_dense.data.names import folded, split_named_in, split_of_path
 from cmt_dense.data.once import once
 
 HEAD_BYTES = 2**14
@@ -60,6 +60,12 @@ class Tree:
 
     def split_of(self, path: Path) -> str:
         return split_of_path(self.parts(path))
+
+    def batch_of(self, folder: Path, names: Collection[str]) -> Path:
+        """The folder that is read as one batch: the nearest that is a split, or is in `names`."""
+        parts = self.parts(folder)
+        ends = [n for n, part in enumerate(parts) if split_named_in(part) or part.lower() in names]
+        return self.root.joinpath(*parts[: ends[-1] + 1]) if ends else folder
 
 
 def _is_our_output(file: Path) -> bool:

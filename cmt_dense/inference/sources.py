@@ -47,8 +47,7 @@ class Source:
         with suppress(UserError):  # told when its turn comes
             if self.path and is_tiff(self.path):
                 header = read_header(self.path)
-                are_bands = header.most_bands == self.rule.count > header.bands
-                return 1 if are_bands else header.pages
+                return 1 if header.gives_extra_bands(self.rule.count) else header.pages
         return 1
 
     @property

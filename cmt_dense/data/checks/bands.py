@@ -72,7 +72,7 @@ def _ranges(rule: PixelRule, scans: Iterable[Scan]) -> tuple[Range, ...]:
 
 
 def _bands_read(rule: PixelRule, scan: Scan) -> int:
-    return rule.count if rule.count == scan.header.most_bands else scan.header.bands
+    return rule.count if scan.header.gives_extra_bands(rule.count) else scan.header.bands
 
 
 def pixel_problems(rule: PixelRule, files: Iterable[Path]) -> list[Problem]:

@@ -35,7 +35,7 @@ class PerImage:
         groups = defaultdict(list)
         for file in [] if tree.only else tree.labels({self.suffix}):
             if self._is_ours(tree, file):
-                groups[_unit(tree, file.parent)].append(file)
+                groups[tree.batch_of(file.parent, _LABEL_FOLDERS)].append(file)
         homes = {unit: _home(tree, unit, files) for unit, files in groups.items()}
         for home in dict.fromkeys(homes.values()):
             units = [unit for unit in homes if homes[unit] == home]
@@ -122,13 +122,6 @@ def image_of(file: Path, tree: Tree, written: str = "") -> Path:
     if others and nearness(others[0]) == nearness(first):
         raise UserError(f"{file}: could belong to {first} or to {others[0]}")
     return first
-
-
-def _unit(tree: Tree, folder: Path) -> Path:
-    """The folder that is read as one batch."""
-    parts = tree.parts(folder)
-    ends = [n for n, p in enumerate(parts) if split_named_in(p) or p.lower() in _LABEL_FOLDERS]
-    return tree.root.joinpath(*parts[: ends[-1] + 1]) if ends else folder
 
 
 def _home(tree: Tree, unit: Path, files: Sequence[Path]) -> Path:

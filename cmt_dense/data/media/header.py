@@ -43,6 +43,10 @@ class Header(NamedTuple):
             return self.pages
         return self.bands + (self.alpha == self.bands)
 
+    def gives_extra_bands(self, wanted: int) -> bool:
+        """Whether that many are asked for that its alpha, or its pages, must be read as bands."""
+        return wanted == self.most_bands > self.bands
+
     def was_labelled_as_stored(self, labelled: Size | None) -> bool:
         """Whether the labels' size shows that their tool ignored the EXIF rotation."""
         return labelled == self.stored != self.displayed

@@ -97,7 +97,7 @@ def read_pages(path: Path, labelled: Size | None = None, bands: int = 0) -> Iter
         return
     with opened_tiff(path) as tiff:
         pages = (tiff.header.upright(tiff.read(n), labelled) for n in range(tiff.header.pages))
-        if tiff.header.most_bands == bands > tiff.header.bands:
+        if tiff.header.gives_extra_bands(bands):
             yield np.concatenate(list(pages), axis=2)
         else:
             yield from pages

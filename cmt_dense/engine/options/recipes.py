@@ -16,9 +16,8 @@ from cmt_dense.tasks.base import AnyTask
 
 
 def choose_recipe(options: TrainOptions) -> Setup:
-    folder = Path(options.work_dir or "")
-    if options.resume and options.work_dir and (folder / RUN_FILE).is_file():
-        return load_setup(folder, options.cfg_options)
+    if _resumes_stored_run(options):
+        return load_setup(Path(options.work_dir or ""), options.cfg_options)
     if options.data is None:
         raise UserError("there is nothing to train on. Pass --data DIR, a config, or both")
     if options.finetune is None:
@@ -39,8 +38,11 @@ def choose_recipe(options: TrainOptions) -> Setup:
 
 def is_left_to_us(options: TrainOptions) -> bool:
     """Whether nothing but the data says what to train."""
-    is_stored = options.resume and options.work_dir and Path(options.work_dir, RUN_FILE).is_file()
-    return not (options.config or options.finetune or is_stored)
+    return not (options.config or options.finetune or _resumes_stored_run(options))
+
+
+def _resumes_stored_run(options: TrainOptions) -> bool:
+    return bool(options.resume and options.work_dir and Path(options.work_dir, RUN_FILE).is_file())
 
 
 def _task_for(options: TrainOptions) -> AnyTask:

@@ -13,7 +13,7 @@ from cmt_dense.data.formats.kitti import is_kitti
 from cmt_dense.data.formats.one_file import export_of
 from cmt_dense.data.formats.per_image import split_lists
 from cmt_dense.data.formats.yolo.settings import SETTINGS_SUFFIXES, Settings
-from cmt_dense.data.names import folded, split_called, split_named_in
+from cmt_dense.data.names import folded, split_called
 from cmt_dense.data.once import once
 from cmt_dense.data.tree import Tree, head
 from cmt_dense.errors import UserError
@@ -137,15 +137,9 @@ def _from_folders(
         for split, file in lists.items():
             yield Found(Place(names or base, os.path.relpath(file, base), base), split)
         return
-    units = dict.fromkeys(_unit(tree, folder) for folder in folders)
+    units = dict.fromkeys(tree.batch_of(folder, _IMAGE_FOLDERS) for folder in folders)
     for unit in units:
         split = tree.split_of(unit)
         if not any(up in units and tree.split_of(up) == split for up in unit.parents):
             place = Place(names or base, os.path.relpath(unit, base), base)
             yield Found(place, split, export_of(tree, unit))
-
-
-def _unit(tree: Tree, folder: Path) -> Path:
-    parts = tree.parts(folder)
-    ends = [n for n, p in enumerate(parts) if split_named_in(p) or p.lower() in _IMAGE_FOLDERS]
-    return tree.root.joinpath(*parts[: ends[-1] + 1]) if ends else folder
