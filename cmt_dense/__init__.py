@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CMT",
     "Classification",
+    "Comparison",
     "Converted",
     "Detections",
     "Exported",
@@ -20,16 +21,19 @@ __all__ = [
     "Problem",
     "Report",
     "Result",
+    "Review",
     "Run",
     "Segmentation",
     "Summary",
     "UserError",
     "check",
+    "compare",
     "config",
     "convert",
     "evaluate",
     "export",
     "pretrain",
+    "review",
     "train",
 ]
 
@@ -39,6 +43,10 @@ _LAZY = {
     "pretrain": "cmt_dense.engine.pretraining",
     "Run": "cmt_dense.engine.training",
     "evaluate": "cmt_dense.engine.evaluation",
+    "review": "cmt_dense.inspection.review",
+    "Review": "cmt_dense.inspection.review",
+    "compare": "cmt_dense.inspection.compare",
+    "Comparison": "cmt_dense.inspection.comparison",
     "check": "cmt_dense.data.checks.report",
     "Report": "cmt_dense.data.checks.report",
     "convert": "cmt_dense.data.converting",
@@ -61,10 +69,14 @@ _LAZY = {
     "CMTHead": "cmt_dense.models.classifier",
     "DilatedConvHead": "cmt_dense.models.heads",
     "TransposedConvHead": "cmt_dense.models.heads",
-    "SampledMaskHead": "cmt_dense.models.mask_head",
+    "SumNeck": "cmt_dense.models.detection.neck",
+    "LightHead": "cmt_dense.models.detection.head",
+    "LightMaskHead": "cmt_dense.models.detection.mask_head",
     "Distiller": "cmt_dense.models.distiller",
     "TeacherViews": "cmt_dense.data.datasets.views",
     "Mosaic": "cmt_dense.data.datasets.mosaic",
+    "ScaledCrop": "cmt_dense.data.datasets.scaled_crop",
+    "LightSegHead": "cmt_dense.models.heads.light",
     "LoadMask": "cmt_dense.data.datasets.masks",
     "MaskFolderDataset": "cmt_dense.data.datasets.masks",
     "IoUMetric": "cmt_dense.tasks.semantic.metric",
@@ -90,6 +102,7 @@ if TYPE_CHECKING:
     from cmt_dense.data.datasets.masks import MaskFolderDataset as MaskFolderDataset
     from cmt_dense.data.datasets.mosaic import Mosaic as Mosaic
     from cmt_dense.data.datasets.objects import CocoDataset as CocoDataset
+    from cmt_dense.data.datasets.scaled_crop import ScaledCrop as ScaledCrop
     from cmt_dense.data.datasets.views import TeacherViews as TeacherViews
     from cmt_dense.data.predictions import Classification, Detections, Segmentation
     from cmt_dense.data.problems import Problem
@@ -104,14 +117,20 @@ if TYPE_CHECKING:
     from cmt_dense.inference.export.writing import Exported, export
     from cmt_dense.inference.predictor import Predictor
     from cmt_dense.inference.writers.outputs import Result, Summary
+    from cmt_dense.inspection.compare import compare
+    from cmt_dense.inspection.comparison import Comparison
+    from cmt_dense.inspection.review import Review, review
     from cmt_dense.models.backbone.cmt import CMT
     from cmt_dense.models.classifier import CMTHead as CMTHead
+    from cmt_dense.models.detection.head import LightHead as LightHead
+    from cmt_dense.models.detection.mask_head import LightMaskHead as LightMaskHead
+    from cmt_dense.models.detection.neck import SumNeck as SumNeck
     from cmt_dense.models.distiller import Distiller as Distiller
     from cmt_dense.models.heads import DilatedConvHead as DilatedConvHead
     from cmt_dense.models.heads import TransposedConvHead as TransposedConvHead
+    from cmt_dense.models.heads.light import LightSegHead as LightSegHead
     from cmt_dense.models.losses.balanced import BalancedLoss as BalancedLoss
     from cmt_dense.models.losses.focal import ChunkedFocalLoss as ChunkedFocalLoss
-    from cmt_dense.models.mask_head import SampledMaskHead as SampledMaskHead
     from cmt_dense.tasks.classes.metric import Accuracy as Accuracy
     from cmt_dense.tasks.objects.metric import CocoMetric as CocoMetric
     from cmt_dense.tasks.semantic.metric import IoUMetric as IoUMetric

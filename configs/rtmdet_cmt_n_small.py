@@ -1,45 +1,24 @@
-# Learns boxes from a few hundred images, from scratch, on a CPU. Pass --data DIR.
-_base_ = "_base_/rtmdet.py"
+# The small recipe under mmdet's own RTMDet neck and head, for comparison. Pass --data DIR.
+_base_ = "light_det_cmt_n_small.py"
 
-image_size = (320, 320)
-epochs = 60
-
-train_pipeline = [
-    dict(type="LoadImageFromFile"),
-    dict(type="LoadAnnotations"),
-    dict(type="cmt_dense.Mosaic", scale=image_size, ratio_range=(0.4, 2.5)),
-    dict(type="RandomFlip", prob=0.5),
-    dict(type="PackDetInputs"),
-]
-test_pipeline = _base_.test_pipeline
-test_pipeline[1].scale = image_size
-
-# On a CPU, worker processes would only take cores from the training itself.
-default_workers = 0
-in_process = dict(num_workers=0, persistent_workers=False)
-train_dataloader = dict(batch_size=4, dataset=dict(pipeline=train_pipeline), **in_process)
-val_dataloader = dict(dataset=dict(pipeline=test_pipeline), **in_process)
-test_dataloader = val_dataloader
-
-optim_wrapper = dict(
-    type="OptimWrapper",
-    optimizer=dict(type="cmt_dense.Muon", lr=1e-2, betas=(0.9, 0.99), weight_decay=0.05),
-    constructor="cmt_dense.GroupedOptimWrapperConstructor",
-    paramwise_cfg=dict(
-        norm_decay_mult=0.0,
-        bias_decay_mult=0.0,
-        custom_keys={
-            "position_bias": dict(decay_mult=0.0, muon=False),
-            "rtm_": dict(muon=False),
-        },
+layers = dict(norm_cfg=dict(type="BN"), act_cfg=dict(type="SiLU", inplace=True))
+model = dict(
+    neck=dict(type="CSPNeXtPAFPN", num_csp_blocks=1, use_depthwise=True, **layers),
+    bbox_head=dict(
+        type="RTMDetSepBNHead",
+        feat_channels=64,
+        stacked_convs=1,
+        anchor_generator=dict(type="MlvlPointGenerator", offset=0.5, strides=[8, 16, 32]),
+        bbox_coder=dict(type="DistancePointBBoxCoder"),
+        loss_cls=dict(type="QualityFocalLoss", use_sigmoid=True, beta=2.0),
+        loss_bbox=dict(type="GIoULoss", loss_weight=2.0),
+        with_objectness=False,
+        exp_on_reg=True,
+        share_conv=False,
+        **layers,
     ),
-    clip_grad=dict(max_norm=10),
+    train_cfg=dict(
+        assigner=dict(type="DynamicSoftLabelAssigner", topk=13), allowed_border=-1, pos_weight=-1
+    ),
 )
-auto_scale_lr = dict(enable=False, base_batch_size=4)
-param_scheduler = [
-    dict(type="LinearLR", start_factor=0.01, by_epoch=False, end=100),
-    dict(type="PolyLR", power=1.0, end=epochs, convert_to_iter_based=True),
-]
-train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=epochs, val_interval=10)
-val_cfg, test_cfg = dict(type="ValLoop"), dict(type="TestLoop")
-default_hooks = dict(checkpoint=dict(interval=10))
+optim_wrapper = dict(paramwise_cfg=dict(custom_keys={"rtm_": dict(muon=False)}))

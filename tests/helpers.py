@@ -1,5 +1,6 @@
 """A tiny CMT, and ways to run the commands on it."""
 
+import csv
 import json
 import os
 import shutil
@@ -42,7 +43,7 @@ def tiny_config(folder, base="retinanet_cmt_ti_small", extra=""):
     """A user's config that inherits a shipped one and shrinks its backbone."""
     path = Path(folder, "tiny.py")
     arch = dict(TINY, _delete_=True)
-    reader = "decode_head" if base.startswith(("transposed", "dilated")) else "neck"
+    reader = "decode_head" if base.startswith(("transposed", "dilated", "light_seg")) else "neck"
     is_classifier = base.startswith("classifier")
     reader, widths = ("head", WIDTHS[-1]) if is_classifier else (reader, WIDTHS)
     path.write_text(
@@ -177,3 +178,8 @@ def using_threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def rows_of(path):
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))

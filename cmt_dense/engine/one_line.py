@@ -7,7 +7,6 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from mmengine.config import Config
 from mmengine.device import get_device
 
 from cmt_dense.compat.checkpoint import DownloadError, read_checkpoint
@@ -26,7 +25,8 @@ from cmt_dense.models.weights import variant_in
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.record import RunRecord, Setup
 
-_FINE_TUNING_RATE = 0.25  # of a recipe's own, which is for random weights
+# A recipe's rate is for random weights, which the neck and the head still have.
+_GENTLER_BACKBONE = {"optim_wrapper.paramwise_cfg.custom_keys.backbone.lr_mult": 0.25}
 
 
 def filled_in(setup: Setup, options: TrainOptions, started: float) -> TrainOptions:
@@ -39,7 +39,10 @@ def filled_in(setup: Setup, options: TrainOptions, started: float) -> TrainOptio
     # Any refusal comes before a download.
     checkpoint_to_resume(setup.cfg, options.resume)
     tried(replace(options, arch=None, pretrained=None))
-    options = replace(options, **_weights(setup.cfg, options))
+    options = replace(options, **_weights(options))
+    if options.lr is None and os.fspath(options.pretrained or "").lower() != "none":
+        options = replace(options, cfg_options={**_GENTLER_BACKBONE, **(options.cfg_options or {})})
+        setup.cfg.merge_from_dict(options.cfg_options)
     options = replace(options, **plan_sizes(tried(options), options, deadline - time.monotonic()))
     if options.epochs is None:
         check_config_data(trial := tried(options), ["train", "val"], not options.skip_image_check)
@@ -50,8 +53,8 @@ def filled_in(setup: Setup, options: TrainOptions, started: float) -> TrainOptio
     return options
 
 
-def _weights(cfg: Config, options: TrainOptions) -> dict[str, Any]:
-    """The variant, its starting weights, and a rate that suits them."""
+def _weights(options: TrainOptions) -> dict[str, Any]:
+    """The variant and its starting weights."""
     source, on_cpu = os.fspath(options.pretrained or PUBLISHED), get_device() == "cpu"
     if source.lower() == "none":
         return {"arch": options.arch or ("n" if on_cpu else "ti")}
@@ -65,8 +68,7 @@ def _weights(cfg: Config, options: TrainOptions) -> dict[str, Any]:
             "train from scratch with --pretrained none"
         ) from error
     arch = options.arch or variant_in(checkpoint, file, "Name a config that fits it")
-    rate = cfg.optim_wrapper.optimizer.lr * _FINE_TUNING_RATE
-    return {"arch": arch, "pretrained": source, "lr": options.lr or float(f"{rate:.2g}")}
+    return {"arch": arch, "pretrained": source}
 
 
 def _command(config: str, options: TrainOptions) -> str:

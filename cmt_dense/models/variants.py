@@ -43,9 +43,7 @@ def _is_count(value: object) -> bool:
 
 
 VARIANTS = {
-    "n": Arch(
-        16, (32, 64, 128, 256), (1, 1, 4, 2), 3, 160
-    ),  # ours, for CPUs; the rest, the paper's
+    "n": Arch(8, (16, 48, 96, 160), (1, 1, 3, 1), 3, 160),  # ours, for CPUs; the rest, the paper's
     "ti": Arch(16, (46, 92, 184, 368), (2, 2, 10, 2), 3.6, 160),
     "xs": Arch(16, (52, 104, 208, 416), (3, 3, 12, 3), 3.77, 192),
     "s": Arch(32, (64, 128, 256, 512), (3, 3, 16, 3), 4, 224),

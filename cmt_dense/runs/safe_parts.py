@@ -16,7 +16,7 @@ _MODELS = """
 _NECKS_AND_HEADS = """
     FPN PAFPN ChannelMapper CSPNeXtPAFPN MSDeformAttnPixelDecoder GlobalAveragePooling
     RetinaHead RPNHead FCOSHead ATSSHead GFLHead RTMDetSepBNHead DINOHead
-    cmt_dense.SampledMaskHead
+    cmt_dense.SumNeck cmt_dense.LightHead cmt_dense.LightMaskHead cmt_dense.LightSegHead
     StandardRoIHead CascadeRoIHead Shared2FCBBoxHead FCNMaskHead
     SingleRoIExtractor cmt_dense.Float32RoIExtractor RoIAlign Mask2FormerHead MaskFormerFusionHead
     cmt_dense.TransposedConvHead TransposedConvHead cmt_dense.DilatedConvHead DilatedConvHead

@@ -23,7 +23,7 @@ train_dataloader = dict(
 
 optim_wrapper = dict(
     type="OptimWrapper",
-    optimizer=dict(type="cmt_dense.Muon", lr=4e-3, betas=(0.9, 0.99), weight_decay=0.05),
+    optimizer=dict(type="cmt_dense.Muon", lr=8e-3, betas=(0.9, 0.99), weight_decay=0.05),
     constructor="cmt_dense.GroupedOptimWrapperConstructor",
     paramwise_cfg=dict(
         norm_decay_mult=0.0,

@@ -42,9 +42,9 @@ def test_a_cell_can_be_run_twice_and_its_result_passed_on(masks, tmp_path, capsy
 @pytest.mark.parametrize(
     ("data", "recipe"),
     [
-        ("boxes", "rtmdet_cmt_n_small"),
-        ("shapes", "rtmdet_ins_cmt_n_small"),
-        ("masks", "transposed_cmt_ti_small"),
+        ("boxes", "light_det_cmt_n_small"),
+        ("shapes", "light_ins_cmt_n_small"),
+        ("masks", "light_seg_cmt_n_small"),
         ("cells", "classifier_cmt_ti_small"),
     ],
 )

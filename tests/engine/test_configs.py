@@ -22,7 +22,9 @@ from tests.helpers import configured
 
 FILES = {"ti": "cmt_tiny.pth", "xs": "cmt_xs.pth", "s": "cmt_small.pth", "b": "cmt_base.pth"}
 DETECTORS = [
-    name for name in config_names() if name.startswith(("retinanet", "mask_rcnn", "rtmdet"))
+    name
+    for name in config_names()
+    if name.startswith(("retinanet", "mask_rcnn", "rtmdet", "light_det", "light_ins"))
 ]
 CLASSIFIERS = [name for name in config_names() if name.startswith("classifier")]
 SEGMENTERS = [name for name in config_names() if name not in DETECTORS + CLASSIFIERS]

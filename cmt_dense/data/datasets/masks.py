@@ -8,6 +8,7 @@ from mmcv.transforms import BaseTransform
 from mmengine.logging import print_log
 from mmseg.datasets import BaseSegDataset
 
+from cmt_dense.data.datasets.jitter import WithJitter
 from cmt_dense.data.datasets.load_image import WithOurImageReader
 from cmt_dense.data.datasets.windows import Windows
 from cmt_dense.data.formats import mask_folders
@@ -17,7 +18,7 @@ from cmt_dense.data.media.masks import IGNORED
 from cmt_dense.data.splits.split import ListedSplit
 
 
-class MaskFolderDataset(WithOurImageReader, BaseSegDataset):
+class MaskFolderDataset(WithJitter, WithOurImageReader, BaseSegDataset):
     """One split of the folder `data_root`. Its pipeline reads the masks with `LoadMask`.
 
     `metainfo` holds `classes`, and may hold `mask_values`, each class's value in the masks (by

@@ -1,145 +1,106 @@
 """Mosaics with scale jitter, for boxes and instance masks."""
 
-import math
 from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-from mmcv.transforms import BaseTransform
 from mmdet.structures.bbox import HorizontalBoxes
 from mmdet.structures.mask import BitmapMasks
 
+from cmt_dense.data.datasets.jitter import Jitter, Record, Scene, View
 from cmt_dense.data.patch import Patch
 
-Record = dict[str, Any]
-Part = tuple[int, int, int, int]  # left, top, right, bottom
-
-_GREY = 114
 _LEAST_VISIBLE = 0.2  # of an object, or of the part that it fills
 _LEAST_SIDE = 2
-_CACHE_BYTES = 2**29
 
 
-class _Scene(NamedTuple):
-    image: np.ndarray
-    boxes: np.ndarray
+class _Objects(NamedTuple):
+    corners: np.ndarray  # [objects, 2, 2]
     labels: np.ndarray
     is_ignored: np.ndarray
     masks: list[Patch] | None
-    fit: float  # the factor by which evaluation would resize it
 
 
-class Mosaic(BaseTransform):
-    """Fills a canvas of `scale` with an image at a random scale, or with four if it shrinks.
+class _Odds(NamedTuple):
+    by_class: np.ndarray
+    up_to_image: np.ndarray  # cumulative, from 0 to 1
 
-    An enlarged image has the canvas to itself, or the seams would cut most of its objects.
-    It follows the steps that load an image and its labels, and replaces resizing and cropping.
-    Unlike mmdet's mosaics, it takes any number of bands, resizes only what shows, and depends on
-    the seed alone, so that a run resumes exactly.
 
-    Args:
-        scale: The canvas's (width, height), which is also the size that a test image is fitted to.
-        ratio_range: Each image is that size times a factor from this range.
-        prob: The share of the shrunk images that are joined by three more.
+class Mosaic(Jitter[_Objects]):
+    """Fills a canvas with views of four images, or of one, each at a scale of its own.
+
+    `prob` is the share of the canvases that show four. The other arguments are `Jitter`'s.
     """
 
-    def __init__(
-        self, scale: Sequence[int], ratio_range: Sequence[float] = (0.4, 2.5), prob: float = 1
-    ) -> None:
-        self.scale, self.ratio_range, self.prob = tuple(scale), tuple(ratio_range), prob
-        self._kept: dict[int, _Scene] = {}
-        self._kept_bytes = 0
+    def __init__(self, *args: Any, prob: float = 0.75, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.prob = prob
+        self._odds: _Odds | None = None
 
     def transform(self, results: Record) -> Record:
-        first, (width, height) = self._scene(results, self.ratio_range[1]), self.scale
-        if (height > width) != (first.image.shape[0] > first.image.shape[1]):
-            width, height = height, width
-        canvas = np.full((height, width, first.image.shape[2]), _GREY, first.image.dtype)
-        ratio, parts = _drawn(*self.ratio_range), [(0, 0, width, height)]
-        if ratio < 1 and np.random.random() < self.prob:
-            parts = _quarters(width, height)
-        ratios = [ratio, *(_drawn(self.ratio_range[0], 1) for _ in parts[1:])]
-        scenes = [first, *(self._other(results["dataset"]) for _ in parts[1:])]
-        found = [self._paste(*each, canvas) for each in zip(scenes, ratios, parts, strict=True)]
+        dataset, side = results["dataset"], self.side
+        odds = self._odds = self._odds or _odds_in(dataset.labels_by_sample(), self.balance)
+        parts = _quarters(side) if np.random.random() < self.prob else [(0, 0, side, side)]
+        others = odds.up_to_image.searchsorted(np.random.random(len(parts) - 1)).tolist()
+        scenes = [self.scene(dataset, index) for index in (results["index"], *others)]
+        canvas, found = self.canvas_for(scenes[0]), []
+        for scene, part in zip(scenes, parts, strict=True):
+            view = self.paste(scene, part, self._focused(scene, odds), canvas)
+            found.append(_shown(scene.labels, view, side))
         boxes, labels, is_ignored, masks = (np.concatenate(x) for x in zip(*found, strict=True))
-        results.update(img=canvas, img_shape=(height, width), scale_factor=(1.0, 1.0))
-        results.update(gt_bboxes=HorizontalBoxes(boxes.astype(np.float32)))
+        results.update(img=canvas, img_shape=(side, side), ori_shape=(side, side))
+        results.update(gt_bboxes=HorizontalBoxes(boxes.astype(np.float32)), scale_factor=(1.0, 1.0))
         results.update(gt_bboxes_labels=labels, gt_ignore_flags=is_ignored)
-        if first.masks is not None:
-            results["gt_masks"] = BitmapMasks(masks, height, width)
+        if scenes[0].labels.masks is not None:
+            results["gt_masks"] = BitmapMasks(masks, side, side)
         return results
 
-    def _other(self, dataset: Any) -> _Scene:
-        """Each image is decoded once, while there is room. A window is new each time."""
-        index = int(np.random.randint(len(dataset)))
-        if index in self._kept:
-            return self._kept[index]
-        record = dataset.get_data_info(index)
-        for step in dataset.pipeline.transforms[: dataset.pipeline.transforms.index(self)]:
-            record = step(record)
-        scene = self._scene(record, 1)
-        if "window" not in record and self._kept_bytes < _CACHE_BYTES:
-            self._kept[index] = scene
-            self._kept_bytes += scene.image.nbytes
-        return scene
-
-    def _scene(self, record: Record, largest: float) -> _Scene:
-        """No larger than the `largest` ratio needs."""
-        image, boxes = record["img"], record["gt_bboxes"].numpy()
-        sides = sorted(image.shape[:2])
-        fit = min(min(self.scale) / sides[0], max(self.scale) / sides[1])
-        masks = None
+    def labels_in(self, record: Record, size: Sequence[int]) -> _Objects:
+        factors, masks = np.divide(size, record["img"].shape[1::-1]), None
         if "gt_masks" in record:
-            masks = list(map(Patch.of, record["gt_masks"].to_ndarray()))
-        if (shrink := fit * largest) < 1:
-            size = [max(1, round(side * shrink)) for side in image.shape[1::-1]]
-            x, y = np.divide(size, image.shape[1::-1])
-            image, boxes, fit = cv2.resize(image, size), boxes * [x, y, x, y], fit / shrink
-            masks = masks and [each.scaled(x, y) for each in masks]
-        return _Scene(
-            image, boxes, record["gt_bboxes_labels"], record["gt_ignore_flags"], masks, fit
-        )
+            masks = [Patch.of(each).scaled(*factors) for each in record["gt_masks"].to_ndarray()]
+        corners = record["gt_bboxes"].numpy().reshape(-1, 2, 2) * factors
+        return _Objects(corners, record["gt_bboxes_labels"], record["gt_ignore_flags"], masks)
 
-    def _paste(
-        self, scene: _Scene, ratio: float, part: Part, canvas: np.ndarray
-    ) -> tuple[np.ndarray, ...]:
-        factor = scene.fit * ratio
-        corner, room = np.array(part[:2]), np.subtract(part[2:], part[:2])
-        whole = np.array(scene.image.shape[1::-1])
-        # What shows of the image, in its own pixels, and the place on the canvas that it takes.
-        taken = np.clip(np.round(room / factor), 1, whole).astype(int)
-        start = np.random.randint(whole - taken + 1)
-        size = np.clip(np.round(taken * factor), 1, room).astype(int)
-        place = corner + np.random.randint(room - size + 1)
-        source, (x, y) = (*start, *(start + taken)), place
-        target = np.s_[y : y + size[1], x : x + size[0]]
-        canvas[target] = cv2.resize(scene.image[source[1] : source[3], source[0] : source[2]], size)
-
-        boxes = (scene.boxes.reshape(-1, 2, 2) - start) * size / taken
-        seen = boxes.clip(0, size)
-        rows = np.flatnonzero((seen[:, 1] - seen[:, 0]).min(axis=1) >= _LEAST_SIDE)
-        masks = np.zeros((len(rows) * (scene.masks is not None), *canvas.shape[:2]), np.uint8)
-        for mask, row in zip(masks, rows, strict=False):
-            assert scene.masks is not None
-            shown = cv2.resize(scene.masks[row].within(source).view(np.uint8) * 255, size) > 127
-            mask[target] = shown
-            if not np.array_equal(seen[row], boxes[row]):  # a cut object may end before the cut
-                seen[row] = np.reshape(Patch.of(shown).box, (2, 2))
-        visible, area = ((each[:, 1] - each[:, 0]).prod(axis=1) for each in (seen, boxes))
-        is_sliver = visible < _LEAST_VISIBLE * np.minimum(area, size.prod())
-        flags = (scene.is_ignored | is_sliver)[rows]
-        return (seen[rows] + place).reshape(-1, 4), scene.labels[rows], flags, masks
+    def _focused(self, scene: Scene[_Objects], odds: _Odds) -> np.ndarray | None:
+        rows = np.flatnonzero(~scene.labels.is_ignored)
+        if not len(rows) or np.random.random() >= self.focus:
+            return None
+        weights = odds.by_class.take(scene.labels.labels[rows], mode="clip")
+        return scene.labels.corners[np.random.choice(rows, p=weights / weights.sum())]
 
 
-def _drawn(low: float, high: float) -> float:
-    return math.exp(np.random.uniform(math.log(low), math.log(high)))
+def _odds_in(labels: Sequence[np.ndarray], balance: float) -> _Odds:
+    """An image counts by its rarest class, and an empty one as the commonest."""
+    objects = np.bincount(np.concatenate(labels), minlength=1).clip(min=1)
+    images = np.bincount(np.concatenate(list(map(np.unique, labels))), minlength=1).clip(min=1)
+    totals = np.cumsum([float(images[x].min(initial=images.max())) ** -balance for x in labels])
+    return _Odds(objects.astype(float) ** -balance, totals / totals[-1])
 
 
-def _quarters(width: int, height: int) -> list[Part]:
+def _shown(objects: _Objects, view: View, side: int) -> tuple[np.ndarray, ...]:
+    """The boxes, labels, flags and masks of what is in view, on the canvas."""
+    boxes = (objects.corners - view.start) * view.size / view.taken
+    seen = boxes.clip(0, view.size)
+    rows = np.flatnonzero((seen[:, 1] - seen[:, 0]).min(axis=1) >= _LEAST_SIDE)
+    masks = np.zeros((len(rows) * (objects.masks is not None), side, side), np.uint8)
+    for mask, row in zip(masks, rows, strict=False):
+        assert objects.masks is not None
+        inside = objects.masks[row].within((*view.start, *(view.start + view.taken)))
+        mask[view.target] = shown = cv2.resize(inside.view(np.uint8) * 255, tuple(view.size)) > 127
+        if not np.array_equal(seen[row], boxes[row]):  # a cut object may end before the cut
+            seen[row] = np.reshape(Patch.of(shown).box, (2, 2))
+    visible, area = ((each[:, 1] - each[:, 0]).prod(axis=1) for each in (seen, boxes))
+    is_sliver = visible < _LEAST_VISIBLE * np.minimum(area, view.size.prod())
+    flags = (objects.is_ignored | is_sliver)[rows]
+    return (seen[rows] + view.place).reshape(-1, 4), objects.labels[rows], flags, masks
+
+
+def _quarters(side: int) -> list[tuple[int, int, int, int]]:
     """The largest comes first."""
-    x, y = (np.random.uniform(0.25, 0.75, 2) * (width, height)).astype(int).tolist()
-    spans = product(((0, x), (x, width)), ((0, y), (y, height)))
+    x, y = (np.random.uniform(0.25, 0.75, 2) * side).astype(int).tolist()
+    spans = product(((0, x), (x, side)), ((0, y), (y, side)))
     parts = [(left, top, right, bottom) for (left, right), (top, bottom) in spans]
     return sorted(parts, key=lambda part: (part[0] - part[2]) * (part[3] - part[1]))

@@ -6,9 +6,11 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from mmdet import datasets
 from mmengine.logging import MMLogger
 
+from cmt_dense.data.datasets.jitter import WithJitter
 from cmt_dense.data.datasets.load_image import WithOurImageReader
 from cmt_dense.data.datasets.windows import Windows
 from cmt_dense.data.labels.objects import CocoFile
@@ -18,7 +20,7 @@ from cmt_dense.data.splits.split import ObjectSplit
 from cmt_dense.errors import UserError
 
 
-class CocoDataset(WithOurImageReader, datasets.CocoDataset):
+class CocoDataset(WithJitter, WithOurImageReader, datasets.CocoDataset):
     """Label i is `metainfo["classes"][i]`, whatever the ids and order in the file.
 
     `subset`, which --data sets, picks a part of the data, several batches, or a side of a holdout.
@@ -85,9 +87,13 @@ class CocoDataset(WithOurImageReader, datasets.CocoDataset):
         record = super().get_data_info(idx)
         return self.windows.draw(record) if self.windows else record
 
-    def prepare_data(self, idx: int) -> Any:
-        """A mosaic takes its other images from the `dataset`."""
-        return self.pipeline({**self.get_data_info(idx), "dataset": self})
+    def labels_by_sample(self) -> list[np.ndarray]:
+        """Of the objects that count. A window's are those that it may reach."""
+        found = []
+        for record in map(super().get_data_info, range(len(self))):
+            objects = record["choices"][0][1] if self.windows else record["instances"]
+            found.append(np.array([x["bbox_label"] for x in objects if not x["ignore_flag"]], int))
+        return found
 
     def _check(self, coco: CocoFile, classes: list[str]) -> None:
         labelled = coco.labelled_classes()

@@ -1,4 +1,4 @@
-"""The optimizer of the small segmentation and RTMDet recipes."""
+"""The optimizer of the small recipes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable

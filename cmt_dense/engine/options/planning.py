@@ -24,12 +24,12 @@ from cmt_dense.tasks.building import build_model, in_scope, quietly
 from cmt_dense.tasks.image_size import Extent
 
 USUAL_SECONDS = 3600  # which a run without --max-time is planned for
-_WANTED_SAMPLES = 12_000  # images are shrunk until the time allows about this many
+_WANTED_SAMPLES = 20_000  # images are shrunk until the time allows about this many
 _WANTED_STEPS = 2500  # and the batch likewise
 _MOST_EPOCHS, _MOST_STEPS = 300, 3000  # a run with time to spare ends at the later of the two
-_BEYOND_BACKBONE = 2  # a step's time over the backbone's own
+_BEYOND_BACKBONE = 1.7  # a step's time over the backbone's own
 _TIMED_STEPS = 4
-_SURPLUS = 1.25  # the first steps are slow, and --max-time can only shorten a schedule
+_SURPLUS = 1.1  # since --max-time can only shorten a schedule
 _TIMED_SIDE = 192
 
 
@@ -58,9 +58,10 @@ def plan_epochs(cfg: Config, deadline: float) -> int:
     with quietly(logging.WARNING), in_scope(cfg):
         dataset, model = DATASETS.build(deepcopy(loader.dataset)), build_model(cfg).to(get_device())
         optimizer = build_optim_wrapper(model, deepcopy(cfg.optim_wrapper))
-        for step in range(_TIMED_STEPS):
+        for _ in range(_TIMED_STEPS):
             started = time.perf_counter()
-            rows = np.random.default_rng(step).integers(len(dataset), size=loader.batch_size)
+            np.random.seed(0)  # the same batch, since a run decodes most images only once
+            rows = np.random.randint(len(dataset), size=loader.batch_size)
             batch = (default_collate if "collate_fn" in loader else pseudo_collate)(
                 [dataset[n] for n in rows.tolist()]
             )

@@ -36,23 +36,15 @@ def nms_obstacle(model: Any) -> str | None:
 
 
 def one_stage(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Tensor, ...]:
-    boxes, scores, labels, *_ = _candidates(model.bbox_head, model.bbox_head(features), frame)
-    return _best(boxes * frame.to_original, scores, labels, model.test_cfg)[:3]
+    boxes, scores, labels, _ = _candidates(model.bbox_head, model.bbox_head(features), frame)
+    return _best(boxes * frame.to_original, scores, labels, model.test_cfg)
 
 
-def with_dynamic_masks(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Tensor, ...]:
-    head = model.bbox_head
-    *outputs, kernels, shared = head(features)
-    boxes, scores, labels, levels, rows = _candidates(head, outputs, frame)
-    boxes, scores, labels, kept = _best(boxes * frame.to_original, scores, labels, model.test_cfg)
-    grids = [level.shape[2:] for level in kernels]
-    priors = head.prior_generator.grid_priors(grids, device="cpu", with_stride=True)
-    counts = torch.stack([torch._shape_as_tensor(each)[0] for each in priors])
-    # A spare object spares the operators an empty batch.
-    places = torch.cat([((counts.cumsum(0) - counts)[levels] + rows)[kept], torch.tensor([0])])
-    kernels = torch.cat([level[0].flatten(1).T for level in kernels])
-    logits = head.mask_logits(shared[0], kernels[places], torch.cat(priors)[places])
-    return boxes, scores, labels, head.pasted(logits, *frame.shapes)[:-1]
+def one_stage_with_masks(
+    model: Any, features: Sequence[Tensor], frame: Frame
+) -> tuple[Tensor, ...]:
+    found = one_stage(model, features, frame)
+    return *found, _masks(model.bbox_head, features, found[0], found[2], frame)
 
 
 def every_anchor(model: Any, features: Sequence[Tensor], images: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,17 +75,17 @@ def anchors_of(found: Arrays, sample: Any) -> Arrays:
 
 
 def two_stage(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Tensor, ...]:
-    boxes, scores, _, levels, _ = _candidates(model.rpn_head, model.rpn_head(features), frame)
+    boxes, scores, _, levels = _candidates(model.rpn_head, model.rpn_head(features), frame)
     proposals = _best(boxes, scores, levels, model.test_cfg.rpn)[0]
     boxes, scores, labels = _refined(model.roi_head, features, proposals, frame)
-    found = _best(boxes * frame.to_original, scores, labels, model.test_cfg.rcnn)[:3]
+    found = _best(boxes * frame.to_original, scores, labels, model.test_cfg.rcnn)
     if not model.roi_head.with_mask:
         return found
     return *found, _masks(model.roi_head, features, found[0], found[2], frame)
 
 
 def _candidates(head: Any, outputs: Sequence[Any], frame: Frame) -> list[Tensor]:
-    """Each level's best-scoring anchors, decoded: boxes, scores, labels, levels and rows."""
+    """Each level's best-scoring anchors, decoded: boxes, scores, labels and levels."""
     found, classes = [], head.cls_out_channels
     for level, (logits, deltas) in enumerate(zip(*outputs, strict=True)):
         anchors = head.prior_generator.single_level_grid_priors(
@@ -104,7 +96,7 @@ def _candidates(head: Any, outputs: Sequence[Any], frame: Frame) -> list[Tensor]
         logits, places = logits.topk(count)
         rows, labels = places // classes, places % classes
         boxes = _decoded(head.bbox_coder, anchors[rows], deltas.view(-1, 4)[rows], frame)
-        found.append((boxes, logits.sigmoid(), labels, torch.full_like(labels, level), rows))
+        found.append((boxes, logits.sigmoid(), labels, torch.full_like(labels, level)))
     return [torch.cat(column) for column in zip(*found, strict=True)]
 
 
@@ -114,13 +106,13 @@ def _decoded(coder: Any, priors: Tensor, deltas: Tensor, frame: Frame) -> Tensor
 
 
 def _best(boxes: Tensor, scores: Tensor, groups: Tensor, cfg: Any) -> tuple[Tensor, ...]:
-    """NMS within each group. The rows that were kept come last."""
+    """NMS within each group."""
     if (least := cfg.get("min_bbox_size", -1)) >= 0:
         scores = torch.where((boxes[:, 2:] - boxes[:, :2]).amin(dim=1) > least, scores, -1.0)
     apart = boxes + (groups * (boxes.max() + 1))[:, None]
     limits = cfg.max_per_img, cfg.nms.iou_threshold, cfg.get("score_thr", 0)
     kept = Suppress.apply(apart, scores, *limits)
-    return boxes[kept], scores[kept], groups[kept], kept
+    return boxes[kept], scores[kept], groups[kept]
 
 
 def _refined(roi_head: Any, features: Sequence[Tensor], proposals: Tensor, frame: Frame) -> Objects:

@@ -13,8 +13,8 @@ from cmt_dense.inference.export.detectors import (
     every_anchor,
     nms_obstacle,
     one_stage,
+    one_stage_with_masks,
     two_stage,
-    with_dynamic_masks,
 )
 from cmt_dense.tasks.base import Arrays
 
@@ -78,10 +78,13 @@ FAMILIES = {
         "RetinaNet", {"bbox_head": "RetinaHead"}, one_stage, nms_obstacle, _ANCHORS
     ),
     "RTMDet": Family("RTMDet", {"bbox_head": "RTMDetSepBNHead"}, one_stage, nms_obstacle, _ANCHORS),
+    "RTMDet light": Family(
+        "our light detector", {"bbox_head": "LightHead"}, one_stage, nms_obstacle, _ANCHORS
+    ),
     "RTMDet with masks": Family(
-        "RTMDet with our mask head",
-        {"bbox_head": "SampledMaskHead"},
-        with_dynamic_masks,
+        "our light model for instances",
+        {"bbox_head": "LightMaskHead"},
+        one_stage_with_masks,
         nms_obstacle,
     ),
     "FasterRCNN": Family("Faster R-CNN", _R_CNN, two_stage, nms_obstacle),

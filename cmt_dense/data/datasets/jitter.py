@@ -1,0 +1,137 @@
+"""What the steps that cut training views at random scales have in common."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import cv2
+import numpy as np
+from mmcv.transforms import BaseTransform
+from mmengine.dataset import Compose
+from torch.utils.data import get_worker_info
+
+Record = dict[str, Any]
+Labels = TypeVar("Labels")
+
+GREY = 114
+_MULTIPLE = 32
+_SHARPEST_RATIO = 1.5  # beyond it, a view is enlarged from the kept copy
+_CACHE_BYTES = 2**30  # for all of a loader's workers together
+
+
+class Scene(NamedTuple, Generic[Labels]):
+    image: np.ndarray
+    labels: Labels
+    fit: float  # the factor by which evaluation would resize it
+
+
+class View(NamedTuple):
+    """A part of an image, and the place on a canvas that it takes. Each field is (x, y)."""
+
+    start: np.ndarray
+    taken: np.ndarray
+    place: np.ndarray
+    size: np.ndarray
+
+    @property
+    def source(self) -> tuple[slice, ...]:
+        return tuple(map(slice, self.start[::-1], (self.start + self.taken)[::-1]))
+
+    @property
+    def target(self) -> tuple[slice, ...]:
+        return tuple(map(slice, self.place[::-1], (self.place + self.size)[::-1]))
+
+
+class Jitter(BaseTransform, Generic[Labels]):
+    """Follows the steps that load an image and its labels, and replaces resizing and cropping.
+
+    It runs those steps itself, once for each image while there is room to keep the result. It takes
+    any number of bands, and depends on the seed alone, so that a run resumes exactly.
+
+    Args:
+        scale: The (width, height) that a test image is fitted to.
+        ratio_range: A view is that size times a factor from this range, most often a middle one.
+        area: That of the square canvas, as a share of `scale`'s. Small views make more steps.
+        focus: The share of the views that are placed on a labelled thing, not at random.
+        balance: How far rare classes are favoured, from 0 for not at all to 1 for evenly.
+        colour: The most by which the contrast of an RGB image changes. Its brightness and tint
+            change by less.
+    """
+
+    def __init__(
+        self,
+        scale: Sequence[int],
+        ratio_range: Sequence[float] = (0.4, 2.5),
+        area: float = 0.5,
+        focus: float = 0.75,
+        balance: float = 0.5,
+        colour: float = 0,
+    ) -> None:
+        self.scale, self.ratio_range = tuple(scale), tuple(ratio_range)
+        self.focus, self.balance, self.colour = focus, balance, colour
+        self.side = max(2, round(math.sqrt(area * math.prod(scale)) / _MULTIPLE)) * _MULTIPLE
+        self._kept: dict[int, Scene[Labels]] = {}
+        self._kept_bytes = 0
+
+    def labels_in(self, record: Record, size: Sequence[int]) -> Labels:
+        """Those of a loaded record, for its image resized to `size`."""
+        raise NotImplementedError
+
+    def scene(self, dataset: Any, index: int) -> Scene[Labels]:
+        if index in self._kept:
+            return self._kept[index]
+        steps = dataset.pipeline.transforms
+        record: Any = Compose(steps[: steps.index(self)])(dataset.get_data_info(index))
+        image, sides = record["img"], sorted(record["img"].shape[:2])
+        fit = min(min(self.scale) / sides[0], max(self.scale) / sides[1])
+        shrink = min(1, fit * _SHARPEST_RATIO)
+        size = [max(1, round(side * shrink)) for side in image.shape[1::-1]]
+        scene = Scene(cv2.resize(image, size), self.labels_in(record, size), fit / shrink)
+        workers = getattr(get_worker_info(), "num_workers", 1)
+        if "window" not in record and self._kept_bytes < _CACHE_BYTES / workers:  # a window moves
+            self._kept[index] = scene
+            self._kept_bytes += scene.image.nbytes
+        return scene
+
+    def canvas_for(self, scene: Scene[Labels]) -> np.ndarray:
+        return np.full((self.side, self.side, scene.image.shape[2]), GREY, scene.image.dtype)
+
+    def paste(
+        self, scene: Scene[Labels], part: Sequence[int], box: np.ndarray | None, canvas: np.ndarray
+    ) -> View:
+        """Fills `part`, a (left, top, right, bottom), with a view that shows the corners `box`."""
+        corner, room = np.array(part[:2]), np.subtract(part[2:], part[:2])
+        whole = np.array(scene.image.shape[1::-1])
+        low, high = np.log(self.ratio_range)
+        factor = scene.fit * math.exp(np.random.uniform(low, high, 2).mean())
+        if box is not None:
+            fitting = (room / np.maximum(box[1] - box[0], 1)).min()
+            factor = max(min(factor, fitting), scene.fit * self.ratio_range[0])
+        taken = np.clip(np.round(room / factor), 1, whole).astype(int)
+        first, last = (0, whole - taken + 1) if box is None else (box[1] - taken, box[0])
+        start = np.clip(first + np.random.random(2) * (last - first), 0, whole - taken).astype(int)
+        size = np.clip(np.round(taken * factor), 1, room).astype(int)
+        view = View(start, taken, corner + np.random.randint(room - size + 1), size)
+        canvas[view.target] = recoloured(cv2.resize(scene.image[view.source], size), self.colour)
+        return view
+
+
+def recoloured(image: np.ndarray, most: float) -> np.ndarray:
+    """With a random contrast, brightness and tint. Bands other than RGB may be measurements."""
+    if image.shape[2] != 3 or not most:
+        return image
+    contrast, brightness, *tint = np.random.uniform(-most, most, 5)
+    gains = (1 + contrast) * (1 + np.array(tint) / 4)
+    return cv2.transform(image, np.c_[np.diag(gains), [64 * brightness] * 3])
+
+
+class WithJitter:
+    """For data sets: leaves the loading to a `Jitter` in the pipeline, if there is one."""
+
+    pipeline: Any
+
+    def prepare_data(self, idx: int) -> Any:
+        steps = self.pipeline.transforms
+        record = {**self.get_data_info(idx), "dataset": self, "index": idx}  # type: ignore[attr-defined]
+        first = next((n for n, step in enumerate(steps) if isinstance(step, Jitter)), 0)
+        return Compose(steps[first:])(record)

@@ -1,0 +1,1 @@
+"""The light neck and heads of our own detectors."""

@@ -1,0 +1,125 @@
+"""A head for boxes that learns fast from few images."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
+from mmdet.models.losses.iou_loss import giou_loss
+from mmdet.models.task_modules import DistancePointBBoxCoder, MlvlPointGenerator
+from mmdet.models.utils import unpack_gt_instances
+from mmdet.utils import reduce_mean
+from torch import Tensor, nn
+
+from cmt_dense.compat.lone_values import BatchNorm
+from cmt_dense.models.detection.assignment import assign, covered
+from cmt_dense.models.layers import as_map, as_tokens
+
+_FIRST_CHANCE, _FIRST_LOG_SIDE = 0.01, 0.5
+_MOST_LOG_SIDE = 8
+_SCORE_WEIGHT, _OVERLAP_WEIGHT = 2, 2  # beside 1 for the edges
+
+
+class LightHead(BaseDenseHead):
+    """RTMDet's head, cut down: classes, boxes and all levels share one stack of convolutions.
+
+    Each level has BatchNorms of its own. It needs no anchors. A score learns the IoU of its box,
+    by the quality focal loss, and a box learns by GIoU and by the distances of its edges.
+
+    Args:
+        num_classes: The number of classes.
+        in_channels: The width of each of the neck's maps, and of the stack.
+        strides: Those of the maps.
+        stacked_convs: The number of 3×3 convolutions.
+        most_places: That learn one object.
+    """
+
+    use_sigmoid_cls, loss_cls = True, None  # which mmdet's prediction reads
+
+    def __init__(
+        self,
+        num_classes: int,
+        in_channels: int,
+        strides: Sequence[int] = (8, 16, 32),
+        stacked_convs: int = 2,
+        most_places: int = 13,
+        train_cfg: Any = None,
+        test_cfg: Any = None,
+    ) -> None:
+        super().__init__()
+        self.num_classes = self.cls_out_channels = num_classes
+        self.strides, self.most_places, self.test_cfg = tuple(strides), most_places, test_cfg
+        self.prior_generator = MlvlPointGenerator(self.strides)
+        self.bbox_coder = DistancePointBBoxCoder()
+        self.stack = nn.ModuleList(
+            nn.Conv2d(in_channels, in_channels, 3, padding=1, bias=False)
+            for _ in range(stacked_convs)
+        )
+        self.norms: Any = nn.ModuleList(
+            nn.ModuleList(BatchNorm(in_channels) for _ in self.stack) for _ in strides
+        )
+        self.to_scores = _last_layer(in_channels, num_classes, math.log(_FIRST_CHANCE))
+        self.to_sides = _last_layer(in_channels, 4, _FIRST_LOG_SIDE)
+
+    def init_weights(self) -> None:
+        """The constructor's stay."""
+
+    def forward(self, levels: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Each level's logits, and the distances from each place to its box's four sides."""
+        logits, sides = [], []
+        for x, norms, stride in zip(levels, self.norms, self.strides, strict=True):
+            for convolution, norm in zip(self.stack, norms, strict=True):
+                x = F.silu(norm(convolution(x)))
+            logits.append(as_map(self.to_scores(as_tokens(x))).float())
+            logarithms = as_map(self.to_sides(as_tokens(x))).float()
+            sides.append(logarithms.clamp(max=_MOST_LOG_SIDE).exp() * stride)
+        return logits, sides
+
+    def loss(self, levels: Sequence[Tensor], samples: Sequence[Any]) -> dict[str, Tensor]:
+        truths, ignored, _ = unpack_gt_instances(samples)
+        logits, sides = self(levels)
+        return self.loss_by_feat(logits, sides, truths, ignored)
+
+    def loss_by_feat(
+        self, logit_maps: list[Tensor], side_maps: list[Tensor], truths: Any, ignored: Any
+    ) -> dict[str, Tensor]:
+        logits, sides = (
+            torch.cat([as_tokens(x).flatten(1, 2) for x in maps], dim=1)
+            for maps in (logit_maps, side_maps)
+        )
+        grids = [x.shape[2:] for x in logit_maps]
+        priors = torch.cat(
+            self.prior_generator.grid_priors(grids, device=logits.device, with_stride=True)
+        )
+        boxes = torch.cat([priors[:, :2] - sides[..., :2], priors[:, :2] + sides[..., 2:]], dim=-1)
+        scores, wanted = logits.sigmoid(), torch.zeros_like(logits)
+        counts, chosen = torch.ones_like(logits[..., 0]), []
+        for n, (truth, unsure) in enumerate(zip(truths, ignored, strict=True)):
+            places, objects, overlaps = assign(
+                priors, boxes[n], scores[n], truth.bboxes, truth.labels, self.most_places
+            )
+            if unsure is not None:
+                counts[n] = ~covered(priors, unsure.bboxes).any(dim=0)
+            wanted[n, places, truth.labels[objects]], counts[n, places] = overlaps, 1
+            chosen.append((places + n * len(priors), truth.bboxes[objects], overlaps))
+        rows, right, weights = (torch.cat(column) for column in zip(*chosen, strict=True))
+        found, total = boxes.flatten(0, 1)[rows], reduce_mean(weights.sum()).clamp(min=1)
+        entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
+        focal = (entropy * (scores - wanted).square()).sum(dim=-1)
+        slips = (found - right).abs() / (right[:, 2:] - right[:, :2]).clamp(min=1).repeat(1, 2)
+        return {
+            "loss_cls": _SCORE_WEIGHT * (focal * counts).sum() / total,
+            "loss_bbox": _OVERLAP_WEIGHT
+            * giou_loss(found, right, weights, reduction="sum")
+            / total,
+            "loss_edges": (slips.mean(dim=1) * weights).sum() / total,
+        }
+
+
+def _last_layer(inputs: int, outputs: int, bias: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.normal_(layer.weight, std=0.01)
+    nn.init.constant_(layer.bias, bias)
+    return layer
