@@ -16,7 +16,7 @@ ORDER = [
     "viz",
 ]
 ORDER += ["kernels", "models", "data", "runs", "tasks", "engine", "inference", "analysis"]
-ORDER += ["demo", "cli"]
+ORDER += ["inspection", "demo", "cli"]
 
 
 def imported_parts(path):

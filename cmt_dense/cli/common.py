@@ -23,7 +23,7 @@ def add_further_data(parser: argparse.ArgumentParser) -> None:
 
 def with_data_apart(words: Sequence[str]) -> list[str]:
     """--data takes several paths, and a config or a checkpoint may still follow it."""
-    if not words or words[0] not in ("train", "test"):
+    if not words or words[0] not in ("train", "test", "review", "compare"):
         return list(words)
     apart, is_data = list[str](), False
     for word in words:

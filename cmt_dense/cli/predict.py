@@ -8,8 +8,10 @@ from typing import Any
 from cmt_dense.cli.common import MODEL_HELP
 from cmt_dense.data.problems import printable
 from cmt_dense.errors import Interrupted, UserError
-from cmt_dense.flags.commands import PredictorOptions
+from cmt_dense.flags.commands import PREDICTION_FORMATS, PredictorOptions
 from cmt_dense.flags.declaring import add_flags
+
+_NAMED = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--data", type=Path, metavar="DIR", help="labels to take ids from; by default, the run's"
     )
+    parser.add_argument(
+        "--format",
+        choices=PREDICTION_FORMATS,
+        help="write a data set to correct, in place of the usual files; or, with csv, add tables",
+    )
     add_flags(parser, PredictorOptions)
 
 
@@ -34,6 +41,7 @@ def run(
     out: Path,
     no_pictures: bool,
     data: Path | None,
+    format: str | None,
     **options: Any,
 ) -> None:
     if missing := [given for given in inputs if not Path(given).expanduser().exists()]:
@@ -52,21 +60,33 @@ def run(
         raise Interrupted(f"stopped by {name}. To go on, repeat the command", request.signal)
 
     with request.listening(), request.at_once(stop):
-        summary = predictor.save(inputs, out=out, pictures=not no_pictures, data=data)
+        summary = predictor.save(
+            inputs, out=out, pictures=not no_pictures, data=data, format=format
+        )
     if summary.taken_up:
         print(f"{summary.taken_up} input(s) had been done by a prediction that was stopped")
-    if predictor.trained.task.has_threshold and not no_pictures:
+    if predictor.trained.task.has_threshold and (format or not no_pictures):
         reason = ", which had the best F1 on validation"
         if predictor.validated_threshold is None:
             reason = ", since the run has not found the best threshold"
         reason = reason if options["threshold"] is None else ""
-        print(f"Pictures show scores from {predictor.threshold:.2f}{reason}")
+        subject = "The objects have" if format else "Pictures show"
+        print(f"{subject} scores from {predictor.threshold:.2f}{reason}")
     if summary.matched:
         print(f"{summary.matched} image(s) have their ids from {summary.annotations}")
     if summary.images:
         print(f"{len(summary.images)} image(s) done: {', '.join(map(str, summary.written))}")
+    for what, count in summary.lost.items():
+        print(f"{what} ({count})")
+    if len(unsure := list(dict.fromkeys(row["file_name"] for row in summary.to_label))) > _NAMED:
+        first, ranking = (
+            printable(", ".join(unsure[:_NAMED])),
+            "to_label.csv" if format else "index.json",
+        )
+        print(f"The model is least sure of {first}. {ranking} ranks them all, for labelling")
     if summary.unused:
-        print(f"{len(summary.unused)} other file(s) were passed over, which index.json lists")
+        listed = ", which index.json lists" * (format in (None, "csv"))
+        print(f"{len(summary.unused)} other file(s) were passed over{listed}")
     if summary.errors:
         first = printable(summary.errors[0])
         raise UserError(f"{len(summary.errors)} input(s) were skipped, such as {first}")

@@ -1,7 +1,9 @@
 """What a model makes of one image, for each task, and its picture. Labels take the same forms."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any, NamedTuple, Self
 
 import cv2
@@ -12,6 +14,7 @@ from cmt_dense.data.media.header import Size
 from cmt_dense.data.media.masks import IGNORED
 from cmt_dense.data.media.pixels import as_picture
 from cmt_dense.data.patch import Patch
+from cmt_dense.errors import UserError
 from cmt_dense.viz.boxes import Box, draw_boxes
 from cmt_dense.viz.colours import colour_of
 from cmt_dense.viz.masks import draw_labels, with_legend
@@ -108,6 +111,30 @@ class Detections:
                 row["mask_score"] = float(self.mask_scores[n])
             yield row
 
+    def tally(self) -> dict[str, float]:
+        """How many of each class score `threshold` or more."""
+        return dict(Counter(self.confident().names))
+
+    def to_supervision(self, threshold: float | None = None) -> Any:
+        """The `confident` objects, as the `Detections` of the supervision package."""
+        if not find_spec("supervision"):
+            raise UserError(
+                "to_supervision needs supervision. Install it with: pip install supervision"
+            )
+        import supervision
+
+        sure, masks = self.confident(threshold), None
+        if sure.patches is not None:
+            masks = np.array(list(map(sure.mask, range(len(sure)))), bool)
+            masks = masks.reshape(len(sure), *self.size[::-1])
+        return supervision.Detections(
+            xyxy=sure.boxes.astype(np.float32),
+            mask=masks,
+            confidence=None if sure.scores is None else sure.scores.astype(np.float32),
+            class_id=sure.labels.astype(int),
+            data={"class_name": np.array(sure.names, str)},
+        )
+
     def resized(self, size: Size) -> Self:
         x, y = size[0] / self.size[0], size[1] / self.size[1]
         patches = None if self.patches is None else [p.scaled(x, y) for p in self.patches]
@@ -143,6 +170,12 @@ class Segmentation:
     classes: Sequence[str]
     labels: np.ndarray  # [height, width], of indices into `classes`
     certainty: np.ndarray | None = None  # each label's probability; kept for tiles alone
+    sureness: np.ndarray | None = None  # the same on a coarse grid; an ONNX file gives none
+
+    def tally(self) -> dict[str, float]:
+        """Each class's share of the pixels."""
+        areas = sum(np.bincount(row, minlength=len(self.classes)) for row in self.labels)
+        return _by_name(self.classes, areas / self.labels.size)
 
     def draw(self, image: np.ndarray, side: int | None = None) -> Image.Image:
         picture = self.paint(image, side)
@@ -181,6 +214,10 @@ class Classification:
         """The likeliest labels, in order."""
         return np.argsort(-self.scores, kind="stable")[:count].tolist()
 
+    def tally(self) -> dict[str, float]:
+        """Each class's probability."""
+        return _by_name(self.classes, self.scores)
+
     def rows(self, category_ids: Sequence[int]) -> Iterator[dict[str, Any]]:
         """The one row of predictions.json."""
         top = [
@@ -199,6 +236,11 @@ class Classification:
 
 
 Prediction = Detections | Segmentation | Classification
+
+
+def _by_name(classes: Sequence[str], shares: Any) -> dict[str, float]:
+    rounded = (round(float(share), 6) for share in shares)
+    return {name: share for name, share in zip(classes, rounded, strict=False) if share}
 
 
 def backdrop(image: np.ndarray, side: int | None = None) -> Image.Image:

@@ -17,6 +17,8 @@ _OUR_MARKS = {
     "run.json": '"config": {',
     "index.json": '"made_by": "cmt-dense predict"',
     "report.json": '"intensity_ranges"',
+    "review.html": 'content="cmt-dense review"',
+    "compare.json": '"difference_interval"',
 }
 
 

@@ -1,5 +1,6 @@
 """Remembers what a model was trained on, so that fine-tuning can tell if its val has it too."""
 
+from collections.abc import Sequence
 from io import BytesIO
 from pathlib import Path
 from zipfile import BadZipFile
@@ -32,6 +33,13 @@ def check_lineage(cfg: Config, start: CheckpointInfo) -> list[Note]:
     files, asked = _thumbnails(cfg, "val")
     seen = [Problem(_INHERITED_LEAK, str(files[n])) for n in look_alikes(inherited, asked)]
     return [Note(summarise(seen)), LEAKED] if seen else []
+
+
+def seen_among(model: CheckpointInfo, files: Sequence[Path]) -> int:
+    """How many of these images it was trained on, as far as its run recorded that."""
+    if (seen := _inherited(model)) is None or not len(seen):
+        return 0
+    return len(list(look_alikes(seen, thumbnails_of(files)[1])))
 
 
 def write_lineage(cfg: Config, start: CheckpointInfo) -> None:

@@ -10,6 +10,7 @@ from cmt_dense.flags import values
 from cmt_dense.flags.declaring import Options, StrPath, flag, same_flag, switch
 from cmt_dense.flags.shared import (
     BandOptions,
+    DeviceOptions,
     LabelOptions,
     ModelOptions,
     Paths,
@@ -21,6 +22,7 @@ from cmt_dense.flags.values import duration, positive_float, positive_int
 
 _VARIANTS = ["n", "ti", "xs", "s", "b"]
 _TASKS = ["detection", "instance", "semantic", "classification"]
+PREDICTION_FORMATS = ["coco", "yolo", "voc", "labelme", "labelstudio", "masks", "csv"]
 
 
 @dataclass(frozen=True)
@@ -162,6 +164,30 @@ class EvaluateOptions(RunOptions):
     onnx: StrPath | None = flag("score this export of the run", "FILE", Path)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExamineOptions(DeviceOptions):
+    """Of the commands that hold a model against labels."""
+
+    data: Paths | None = same_flag(RunOptions, "data")
+    format: str | None = same_flag(RunOptions, "format")
+    split: str | None = same_flag(EvaluateOptions, "split")
+
+
+@dataclass(frozen=True)
+class ReviewOptions(ExamineOptions):
+    model: StrPath
+    _: KW_ONLY
+    checkpoint: StrPath | None = same_flag(ModelOptions, "checkpoint")
+    out: StrPath | None = flag("by default, review/ in the work directory", "DIR", Path)
+
+
+@dataclass(frozen=True)
+class CompareOptions(_WithPaths, ExamineOptions):
+    runs: Paths
+    _: KW_ONLY
+    out: StrPath | None = flag("by default, work_dirs/compare", "DIR", Path)
+
+
 @dataclass(frozen=True)
 class ExportOptions(ModelOptions):
     model: StrPath
@@ -201,5 +227,8 @@ class PredictorOptions(RunningOptions, ModelOptions, BandOptions):
     overlap: float = flag("of tiles; by default, 0.25", "F", float, default=0.25)
     scale: float | None = flag("resizes tiles; by default, as in training", "F", float)
     threshold: float | None = flag(
-        "the least score of an object in a picture; by default, the best on validation", "F", float
+        "the least score of an object that is drawn, counted or written as a label; by default, "
+        "the best on validation",
+        "F",
+        float,
     )

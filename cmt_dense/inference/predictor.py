@@ -23,7 +23,7 @@ from cmt_dense.data.splits.account import Unused
 from cmt_dense.engine.loop.logs import LibraryWarnings
 from cmt_dense.errors import UserError
 from cmt_dense.failures import explain
-from cmt_dense.flags.commands import PredictorOptions
+from cmt_dense.flags.commands import PREDICTION_FORMATS, PredictorOptions
 from cmt_dense.flags.declaring import StrPath
 from cmt_dense.flags.wording import worded, wording_errors
 from cmt_dense.inference.model import Model
@@ -31,10 +31,12 @@ from cmt_dense.inference.sources import NO_MEDIA, Input, Source, is_several, lis
 from cmt_dense.inference.tiles import tiling_for
 from cmt_dense.inference.trained import TrainedModel
 from cmt_dense.inference.writers.journal import digest_of
+from cmt_dense.inference.writers.label_sets import write_label_set
 from cmt_dense.inference.writers.outputs import Outputs, Recall, Result, Summary
 from cmt_dense.models.backbone import compile_backbones, fuse_backbones
 from cmt_dense.runs.model_card import USUAL_THRESHOLD
 from cmt_dense.tasks.tiling import Tiling
+from cmt_dense.writing import require_new_folder
 
 _MUCH_LARGER = 3  # on a side, than the typical training image
 _SHRUNK = (
@@ -60,7 +62,8 @@ class Predictor:
         bands: The bands of each image that the model is to take, counted from 1.
         overlap: The least share of a tile's side that its neighbour sees too.
         scale: Resizes tiles. By default, as training resized its typical image.
-        threshold: The least score of an object in a picture. By default, the best on validation.
+        threshold: The least score of an object that is drawn, counted or written as a label. By
+            default, the best on validation.
         device: By default, CUDA if there is one.
         compile: Applies torch.compile to each of CMT's blocks. It is meant for a GPU.
         image_size: The size that images are scaled to fit. By default, that of the training.
@@ -121,7 +124,9 @@ class Predictor:
             )
             found: list[Prediction] = []
             while batch := list(islice(sources, self.batch_size)):
-                found += self._predict([(each.name, next(self._images(each))[0]) for each in batch])
+                found += self.predict_scaled(
+                    [(each.name, next(self._images(each))[0]) for each in batch]
+                )
         return found if is_several(image) else found[0]
 
     def predict(self, *inputs: Input | Iterable[Input], progress: bool = True) -> Iterator[Result]:
@@ -135,15 +140,26 @@ class Predictor:
         pictures: bool = True,
         data: StrPath | None = None,
         progress: bool = True,
+        format: str | None = None,
     ) -> Summary:
         """Writes what `cmt-dense predict` does. Results take their ids from `data` or the run's."""
         with wording_errors():
+            if format not in (None, *PREDICTION_FORMATS):
+                raise UserError(f"--format {format}: must be one of {PREDICTION_FORMATS}")
             sources, unused = self._sources(inputs, Outputs.earlier_folders(Path(out)))
             trained, files = self.trained, [s.path for s in sources if s.path and not s.is_video]
             folder = Path(data) if data else None
             identities = trained.task.identify(trained.setup, trained.classes, files, folder)
             sources = [replace(s, labelled=identities.labelled_size(s.path)) for s in sources]
-            outputs = Outputs(Path(out), trained, identities, pictures, self.threshold, unused)
+            if format not in (None, "csv"):
+                require_new_folder(Path(out), [])
+                results = self._results(sources, None, progress)
+                return replace(
+                    write_label_set(Path(out), str(format), trained, results), unused=unused
+                )
+            outputs = Outputs(
+                Path(out), trained, identities, pictures, self.threshold, unused, format == "csv"
+            )
             method = digest_of(__version__, trained.fingerprint(), self.tiling, self._rule)
             return outputs.write(sources, partial(self._results, has_bar=progress), method)
 
@@ -203,7 +219,7 @@ class Predictor:
         """Each with its prediction, or its error."""
         due = {r: (r.name, r.image) for r in batch if r.image is not None and r.prediction is None}
         try:
-            found = dict(zip(due, self._predict(list(due.values())), strict=True))
+            found = dict(zip(due, self.predict_scaled(list(due.values())), strict=True))
         except MissingOperatorError:  # which every image would meet
             raise
         except UserError as error:
@@ -212,7 +228,8 @@ class Predictor:
             return [Result(batch[0].source, error=worded(str(error)))]
         return [replace(each, prediction=found.get(each, each.prediction)) for each in batch]
 
-    def _predict(self, named: Sequence[tuple[str, np.ndarray]]) -> list[Prediction]:
+    def predict_scaled(self, named: Sequence[tuple[str, np.ndarray]]) -> list[Prediction]:
+        """For named images that have the model's bands and 8 bits already."""
         trained, images = self.trained, [image for _, image in named]
         try:
             if self.tiling:

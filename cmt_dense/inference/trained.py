@@ -40,7 +40,7 @@ class TrainedModel(Forward, Model):
         self.setup, self.cfg, self.task = setup, setup.cfg, task_of(setup.cfg)
         self.device = usable_device(device, self.cfg)
         cfg, task, contents = self.cfg, self.task, read_checkpoint(self.checkpoint)
-        info = CheckpointInfo.within(contents, self.checkpoint)
+        self.info = info = CheckpointInfo.within(contents, self.checkpoint)
         image_size: Sequence[int] | None = options.size
         self.validated_threshold = info.validated_threshold()
         self.metainfo = dict(info.metainfo or _stock_metainfo(cfg))
@@ -60,6 +60,7 @@ class TrainedModel(Forward, Model):
         state = fitting_weights(self.model, contents, self.checkpoint)
         self.model.load_state_dict(self.model.state_dict() | state)
         self.model.to(self.device).eval()
+        self.parameter_count = sum(each.numel() for each in self.model.parameters())  # unfused
 
     def fingerprint(self) -> object:
         tensors = dict(self.model.named_parameters()) | dict(self.model.named_buffers())

@@ -19,6 +19,7 @@ from cmt_dense.runs.config_tree import dicts_in
 from cmt_dense.runs.record import RunRecord, Setup
 from cmt_dense.tasks.identities import Identities
 from cmt_dense.tasks.image_size import Extent, resize_step, scale_pipelines, typical_size
+from cmt_dense.tasks.judging import Judge
 from cmt_dense.tasks.wiring import DataRequest, Metainfo, only_dataset
 from cmt_dense.viz.report import Page
 
@@ -54,10 +55,12 @@ class Task(ABC, Generic[Found, AnySplit]):
     recipe: str  # the shipped config for a `train` that names none
     plain_recipe: str | None = None  # for fine-tuning any model, where `recipe` suits only its own
     pickler: str  # the metric that writes `test --out`
+    judge: Judge[Any, Found]
     headlines: Sequence[Sequence[Figure]]  # by line. The first one scored picks best.pth
     prediction: type[Found]
     outputs: Axes  # of an exported file
     unit: str  # what `agreement` counts
+    tally_file: str  # of `predict --format csv`, with a row for each image
     is_dense = True  # it says where things are, so it takes any size, and tiles
     has_threshold = False  # its predictions have scores, and the low ones are hidden
     writes_masks = False  # `predict` writes a PNG for each image, in place of rows

@@ -44,8 +44,12 @@ def add_confusions(page: Page, classes: Sequence[str], counts: np.ndarray, unit:
     columns = ["Class", *wholes, unit.capitalize()]
     note = "In percent. A class's recall is its accuracy."
     page.tables.append(Table("By class", note, columns, rows, bars))
+    add_matrix(page, classes, counts, unit)
 
-    shown, wrong = np.arange(len(classes)), counts - np.diag(right)
+
+def add_matrix(page: Page, classes: Sequence[str], counts: np.ndarray, unit: str) -> None:
+    shown, labelled = np.arange(len(classes)), counts.sum(axis=1)
+    wrong = counts - np.diag(counts.diagonal())
     note = f"Each row is a labelled class: the percentage of its {unit} predicted as each column."
     if len(classes) > _MOST_IN_MATRIX:
         involved = wrong.sum(axis=0) + wrong.sum(axis=1)

@@ -21,12 +21,12 @@ def plot_training(
     figure = Figure(figsize=(13, 4), layout="constrained")
     loss_axes, score_axes, rate_axes = figure.subplots(1, 3, sharex=True)
     for number, (name, values) in enumerate(list(losses.items())[:_MOST_LINES]):
-        colour = "black" if name == "loss" else _line_colour(number - 1)
+        colour = "black" if name == "loss" else line_colour(number - 1)
         loss_axes.plot(
             *_averaged(values), color=colour, label=name, marker="." * (len(values) < 30)
         )
     for number, (name, points) in enumerate(scores.items()):
-        score_axes.plot(*zip(*points, strict=True), "o-", color=_line_colour(number), label=name)
+        score_axes.plot(*zip(*points, strict=True), "o-", color=line_colour(number), label=name)
     rate_axes.plot(*_averaged(rates), color="black")
     if not scores:
         score_axes.text(0.5, 0.5, "not evaluated yet", ha="center", transform=score_axes.transAxes)
@@ -42,7 +42,7 @@ def plot_training(
     return png.getvalue()
 
 
-def _line_colour(number: int) -> str:
+def line_colour(number: int) -> str:
     return colour_of(number + (number >= 2))  # the third is a yellow too pale for a line
 
 

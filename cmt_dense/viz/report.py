@@ -1,14 +1,13 @@
 """The report of an evaluation: one HTML file, with no script and nothing to fetch."""
 
-from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from io import BytesIO
 from typing import NamedTuple
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
+
+from cmt_dense.viz.pages import rendered
 
 
 class Table(NamedTuple):
@@ -58,27 +57,4 @@ class Page:
     cases: list[Case] = field(default_factory=list)
 
     def render(self) -> bytes:
-        # Autoescaping is what keeps users' class and file names text.
-        environment = Environment(
-            loader=PackageLoader("cmt_dense.viz", ""),
-            autoescape=True,
-            undefined=StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        environment.filters.update(embedded=_embedded, polyline=_polyline)
-        text = environment.get_template("report.html.jinja").render(vars(self))
-        return text.encode(errors="backslashreplace")  # a file's name need not be Unicode
-
-
-def _embedded(picture: Image.Image) -> str:
-    picture.save(jpeg := BytesIO(), "JPEG", quality=85)
-    return f"data:image/jpeg;base64,{b64encode(jpeg.getvalue()).decode()}"
-
-
-def _polyline(precisions: np.ndarray) -> str:
-    """In a square of side 100."""
-    recalls = np.linspace(0, 100, len(precisions))
-    return " ".join(
-        f"{x:.0f},{100 - 100 * y:.1f}" for x, y in zip(recalls, precisions, strict=True)
-    )
+        return rendered("report.html.jinja", **vars(self))

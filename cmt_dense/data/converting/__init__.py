@@ -1,12 +1,8 @@
 """`cmt-dense convert`: writes the merged, mended labels again, in one format."""
 
-import shutil
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import mkdtemp
 
 from cmt_dense.data.converting import from_masks, from_objects
 from cmt_dense.data.converting.writers import WRITERS
@@ -19,7 +15,7 @@ from cmt_dense.errors import UserError
 from cmt_dense.flags.calling import takes
 from cmt_dense.flags.commands import ConvertOptions
 from cmt_dense.flags.wording import worded
-from cmt_dense.writing import writing_to
+from cmt_dense.writing import appearing_whole, require_new_folder
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,7 +48,7 @@ def convert(options: ConvertOptions) -> Converted:
     those that `train` would use.
     """
     out = Path(options.out)
-    _require_free(out, options.paths)
+    require_new_folder(out, options.paths)
     with reading_once():
         data, kind, splits, problems = read_for_training(options, None)
         if kind is CLASSES:
@@ -61,27 +57,7 @@ def convert(options: ConvertOptions) -> Converted:
         source = from_masks if kind is MASKS else from_objects
         classes, scenes, flaws = source.read(splits, options, lost)
         unused, leftovers = account(kind, kind.search(data))
-        with _appearing_whole(out) as folder:
+        with appearing_whole(out) as folder:
             WRITERS[options.to](folder, classes, scenes, lost)
     counts = {name: len(listed) for name, listed in scenes.items()}
     return Converted(out, classes, counts, dict(+lost), unused, [*problems, *flaws, *leftovers])
-
-
-def _require_free(out: Path, data: list[Path]) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"--out {out}: is there already. Name a new or empty folder")
-    for path in (path for path in data if out.resolve().is_relative_to(path.resolve())):
-        raise UserError(f"--out {out}: lies inside {path}, which would then hold its images twice")
-
-
-@contextmanager
-def _appearing_whole(out: Path) -> Iterator[Path]:
-    with writing_to(f"--out {out}"):
-        (real := out.resolve()).parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(mkdtemp(prefix=f".{real.name}-", dir=real.parent))
-        try:
-            (folder := scratch / "data").mkdir()
-            yield folder
-            folder.replace(real)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)

@@ -1,7 +1,6 @@
 """Reads images and their masks as scenes."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 import cv2
 import numpy as np
@@ -12,7 +11,6 @@ from cmt_dense.data.formats.mask_folders import Pair
 from cmt_dense.data.labels.annotations import Record
 from cmt_dense.data.labels.class_table import read_classes
 from cmt_dense.data.labels.mask_classes import decide_labels, published_for
-from cmt_dense.data.labels.mask_labels import Labels
 from cmt_dense.data.labels.mask_survey import Survey, survey
 from cmt_dense.data.labels.named_masks import BACKGROUND
 from cmt_dense.data.media.masks import IGNORED
@@ -35,30 +33,37 @@ def read(splits: Mapping[str, ListedSplit[Pair]], options: ConvertOptions, lost:
     labels = published_for(first.read()[0], *flags) or decide_labels(first.path, found, *flags)
     require_none_fatal(problems := check_masks(splits, labels))
     is_kept = options.to == "masks"
-    classes = [
-        n for n in labels.classes if is_kept or folded(n) not in (BACKGROUND, "0", "#000000")
-    ]
+    classes = [name for name in labels.classes if is_kept or not is_background(name)]
 
     def scene(pair: Pair) -> Scene:
-        objects = partial(_regions, labels, classes, pair, lost)
+        def objects() -> list[Record]:
+            return regions(labels.read(pair.mask), labels.classes, classes, lost)
+
         size = found.masks[pair.mask].size
         return Scene(pair.image, size, objects, lambda: (labels.classes, labels.read(pair.mask)))
 
     return Source(classes, {name: list(map(scene, each)) for name, each in pairs.items()}, problems)
 
 
-def _regions(labels: Labels, classes: Sequence[str], pair: Pair, lost: Lost) -> list[Record]:
-    numbers, objects = labels.read(pair.mask), []
+def is_background(name: str) -> bool:
+    return folded(name) in (BACKGROUND, "0", "#000000")
+
+
+def regions(
+    numbers: np.ndarray, names: Sequence[str], classes: Sequence[str], lost: Lost
+) -> list[Record]:
+    """The connected parts of a mask whose values are `names`, as objects of `classes`."""
+    objects = []
     size = (numbers.shape[1], numbers.shape[0])
     for number in np.unique(numbers).tolist():
-        if number == IGNORED or labels.classes[number] not in classes:
+        if number == IGNORED or names[number] not in classes:
             lost[_IGNORED] += number == IGNORED
             continue
-        _, regions, facts, _ = cv2.connectedComponentsWithStats((numbers == number).view(np.uint8))
+        _, parts, facts, _ = cv2.connectedComponentsWithStats((numbers == number).view(np.uint8))
         for region, (x, y, width, height, area) in enumerate(facts[1:].tolist(), 1):
-            patch = Patch.of(regions[y : y + height, x : x + width] == region, x, y)
+            patch = Patch.of(parts[y : y + height, x : x + width] == region, x, y)
             shape = {"bbox": [x, y, width, height], "segmentation": patch.to_coco(size)}
-            label = classes.index(labels.classes[number])
+            label = classes.index(names[number])
             objects.append({"category_id": label, **shape, "area": area, "iscrowd": 0})
     lost[_REGIONS] += len(objects)
     return objects

@@ -38,7 +38,7 @@ def read(splits: Mapping[str, ObjectSplit], options: ConvertOptions, lost: Lost)
                 raise UserError(f"{coco.path}: lists {image['file_name']}, which is not there")
             own, size = objects[image["id"]], (image["width"], image["height"])
             scenes[name].append(
-                Scene(file, size, own.copy, partial(_mask, classes, own, size, lost))
+                Scene(file, size, own.copy, partial(drawn_mask, classes, own, size, lost))
             )
     sizes = {name: {each.image: each.size for each in listed} for name, listed in scenes.items()}
     problems = [problem for coco in cocos.values() for problem in coco.problems]
@@ -46,7 +46,7 @@ def read(splits: Mapping[str, ObjectSplit], options: ConvertOptions, lost: Lost)
     return Source(classes, dict(scenes), problems)
 
 
-def _mask(
+def drawn_mask(
     classes: Sequence[str], objects: Sequence[Record], size: Size, lost: Lost
 ) -> tuple[Sequence[str], np.ndarray]:
     outlined = [each["category_id"] for each in objects if each.get("segmentation")]

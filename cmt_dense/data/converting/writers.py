@@ -9,6 +9,7 @@ import numpy as np
 import yaml
 from PIL import Image
 
+from cmt_dense.data.converting.for_tools import label_studio, labelme
 from cmt_dense.data.converting.outlines import outline
 from cmt_dense.data.converting.scene import Lost, Scene, Scenes, copied
 from cmt_dense.data.labels.annotations import Record
@@ -121,5 +122,7 @@ WRITERS: dict[str, Callable[[Path, Sequence[str], Scenes, Lost], None]] = {
     "coco": _coco,
     "yolo": _yolo,
     "voc": _voc,
+    "labelme": labelme,
+    "labelstudio": label_studio,
     "masks": _masks,
 }

@@ -23,9 +23,11 @@ from cmt_dense.data.problems import Problem
 from cmt_dense.data.tree import Tree, head
 from cmt_dense.errors import UserError
 
+MODEL_VERSION = "cmt-dense"  # marks the predictions of `predict --format labelstudio`
 _UPLOAD_MARK = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")  # put before an uploaded file's name
 _MARKS = (r'"(annotations|completions)"\s*:', r'"(result|data)"\s*:')
 _SEVERAL = "Images that were labelled more than once, of which the latest labels are read"
+_UNCHECKED = "Label Studio files that hold only a model's predictions, which are read as labels"
 
 
 def _find(tree: Tree) -> Iterator[Found]:
@@ -56,11 +58,14 @@ def _probed_names(tree: Tree, path: Path) -> list[str]:
 
 def _read(place: Place) -> CocoFile:
     path, collector = place.path, Collector(place.path, place.images)
+    is_begun = any(task.get("annotations") or task.get("completions") for task in _tasks(path))
     for task in _tasks(path):
         name = _name(task)
         name = name if locate([name], place.images)[0] else _UPLOAD_MARK.sub("", name)
         with collector.reading(f"{path}: the task of {name}"):
             done = task.get("annotations") or task.get("completions") or []
+            if not is_begun and (done := _our_predictions(task)) and not collector.problems:
+                collector.problems.append(Problem(_UNCHECKED, str(path)))
             if not (done := [each for each in done if not each.get("was_cancelled")]):
                 continue  # nobody has said that it shows nothing
             if len(done) > 1:
@@ -70,6 +75,11 @@ def _read(place: Place) -> CocoFile:
             )
             _add_task(collector, name, latest["result"])
     return collector.finish(sort_classes=True)
+
+
+def _our_predictions(task: Record) -> list[Record]:
+    listed = (each for each in task.get("predictions") or () if isinstance(each, dict))
+    return [each for each in listed if each.get("model_version") == MODEL_VERSION]
 
 
 def _add_task(collector: Collector, name: str, results: Sequence[Record]) -> None:

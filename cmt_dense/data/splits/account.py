@@ -19,7 +19,8 @@ from cmt_dense.errors import UserError
 
 _LABEL_SUFFIXES = (".json", ".xml", ".csv", ".tsv", ".names", ".labels", *SETTINGS_SUFFIXES)
 # What tools write beside their labels.
-_COMPANIONS = ("notes.json", "labelmap.txt", "classes.txt", "_classes.csv", "dataset_meta.json")
+_COMPANIONS = ["notes.json", "labelmap.txt", "classes.txt", "_classes.csv", "dataset_meta.json"]
+_COMPANIONS += ["to_label.csv", "labeling_config.txt"]  # and `predict --format`
 _UNSURE = "it may belong to labels that could not be read"
 _UNLABELLED = {
     OBJECTS: "no labels that were read name it",

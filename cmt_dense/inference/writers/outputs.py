@@ -19,6 +19,7 @@ from cmt_dense.data.splits.account import Unused
 from cmt_dense.errors import UserError
 from cmt_dense.inference.model import Model
 from cmt_dense.inference.sources import Source
+from cmt_dense.inference.writers import tables
 from cmt_dense.inference.writers.journal import Journal
 from cmt_dense.inference.writers.ledger import INDEX_FILE, MARK, RESULTS_FILE, UNFINISHED, Ledger
 from cmt_dense.runs.work_dir import locked
@@ -26,6 +27,7 @@ from cmt_dense.tasks.identities import Identities
 from cmt_dense.writing import writing_to
 
 PICTURES, MASKS = "pictures", "masks"
+_FIGURES = ("uncertainty", "seconds", "tally")
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +63,8 @@ class Summary:
     annotations: Path | None = None
     taken_up: int = 0  # the inputs that a stopped prediction had done
     unused: Sequence[Unused] = ()  # what else the folders hold
+    to_label: list[dict[str, Any]] = field(default_factory=list)  # the most uncertain first
+    lost: dict[str, int] = field(default_factory=dict)  # what a label format cannot hold
 
 
 # The prediction that a stopped run made for a video's frame, if it came that far.
@@ -75,6 +79,7 @@ class Outputs:
     pictures: bool
     threshold: float
     unused: Sequence[Unused]
+    with_tables: bool = False
 
     @staticmethod
     def earlier_folders(folder: Path) -> list[Path]:
@@ -91,6 +96,7 @@ class Outputs:
         names = [
             MASKS if self.trained.task.writes_masks else RESULTS_FILE,
             *[PICTURES] * self.pictures,
+            *self._tables,
         ]
         summary = Summary([self.folder / name for name in names], unused=self.unused)
         summary.annotations = self.identities.annotations
@@ -102,10 +108,17 @@ class Outputs:
             with locked(scratch, f"{self.folder}: another prediction is writing there", wait=0):
                 self._ledger = Ledger(self.folder)
                 ids = (list(self.identities.category_ids), repr(self.identities.unused_ids))
-                self._journal = Journal(self._ledger, (method, self.pictures, self.threshold, ids))
+                job = (method, self.pictures, self.threshold, ids, self.with_tables)
+                self._journal = Journal(self._ledger, job)
                 self._go_on(sources, predict, summary)
             shutil.rmtree(scratch, ignore_errors=True)
         return summary
+
+    @property
+    def _tables(self) -> list[str]:
+        task = self.trained.task
+        names = [*[tables.OBJECTS_FILE] * task.has_threshold, task.tally_file, tables.RANKING_FILE]
+        return names * self.with_tables
 
     def _require_free(self, ledger: Ledger, names: list[str], sources: Sequence[Source]) -> None:
         for name in (*names, INDEX_FILE):
@@ -194,13 +207,35 @@ class Outputs:
                         path = held.enter_context(self._ledger.writing(image["picture"]))
                         video = held.enter_context(closing(VideoWriter(path)))
                     video.write(result.draw(), result.moment)
-                images.append({**image, "source": source.path and str(source.path)})
+                image["source"] = source.path and str(source.path)
+                images.append(image | self._figures(result, result.prediction))
                 if not source.has_frames:
                     break  # asking for more would first predict the next source
         return images, errors
 
+    def _figures(self, result: Result, found: Prediction) -> dict[str, Any]:
+        """What the journal keeps of an image, beyond its row in the index."""
+        is_labelled = result.source.path in self.identities.known
+        doubt = None if is_labelled else self.trained.task.judge.uncertainty(found)
+        seconds = result.moment and round(float(result.moment.start), 3)
+        tally = found.tally() if self.with_tables else None
+        return dict(zip(_FIGURES, (doubt, seconds, tally), strict=True))
+
+    def _write_tables(
+        self, images: list[dict[str, Any]], summary: Summary, names: dict[int, str]
+    ) -> None:
+        if self.trained.task.has_threshold:
+            with self._ledger.writing(tables.OBJECTS_FILE) as path:
+                tables.write_objects(path, self.folder / RESULTS_FILE, names, self.threshold)
+        with self._ledger.writing(self.trained.task.tally_file) as path:
+            tables.write_tallies(path, images, self.trained.classes)
+        with self._ledger.writing(tables.RANKING_FILE) as path:
+            tables.write_ranking(path, summary.to_label)
+
     def _write_results(self, summary: Summary, is_finished: bool) -> None:
-        summary.images = [image for entry in self._journal.entries for image in entry.images]
+        images = [image for entry in self._journal.entries for image in entry.images]
+        summary.images = [{k: v for k, v in x.items() if k not in _FIGURES} for x in images]
+        summary.to_label = tables.ranking(images)
         summary.errors = [error for entry in self._journal.entries for error in entry.errors]
         if not self.trained.task.writes_masks:
             with self._ledger.writing(RESULTS_FILE) as path:
@@ -209,9 +244,12 @@ class Outputs:
         index |= {"task": self.trained.task.name, "finished": is_finished}
         if self.trained.task.has_threshold:
             index["threshold"] = self.threshold
-        pairs = zip(self.identities.category_ids, self.trained.classes, strict=True)
-        index["categories"] = [{"id": number, "name": name} for number, name in pairs]
+        names = dict(zip(self.identities.category_ids, self.trained.classes, strict=True))
+        if self.with_tables:
+            self._write_tables(images, summary, names)
+        index["categories"] = [{"id": number, "name": name} for number, name in names.items()]
         index |= {"images": summary.images, "errors": summary.errors, "files": self._ledger.files()}
+        index["to_label"] = summary.to_label
         index["unused"] = [{"path": str(path), "reason": reason} for path, reason in self.unused]
         with self._ledger.writing(INDEX_FILE) as path:
             path.write_text(json.dumps(index, indent=1))

@@ -22,6 +22,7 @@ from cmt_dense.errors import UserError
 from cmt_dense.runs.config_tree import LOADERS, datasets_in, dicts_in, type_name
 from cmt_dense.runs.record import Setup
 from cmt_dense.tasks.base import Arrays, Axes, Evidence, Figure, Step, Task
+from cmt_dense.tasks.classes.judge import ClassJudge
 from cmt_dense.tasks.classes.report import ClassEvidence
 from cmt_dense.tasks.image_size import Extent, require_usable_size
 from cmt_dense.tasks.wiring import DataRequest, Metainfo
@@ -41,8 +42,9 @@ class Classifying(Task[Classification, ListedSplit[Example]]):
     dataset, pickler = "cmt_dense.ClassFolderDataset", "mmengine.DumpResults"
     metric, recipe = "cmt_dense.Accuracy", "classifier_cmt_ti_small"
     headlines = (_FIGURES,)
+    tally_file = "scores.csv"
     prediction, outputs, unit = Classification, _OUTPUTS, "images"
-    is_dense = False
+    is_dense, judge = False, ClassJudge()
 
     def claims(self, cfg: Config, model: Any) -> bool:
         return type_name(model) == "ImageClassifier"

@@ -13,6 +13,7 @@ from cmt_dense.data.media.images import read_image
 from cmt_dense.data.media.pixels import PixelRule
 from cmt_dense.data.patch import Patch
 from cmt_dense.data.predictions import Detections
+from cmt_dense.tasks.objects.advice import add_advice
 from cmt_dense.tasks.objects.matches import Tally
 from cmt_dense.tasks.objects.metric import CocoMetric, Findings
 from cmt_dense.viz.boxes import side_by_side
@@ -42,6 +43,7 @@ class ObjectEvidence:
         for kind, found in findings.items():
             _add_classes(page, _NOUNS[kind], found, threshold, rule)
         kind = "segm" if "segm" in findings else "bbox"
+        add_advice(page, self.metric.truth, findings[kind], threshold, kind == "segm")
         page.cases = _worst(self.metric, findings[kind], threshold, kind == "segm", self.pixels)
         page.cases_note = f"By missed and false {_NOUNS[kind].lower()}, {rule}."
         page.cases_note += (

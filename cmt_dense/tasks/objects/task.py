@@ -29,6 +29,7 @@ from cmt_dense.tasks.base import Arrays, Evidence, Figure, Step, Task
 from cmt_dense.tasks.identities import Identities
 from cmt_dense.tasks.image_size import Extent
 from cmt_dense.tasks.objects import anchors, identities, max_objects
+from cmt_dense.tasks.objects.judge import ObjectJudge
 from cmt_dense.tasks.objects.metric import CocoMetric
 from cmt_dense.tasks.objects.report import ObjectEvidence, compare_objects
 from cmt_dense.tasks.objects.seams import merge_objects
@@ -52,12 +53,13 @@ _MASK_FIGURES = (
 class Detecting(Task[Detections, ObjectSplit]):
     name, noun, scope, labels = "detection", "detector", "mmdet", OBJECTS
     dataset, pickler = "cmt_dense.CocoDataset", "mmdet.DumpDetResults"
-    metric, recipe = "cmt_dense.CocoMetric", "rtmdet_cmt_n_small"
+    metric, recipe = "cmt_dense.CocoMetric", "light_det_cmt_n_small"
     plain_recipe = "retinanet_cmt_ti_small"
     kinds: tuple[str, ...] = ("bbox",)
     headlines = (_MASK_FIGURES, _BOX_FIGURES)
+    tally_file = "counts.csv"
     prediction, outputs, unit = Detections, _OBJECTS, "objects"
-    has_threshold = True
+    has_threshold, judge = True, ObjectJudge(with_masks=False)
 
     def claims(self, cfg: Config, model: Any) -> bool:
         return True
@@ -213,8 +215,8 @@ class Detecting(Task[Detections, ObjectSplit]):
 
 
 class SegmentingInstances(Detecting):
-    name, recipe, kinds = "instance", "rtmdet_ins_cmt_n_small", ("bbox", "segm")
-    plain_recipe = "mask_rcnn_cmt_ti_small"
+    name, recipe, kinds = "instance", "light_ins_cmt_n_small", ("bbox", "segm")
+    plain_recipe, judge = "mask_rcnn_cmt_ti_small", ObjectJudge(with_masks=True)
     outputs = _OBJECTS | {"masks": {0: "objects", 1: "height", 2: "width"}}
 
     def claims(self, cfg: Config, model: Any) -> bool:

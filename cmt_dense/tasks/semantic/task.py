@@ -30,6 +30,7 @@ from cmt_dense.runs.record import Setup
 from cmt_dense.tasks.base import Arrays, Evidence, Figure, Step, Task
 from cmt_dense.tasks.identities import Identities
 from cmt_dense.tasks.image_size import scale_pipelines
+from cmt_dense.tasks.semantic.judge import PixelJudge
 from cmt_dense.tasks.semantic.labelling import join_labels, label_pixels
 from cmt_dense.tasks.semantic.report import PixelEvidence, compare_labels
 from cmt_dense.tasks.semantic.wiring import DATASET, use_masks
@@ -47,10 +48,12 @@ _OUTPUTS = {"labels": {0: "height", 1: "width"}}
 
 class Segmenting(Task[Segmentation, ListedSplit[Pair]]):
     name, noun, scope, labels, dataset = "semantic", "segmenter", "mmseg", MASKS, DATASET
-    metric, recipe = "cmt_dense.IoUMetric", "transposed_cmt_ti_small"
+    metric, recipe = "cmt_dense.IoUMetric", "light_seg_cmt_n_small"
+    plain_recipe = "transposed_cmt_ti_small"
     headlines = (_FIGURES,)
+    tally_file = "shares.csv"
     prediction, outputs, unit = Segmentation, _OUTPUTS, "pixels"
-    writes_masks = True
+    writes_masks, judge = True, PixelJudge()
 
     def claims(self, cfg: Config, model: Any) -> bool:
         return "decode_head" in model

@@ -1,0 +1,69 @@
+"""Writes predictions as a data set, for a person to correct in a labelling tool."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+import tifffile
+from PIL import Image
+
+from cmt_dense.data.converting import from_predictions
+from cmt_dense.data.converting.scene import Scene
+from cmt_dense.data.converting.writers import WRITERS
+from cmt_dense.errors import UserError
+from cmt_dense.inference.model import Model
+from cmt_dense.inference.writers.outputs import Result, Summary
+from cmt_dense.inference.writers.tables import RANKING_FILE, ranking, write_ranking
+from cmt_dense.writing import appearing_whole
+
+_SPLIT = "train"  # a model's own labels are not to be scored against
+
+
+def write_label_set(out: Path, form: str, trained: Model, results: Iterable[Result]) -> Summary:
+    task = trained.task
+    if not task.is_dense:
+        raise UserError(f"--format {form}: holds objects or masks. A classifier takes --format csv")
+    if form == "masks" and not task.outputs.keys() & {"masks"} and not task.writes_masks:
+        raise UserError("--format masks: this model finds boxes, and no masks")
+    summary, scenes, lost = Summary([out]), list[Scene](), Counter[str]()
+    classes = from_predictions.classes_for(trained.classes, task.writes_masks and form != "masks")
+    with appearing_whole(out) as folder:
+        (frames := folder / ".frames").mkdir()
+        for result in results:
+            if result.prediction is None:
+                summary.errors.append(str(result.error))
+                continue
+            file = _file_of(result, frames)
+            scenes.append(from_predictions.scene_of(file, result.prediction, classes, lost))
+            frame = {} if result.frame is None else {"frame": result.frame}
+            rating = {"uncertainty": task.judge.uncertainty(result.prediction)}
+            summary.images.append({"file_name": result.name, **frame, **rating})
+        if not scenes:
+            raise UserError(summary.errors[0])
+        WRITERS[form](folder, classes, {_SPLIT: scenes}, lost)
+        shutil.rmtree(frames)
+        summary.to_label, summary.lost = ranking(summary.images), dict(+lost)
+        write_ranking(folder / RANKING_FILE, summary.to_label)
+    return summary
+
+
+def _file_of(result: Result, folder: Path) -> Path:
+    """The input itself, or else a frame or an array, saved."""
+    source, image = result.source, result.image
+    if source.path is not None and result.frame is None:
+        return source.path
+    assert image is not None
+    stem = "_".join(PurePosixPath(source.stem).parts)
+    stem += "" if result.frame is None else f"_frame_{result.frame:06}"
+    if image.shape[2] != 3:
+        tifffile.imwrite(
+            path := folder / f"{stem}.tif",
+            image.squeeze(),
+            photometric="minisblack",
+            planarconfig="contig",
+        )
+    else:
+        path = folder / f"{stem}.{'jpg' if source.is_video else 'png'}"
+        Image.fromarray(image).save(path, quality=95)
+    return path

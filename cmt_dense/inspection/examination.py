@@ -1,0 +1,86 @@
+"""Runs a trained model over one split of labelled data."""
+
+import logging
+import time
+from collections.abc import Iterator
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmengine.registry import DATASETS
+
+from cmt_dense.console import progress, warn
+from cmt_dense.data.datasets.load_image import image_of
+from cmt_dense.data.once import reading_once
+from cmt_dense.data.predictions import Prediction
+from cmt_dense.data.splits.drawing import HoldoutOptions
+from cmt_dense.engine.data_checks import check_config_data, check_pixels
+from cmt_dense.engine.lineage import seen_among
+from cmt_dense.engine.options.data import set_data
+from cmt_dense.errors import UserError
+from cmt_dense.flags.commands import ExamineOptions
+from cmt_dense.flags.shared import RunOptions
+from cmt_dense.inference.predictor import Predictor
+from cmt_dense.inference.trained import TrainedModel
+from cmt_dense.runs.config_tree import tested_dataset
+from cmt_dense.runs.model_file import is_model_file
+from cmt_dense.tasks.bands import use_pixels
+from cmt_dense.tasks.building import in_scope, quietly
+
+
+class Examination:
+    def __init__(self, model: str, options: ExamineOptions, checkpoint: Any = None) -> None:
+        if Path(model).suffix.lower() == ".onnx":
+            raise UserError(f"{model}: pass the work directory or the .safetensors file instead")
+        if is_model_file(model) and options.data is None:
+            raise UserError(f"{model}: a model file holds no data. Pass --data DIR")
+        self.name, self.predictor = model, Predictor(model, checkpoint, device=options.device)
+        assert isinstance(self.predictor.trained, TrainedModel)
+        self.trained, self.classes = self.predictor.trained, self.predictor.classes
+        self.task, self.seconds = self.trained.task, list[float]()
+        with reading_once():
+            self._load(options)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def record(self, index: int) -> dict[str, Any]:
+        return self._dataset.get_data_info(index)
+
+    def image(self, index: int) -> np.ndarray:
+        return image_of(self.record(index))
+
+    def pairs(self) -> Iterator[tuple[Any, Prediction]]:
+        """Each image's labels and prediction. `seconds` gains the time of each prediction."""
+        with progress("Predicting", len(self), "image") as bar:
+            for index, name in enumerate(self.names):
+                image, started = self.image(index), time.perf_counter()
+                (found,) = self.predictor.predict_scaled([(name, image)])
+                self.seconds.append(time.perf_counter() - started)
+                yield self.task.judge.truth_in(self.record(index), self.classes), found
+                bar.update()
+
+    def _load(self, options: ExamineOptions) -> None:
+        setup = deepcopy(self.trained.setup)
+        setup.notes.clear()
+        reading = RunOptions(data=options.data, format=options.format)
+        holdout = HoldoutOptions(recorded=setup.record.holdouts)
+        splits, flag = {"test": options.split or "val"}, "--split" if options.split else None
+        set_data(setup, reading, splits, holdout, self.trained.metainfo, needs_data=flag)
+        use_pixels(setup.cfg, setup.record.pixels)
+        if (split := self.task.split_of(setup.cfg, "test")) is None:
+            raise UserError(f"{self.name}: reads a stock data set. Pass its folder as --data DIR")
+        check_config_data(setup, ["test"])
+        check_pixels(setup, ["test"], images=True)
+        for note in setup.notes:
+            if note.level >= logging.WARNING:
+                warn(note.text)
+        with quietly(), in_scope(setup.cfg):
+            self._dataset = DATASETS.build(tested_dataset(setup.cfg))
+        self.split = split
+        self.files = [Path(self.record(index)["img_path"]) for index in range(len(self))]
+        self.names = [
+            file.as_posix().removeprefix(f"{split.images.as_posix()}/") for file in self.files
+        ]
+        self.seen = seen_among(self.trained.info, self.files)  # how many it was trained on

@@ -1,0 +1,21 @@
+"""Writes CSV files that a spreadsheet opens as they were meant."""
+
+import csv
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+# What a spreadsheet would run as a formula, or change into another number or a date.
+_NOT_KEPT = re.compile(r"\s*[=+\-@]|[\t\r]|(0\d+|\d+[eE]\d+|\d+([-/:]\d+)+)$")
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """In UTF-8, with the mark that Excel needs to know that."""
+    with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_as_text, columns))
+        writer.writerows(map(_as_text, row) for row in rows)
+
+
+def _as_text(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and _NOT_KEPT.match(cell) else cell
