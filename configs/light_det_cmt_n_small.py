@@ -21,7 +21,7 @@ model = dict(
         nms_pre=1000,
         min_bbox_size=0,
         score_thr=0.003,
-        nms=dict(type="nms", iou_threshold=0.6),
+        nms=dict(type="nms", iou_threshold=0.55),
         max_per_img=100,
     ),
 )
