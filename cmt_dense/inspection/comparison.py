@@ -80,7 +80,7 @@ class Comparison:
             row("GMAC", lambda run: scaled(run.macs, 1e9)),
             row("Latency, ms", lambda run: f"{1000 * run.latency:,.1f} on {run.device}"),
             row("Training, minutes", lambda run: scaled(run.training_seconds, 60)),
-            *([printable(key), *map(_cell, values)] for key, values in self.settings.items()),
+            *([_cell(key), *map(_cell, values)] for key, values in self.settings.items()),
         ]
         lines = [table(rows), _KEY, *(f"Warning: {worded(each)}" for each in self.warnings)]
         return "\n".join(lines) + "\n"

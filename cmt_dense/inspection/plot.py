@@ -40,8 +40,9 @@ def plot_comparison(found: Comparison) -> bytes:
             if score := run.by_class.get(name):
                 offset = 0.7 * ((number + 0.5) / count - 0.5)
                 by_class.errorbar(score.value, place + offset, xerr=_reach(score), **style)
-    overall.set(title=f"{found.figure}, with its 95% interval", xlabel="latency, ms")
+    overall.set(title="The score, with its 95% interval", xlabel="latency, ms")
     overall.set_xlim(0, 1200 * max(run.latency for run in found.runs))
+    overall.set_ylabel(found.figure)
     overall.legend(marks, [_short(run.name) for run in found.runs])
     by_class.set_yticks(range(len(classes)), list(map(_short, classes)))
     cut = f": the {len(classes)} that differ most" * (len(classes) < len(found.classes))

@@ -20,7 +20,7 @@ from cmt_dense.viz.spreadsheets import write_csv
 from cmt_dense.writing import replacing_own
 
 PAGE, SUSPECTS, IMAGES, CROPS = "review.html", "suspects.csv", "images.csv", "crops"
-_LEAST_SCORE = 0.1
+_LEAST_SCORE = 0.15
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _COLUMNS = ["rank", "file_name", "kind", "score", "rank_in_kind", "labelled", "predicted"]
 _COLUMNS += [*_CORNERS, *(f"predicted_{name}" for name in _CORNERS)]

@@ -8,7 +8,7 @@ from cmt_dense.inference.trained import TrainedModel
 from cmt_dense.runs.config_tree import dicts_in, type_name
 
 # Told in a row of their own already, or changed by the data and the length of the run.
-_FOLLOWING = ("num_classes", "in_channels", "scale", "crop_size", "lr", "arch", "checkpoint")
+_FOLLOWING = ("num_classes", "in_channels", "scale", "crop_size", "lr", "arch", "init_cfg")
 
 
 def main_settings(trained: TrainedModel) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def other_settings(trained: TrainedModel) -> dict[str, Any]:
     )
     parts = {"model": cfg.model, "optim_wrapper": cfg.get("optim_wrapper") or {}}
     parts |= {type_name(step): step for step in steps}
-    return {k: v for k, v in _leaves(parts) if k.rpartition(".")[2] not in _FOLLOWING}
+    return {k: v for k, v in _leaves(parts) if not {*k.split(".")} & {*_FOLLOWING}}
 
 
 def differing(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:

@@ -4,7 +4,9 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -96,3 +98,17 @@ def test_every_link_in_the_manual_leads_somewhere():
         target = page.parent / file if file else page
         assert target.exists(), (page.name, link)
         assert not anchor or anchor in anchors(target), (page.name, link)
+
+
+def test_the_example_of_counting_counts_an_object_once(monkeypatch, capsys):
+    pytest.importorskip("trackers")
+
+    def frame(x):
+        box, label, score = np.array([[x, 100.0, x + 40, 140]]), np.array([0]), np.array([0.5])
+        found = cmt_dense.Detections((320, 240), ["fish"], box, label, score, threshold=0.3)
+        return SimpleNamespace(prediction=found)
+
+    swimming = SimpleNamespace(threshold=0.3, predict=lambda _: map(frame, range(40, 260, 5)))
+    monkeypatch.setattr(cmt_dense, "Predictor", lambda _: swimming, raising=False)
+    exec(blocks("prediction.md", "python")[-1], {})
+    assert capsys.readouterr().out == "1 crossed one way, and 0 the other\n"

@@ -49,7 +49,7 @@ def label_studio(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) 
         kinds.update(result["type"] for result in results)
         task = {"data": {"image": f"/data/local-files/?d={quote(f'{split}/{file.name}')}"}}
         predicted = [{"model_version": MODEL_VERSION, "result": results}]
-        tasks[split].append(task | {"annotations": [], "predictions": predicted})
+        tasks[split].append(task | {"predictions": predicted})
     for split, listed in tasks.items():
         write_atomically(out / f"{split}.json", json.dumps(listed, indent=1))
     SubElement(view := Element("View"), "Image", name="image", value="$image")

@@ -25,7 +25,7 @@ from cmt_dense.errors import UserError
 
 MODEL_VERSION = "cmt-dense"  # marks the predictions of `predict --format labelstudio`
 _UPLOAD_MARK = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")  # put before an uploaded file's name
-_MARKS = (r'"(annotations|completions)"\s*:', r'"(result|data)"\s*:')
+_MARKS = (rf'"(annotations|completions)"\s*:|"{MODEL_VERSION}"', r'"(result|data)"\s*:')
 _SEVERAL = "Images that were labelled more than once, of which the latest labels are read"
 _UNCHECKED = "Label Studio files that hold only a model's predictions, which are read as labels"
 

@@ -17,7 +17,7 @@ from cmt_dense.inference.writers.outputs import Result, Summary
 from cmt_dense.inference.writers.tables import RANKING_FILE, ranking, write_ranking
 from cmt_dense.writing import appearing_whole
 
-_SPLIT = "train"  # a model's own labels are not to be scored against
+_SPLIT = "train"
 
 
 def write_label_set(out: Path, form: str, trained: Model, results: Iterable[Result]) -> Summary:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -34,26 +35,30 @@ def sureness(found: Detections, leniency: float = 1) -> np.ndarray:
 
 
 def suspects_in(pairs: Iterable[tuple[Labelled, Detections]]) -> Iterator[list[Suspect]]:
-    """That the model sees nothing at a label counts only as far as it finds that class at all."""
+    """That the model sees nothing at a label counts only as far as it finds the others.
+
+    Those are the labels of the same class, and those of the same image.
+    """
     by_image, seen, labelled = [], Counter[str](), Counter[str]()
     for truth, found in pairs:
-        options, unlabelled = _examined(truth, found)
-        for name, each in zip(truth.objects.names, options, strict=True):
-            labelled[name] += 1
-            seen[name] += each[0].score < 0.5
-        by_image.append((truth.objects.names, options, unlabelled))
-    for names, options, unlabelled in by_image:
+        options, unlabelled, is_seen = _examined(truth, found)
+        labelled.update(names := truth.objects.names)
+        seen.update(compress(names, is_seen))
+        by_image.append((names, options, unlabelled, (sum(is_seen) + 2) / (len(names) + 2)))
+    for names, options, unlabelled, share_seen in by_image:
         chosen = []
         for name, (spurious, *others) in zip(names, options, strict=True):
-            trust = ((seen[name] + 1) / (labelled[name] + 1)) ** 0.5
+            trust = (share_seen * (seen[name] + 1) / (labelled[name] + 1)) ** 0.5
             spurious = spurious._replace(score=spurious.score * trust)
             best, *rest = sorted([spurious, *others], key=lambda each: -each.score)
             chosen += [best, *(each for each in rest if each.score >= _LIKELY_TOO)]
         yield chosen + unlabelled
 
 
-def _examined(truth: Labelled, found: Detections) -> tuple[list[list[Suspect]], list[Suspect]]:
-    """The ways in which each label could be wrong, `spurious` first, and what has no label."""
+def _examined(
+    truth: Labelled, found: Detections
+) -> tuple[list[list[Suspect]], list[Suspect], list[bool]]:
+    """How each label could be wrong, `spurious` first; what has no label; which were found."""
     labels, sure, faint = truth.objects, sureness(found), sureness(found, _LENIENCY)
     rows = nms(torch.tensor(found.boxes), torch.tensor(sure), _SAME_OBJECT).numpy()
     ious = _ious(labels.boxes, found.boxes[rows])
@@ -93,7 +98,8 @@ def _examined(truth: Labelled, found: Detections) -> tuple[list[list[Suspect]], 
         for column, row in enumerate(rows)
         if column not in matched.values() and not in_crowd[column]
     ]
-    return options, unlabelled
+    is_seen = [n in matched and sure[rows[matched[n]]] >= 0.5 for n in range(len(labels))]
+    return options, unlabelled, is_seen
 
 
 def _side(objects: Detections, row: int) -> Side:
