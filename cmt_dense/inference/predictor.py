@@ -124,9 +124,7 @@ class Predictor:
             )
             found: list[Prediction] = []
             while batch := list(islice(sources, self.batch_size)):
-                found += self.predict_scaled(
-                    [(each.name, next(self._images(each))[0]) for each in batch]
-                )
+                found += self._predict([(each.name, next(self._images(each))[0]) for each in batch])
         return found if is_several(image) else found[0]
 
     def predict(self, *inputs: Input | Iterable[Input], progress: bool = True) -> Iterator[Result]:
@@ -162,6 +160,10 @@ class Predictor:
             )
             method = digest_of(__version__, trained.fingerprint(), self.tiling, self._rule)
             return outputs.write(sources, partial(self._results, has_bar=progress), method)
+
+    def predict_scaled(self, name: str, image: np.ndarray) -> Prediction:
+        """For an image that has the model's bands and 8 bits already."""
+        return self._predict([(name, image)])[0]
 
     def _sources(
         self, inputs: Iterable[Any], skipped: Iterable[Path] = ()
@@ -219,7 +221,7 @@ class Predictor:
         """Each with its prediction, or its error."""
         due = {r: (r.name, r.image) for r in batch if r.image is not None and r.prediction is None}
         try:
-            found = dict(zip(due, self.predict_scaled(list(due.values())), strict=True))
+            found = dict(zip(due, self._predict(list(due.values())), strict=True))
         except MissingOperatorError:  # which every image would meet
             raise
         except UserError as error:
@@ -228,8 +230,7 @@ class Predictor:
             return [Result(batch[0].source, error=worded(str(error)))]
         return [replace(each, prediction=found.get(each, each.prediction)) for each in batch]
 
-    def predict_scaled(self, named: Sequence[tuple[str, np.ndarray]]) -> list[Prediction]:
-        """For named images that have the model's bands and 8 bits already."""
+    def _predict(self, named: Sequence[tuple[str, np.ndarray]]) -> list[Prediction]:
         trained, images = self.trained, [image for _, image in named]
         try:
             if self.tiling:

@@ -56,7 +56,7 @@ class Examination:
         with progress("Predicting", len(self), "image") as bar:
             for index, name in enumerate(self.names):
                 image, started = self.image(index), time.perf_counter()
-                (found,) = self.predictor.predict_scaled([(name, image)])
+                found = self.predictor.predict_scaled(name, image)
                 self.seconds.append(time.perf_counter() - started)
                 yield self.task.judge.truth_in(self.record(index), self.classes), found
                 bar.update()

@@ -51,7 +51,8 @@ def review(options: ReviewOptions) -> Review:
     `model` is what `train` returned, a work directory, a checkpoint in one, or a .safetensors file.
     """
     model = Path(options.model)
-    home = model if work_dir.holds_run(model) else Path("work_dirs", model.stem)
+    runs = filter(work_dir.holds_run, (model, model.parent))
+    home = next(runs, Path("work_dirs", model.stem))
     folder = Path(options.out or home / "review")
     with LibraryWarnings():
         exam, notes = Examination(str(options.model), options, options.checkpoint), []

@@ -100,7 +100,7 @@ def test_check_returns_its_findings_and_writes_only_on_request(shapes):
         ),
         (
             "train(data=DATA, pretrained='none', cfg_options={'model.neck.widht': 1})",
-            "FPN has no setting widht",
+            "SumNeck has no setting widht",
         ),
         ("train()", "Pass data=DIR"),
         ("evaluate(RUN, device='tpu')", "device='tpu': cannot be used here"),

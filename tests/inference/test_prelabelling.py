@@ -94,6 +94,15 @@ def test_labelled_images_are_not_ranked(detector, shapes):
     assert [row["file_name"] for row in summary.to_label] == ["a.png"]
 
 
+def test_namesakes_keep_their_folders_in_their_names(detector, shapes):
+    for folder, name in (("day", "0001.png"), ("night", "0002.png")):
+        Path("photos", folder).mkdir(parents=True)
+        shutil.copy(shapes / "val" / name, f"photos/{folder}/a.png")
+    summary = cmt_dense.Predictor(detector).save("photos", out="out", format="coco")
+    ranked = {row["file_name"] for row in summary.to_label}
+    assert labels_in("out").keys() == ranked == {"day_a.png", "night_a.png"}
+
+
 def test_corrected_labels_are_never_replaced_and_wrong_formats_are_refused(
     detector, classifier, shapes, capsys
 ):

@@ -29,6 +29,7 @@ class Scene:
     # As COCO has them, but with `category_id` as an index into the classes.
     objects: Callable[[], list[Record]]
     mask: Callable[[], tuple[Sequence[str], np.ndarray]]  # its classes, and each pixel's
+    stem: str | None = None  # of its copy, if not the image's own
 
 
 Scenes = dict[str, list[Scene]]  # by split
@@ -46,7 +47,7 @@ def copied(scenes: Scenes, folder: Callable[[str], Path]) -> Iterator[tuple[str,
     with progress("Converting", sum(map(len, scenes.values())), "image", delay=3) as bar:
         for split, scene in ((split, each) for split, listed in scenes.items() for each in listed):
             # Label files go by the stem, and batches may use the same names.
-            stem, number = scene.image.stem.strip(), 1
+            stem, number = (scene.stem or scene.image.stem).strip(), 1
             while folded(name := stem if number == 1 else f"{stem}_{number}") in taken:
                 number += 1
             taken.add(folded(name))

@@ -3,7 +3,8 @@
 import shutil
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from dataclasses import replace
+from pathlib import Path
 
 import tifffile
 from PIL import Image
@@ -11,8 +12,10 @@ from PIL import Image
 from cmt_dense.data.converting import from_predictions
 from cmt_dense.data.converting.scene import Scene
 from cmt_dense.data.converting.writers import WRITERS
+from cmt_dense.data.names import folded
 from cmt_dense.errors import UserError
 from cmt_dense.inference.model import Model
+from cmt_dense.inference.sources import Source
 from cmt_dense.inference.writers.outputs import Result, Summary
 from cmt_dense.inference.writers.tables import RANKING_FILE, ranking, write_ranking
 from cmt_dense.writing import appearing_whole
@@ -27,6 +30,7 @@ def write_label_set(out: Path, form: str, trained: Model, results: Iterable[Resu
     if form == "masks" and not task.outputs.keys() & {"masks"} and not task.writes_masks:
         raise UserError("--format masks: this model finds boxes, and no masks")
     summary, scenes, lost = Summary([out]), list[Scene](), Counter[str]()
+    found: list[tuple[Source, float | None]] = []
     classes = from_predictions.classes_for(trained.classes, task.writes_masks and form != "masks")
     with appearing_whole(out) as folder:
         (frames := folder / ".frames").mkdir()
@@ -36,11 +40,15 @@ def write_label_set(out: Path, form: str, trained: Model, results: Iterable[Resu
                 continue
             file = _file_of(result, frames)
             scenes.append(from_predictions.scene_of(file, result.prediction, classes, lost))
-            frame = {} if result.frame is None else {"frame": result.frame}
-            rating = {"uncertainty": task.judge.uncertainty(result.prediction)}
-            summary.images.append({"file_name": result.name, **frame, **rating})
+            found.append((result.source, task.judge.uncertainty(result.prediction)))
         if not scenes:
             raise UserError(summary.errors[0])
+        uses = Counter(folded(scene.image.stem) for scene in scenes)
+        for number, (source, doubt) in enumerate(found):
+            image = scenes[number].image  # the copies share a folder, so namesakes take their own
+            stem = _flat(source) if uses[folded(image.stem)] > 1 else image.stem
+            scenes[number] = replace(scenes[number], stem=stem)
+            summary.images.append({"file_name": stem + image.suffix, "uncertainty": doubt})
         WRITERS[form](folder, classes, {_SPLIT: scenes}, lost)
         shutil.rmtree(frames)
         summary.to_label, summary.lost = ranking(summary.images), dict(+lost)
@@ -54,8 +62,7 @@ def _file_of(result: Result, folder: Path) -> Path:
     if source.path is not None and result.frame is None:
         return source.path
     assert image is not None
-    stem = "_".join(PurePosixPath(source.stem).parts)
-    stem += "" if result.frame is None else f"_frame_{result.frame:06}"
+    stem = _flat(source) + ("" if result.frame is None else f"_frame_{result.frame:06}")
     if image.shape[2] != 3:
         tifffile.imwrite(
             path := folder / f"{stem}.tif",
@@ -67,3 +74,7 @@ def _file_of(result: Result, folder: Path) -> Path:
         path = folder / f"{stem}.{'jpg' if source.is_video else 'png'}"
         Image.fromarray(image).save(path, quality=95)
     return path
+
+
+def _flat(source: Source) -> str:
+    return source.stem.replace("/", "_")

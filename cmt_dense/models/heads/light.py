@@ -25,17 +25,21 @@ class LightSegHead(DilatedConvHead):
 
     def loss_by_feat(self, logits: Tensor, samples: Sequence[Any]) -> dict[str, Tensor]:
         labels, step = self._stack_batch_gt(samples)[:, 0], self.loss_stride
-        first = step // 2
-        rows, columns = (
-            (torch.arange(first, side, step, device=labels.device) + 0.5) / side * 2 - 1
-            for side in labels.shape[1:]
+        taken = slice(step // 2, None, step)
+        down, across = (
+            self._enlarger(old, new, logits)[:, taken]
+            for old, new in zip(logits.shape[2:], labels.shape[1:], strict=True)
         )
-        grid = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1)
-        grid = grid.expand(len(labels), -1, -1, -1)
-        logits = F.grid_sample(logits.float(), grid, padding_mode="border", align_corners=False)
-        labels = labels[:, first::step, first::step]
+        logits, labels = down.T @ logits @ across, labels[:, taken, taken]
         losses = self.loss_decode
         return {
             str(loss.loss_name): loss(logits, labels, ignore_index=self.ignore_index)
             for loss in (losses if isinstance(losses, nn.ModuleList) else [losses])
         }
+
+    def _enlarger(self, old: int, new: int, like: Tensor) -> Tensor:
+        """[old, new]: mmseg's resizing along one axis, as a matrix from which to pick pixels."""
+        identity = torch.eye(old, device=like.device)[None]
+        return F.interpolate(identity, new, mode="linear", align_corners=self.align_corners)[0].to(
+            like
+        )
