@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cmt_dense.analysis.cost.counting import config_cost
+from cmt_dense.console import warn
 from cmt_dense.engine.loop.logs import LibraryWarnings
 from cmt_dense.errors import UserError
 from cmt_dense.flags.calling import takes
@@ -24,7 +24,7 @@ from cmt_dense.inspection.resampling import interval, resampled
 from cmt_dense.tasks.judging import Judge
 from cmt_dense.writing import replacing_own
 
-_WARM_UP = 2  # predictions
+_MOST_ROUNDS, _AMPLE_SECONDS = 25, 10  # of timing
 
 
 class _Scored(NamedTuple):
@@ -45,12 +45,12 @@ def compare(options: CompareOptions) -> Comparison:
     with LibraryWarnings():
         exams = [Examination(str(path), options) for path in options.paths]
         judge, folder = _common_judge(exams), Path(options.out or "work_dirs/compare")
+        for text in dict.fromkeys(text for exam in exams for text in exam.warnings):
+            warn(text)
         with replacing_own(folder, (PLOT, TABLE, VALUES)) as scratch:
             scored = [_scored(exam, judge) for exam in exams]
-            runs = [
-                _described(*each, scored[0])
-                for each in zip(exams, _names(exams), scored, strict=True)
-            ]
+            parts = zip(exams, _names(exams), _latencies(exams), scored, strict=True)
+            runs = [_described(*each, scored[0]) for each in parts]
             found = Comparison(
                 folder,
                 judge.title,
@@ -95,7 +95,9 @@ def _scored(exam: Examination, judge: Judge[Any, Any]) -> _Scored:
     return _Scored(values, samples, sorted(images), sorted(labels))
 
 
-def _described(exam: Examination, name: str, own: _Scored, first: _Scored) -> Compared:
+def _described(
+    exam: Examination, name: str, latency: float, own: _Scored, first: _Scored
+) -> Compared:
     def score(key: str | None) -> Score:
         alone = own.values[key], interval(own.samples[key])
         if own is first or key not in first.values:
@@ -114,10 +116,19 @@ def _described(exam: Examination, name: str, own: _Scored, first: _Scored) -> Co
         by_class={key: score(key) for key in own.values if key is not None},
         parameters=exam.trained.parameter_count,
         macs=macs,
-        latency=statistics.median(exam.seconds[_WARM_UP:] or exam.seconds),
+        latency=latency,
         device=str(exam.trained.device),
         training_seconds=settings.training_seconds(exam.trained),
     )
+
+
+def _latencies(exams: Sequence[Examination]) -> list[float]:
+    """The models take turns, so that a change in the machine's load meets them all."""
+    rounds: list[list[float]] = []
+    while len(rounds) < _MOST_ROUNDS and np.sum(rounds) < _AMPLE_SECONDS:
+        place = len(rounds) / _MOST_ROUNDS
+        rounds.append([exam.seconds_for(int(place * len(exam))) for exam in exams])
+    return np.median(rounds, axis=0).tolist()
 
 
 def _names(exams: Sequence[Examination]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from mmengine.registry import DATASETS
 
-from cmt_dense.console import progress, warn
+from cmt_dense.console import progress
 from cmt_dense.data.datasets.load_image import image_of
 from cmt_dense.data.once import reading_once
 from cmt_dense.data.predictions import Prediction
@@ -38,7 +38,7 @@ class Examination:
         self.name, self.predictor = model, Predictor(model, checkpoint, device=options.device)
         assert isinstance(self.predictor.trained, TrainedModel)
         self.trained, self.classes = self.predictor.trained, self.predictor.classes
-        self.task, self.seconds = self.trained.task, list[float]()
+        self.task = self.trained.task
         with reading_once():
             self._load(options)
 
@@ -52,14 +52,18 @@ class Examination:
         return image_of(self.record(index))
 
     def pairs(self) -> Iterator[tuple[Any, Prediction]]:
-        """Each image's labels and prediction. `seconds` gains the time of each prediction."""
+        """Each image's labels and prediction."""
         with progress("Predicting", len(self), "image") as bar:
             for index, name in enumerate(self.names):
-                image, started = self.image(index), time.perf_counter()
-                found = self.predictor.predict_scaled(name, image)
-                self.seconds.append(time.perf_counter() - started)
+                found = self.predictor.predict_scaled(name, self.image(index))
                 yield self.task.judge.truth_in(self.record(index), self.classes), found
                 bar.update()
+
+    def seconds_for(self, index: int) -> float:
+        """From the decoded image to its prediction."""
+        image, started = self.image(index), time.perf_counter()
+        self.predictor.predict_scaled(self.names[index], image)
+        return time.perf_counter() - started
 
     def _load(self, options: ExamineOptions) -> None:
         setup = deepcopy(self.trained.setup)
@@ -73,9 +77,7 @@ class Examination:
             raise UserError(f"{self.name}: reads a stock data set. Pass its folder as --data DIR")
         check_config_data(setup, ["test"])
         check_pixels(setup, ["test"], images=True)
-        for note in setup.notes:
-            if note.level >= logging.WARNING:
-                warn(note.text)
+        self.warnings = [note.text for note in setup.notes if note.level >= logging.WARNING]
         with quietly(), in_scope(setup.cfg):
             self._dataset = DATASETS.build(tested_dataset(setup.cfg))
         self.split = split

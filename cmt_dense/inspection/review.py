@@ -56,6 +56,8 @@ def review(options: ReviewOptions) -> Review:
     folder = Path(options.out or home / "review")
     with LibraryWarnings():
         exam, notes = Examination(str(options.model), options, options.checkpoint), []
+        for text in exam.warnings:
+            warn(text)
         if exam.seen:
             notes.append(
                 f"The model was trained on {exam.seen:,} of these {len(exam):,} images. It has "
