@@ -24,7 +24,7 @@ from cmt_dense.flags.shared import RunOptions
 from cmt_dense.inference.predictor import Predictor
 from cmt_dense.inference.trained import TrainedModel
 from cmt_dense.runs.config_tree import tested_dataset
-from cmt_dense.runs.model_file import is_model_file
+from cmt_dense.runs.model_file import require_data_for
 from cmt_dense.tasks.bands import use_pixels
 from cmt_dense.tasks.building import in_scope, quietly
 
@@ -33,8 +33,7 @@ class Examination:
     def __init__(self, model: str, options: ExamineOptions, checkpoint: Any = None) -> None:
         if Path(model).suffix.lower() == ".onnx":
             raise UserError(f"{model}: pass the work directory or the .safetensors file instead")
-        if is_model_file(model) and options.data is None:
-            raise UserError(f"{model}: a model file holds no data. Pass --data DIR")
+        require_data_for(model, options.data)
         self.name, self.predictor = model, Predictor(model, checkpoint, device=options.device)
         assert isinstance(self.predictor.trained, TrainedModel)
         self.trained, self.classes = self.predictor.trained, self.predictor.classes

@@ -37,6 +37,11 @@ def is_model_file(path: StrPath) -> bool:
     return Path(path).suffix.lower() == SUFFIX
 
 
+def require_data_for(model: StrPath, data: object) -> None:
+    if is_model_file(model) and data is None:
+        raise UserError(f"{model}: a model file holds no data. Pass --data DIR")
+
+
 def model_file_bytes(
     cfg: Config, state: Mapping[str, Tensor], card: ModelCard, has_threshold: bool, recipe: str
 ) -> bytes:

@@ -9,10 +9,9 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 import numpy as np
 
 from cmt_dense.data.converting.outlines import outline
-from cmt_dense.data.converting.scene import Lost, Scene, Scenes, copied
+from cmt_dense.data.converting.scene import Lost, Scene, Scenes, copied, write_text
 from cmt_dense.data.formats.label_studio import MODEL_VERSION
 from cmt_dense.data.labels.annotations import Record
-from cmt_dense.writing import write_atomically
 
 _CONTROLS = {"rectanglelabels": "RectangleLabels", "polygonlabels": "PolygonLabels"}
 _NO_CROWDS = "{} cannot mark a crowd or a region to ignore, so those are left out"
@@ -36,8 +35,8 @@ def labelme(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> No
             "imagePath": file.name,
         }
         document |= {"imageData": None, "imageHeight": scene.size[1], "imageWidth": scene.size[0]}
-        write_atomically(file.with_suffix(".json"), json.dumps(document, indent=1))
-    write_atomically(out / "classes.txt", "\n".join(classes) + "\n")
+        write_text(file.with_suffix(".json"), json.dumps(document, indent=1))
+    write_text(out / "classes.txt", "\n".join(classes) + "\n")
 
 
 def label_studio(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None:
@@ -51,7 +50,7 @@ def label_studio(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) 
         predicted = [{"model_version": MODEL_VERSION, "result": results}]
         tasks[split].append(task | {"predictions": predicted})
     for split, listed in tasks.items():
-        write_atomically(out / f"{split}.json", json.dumps(listed, indent=1))
+        write_text(out / f"{split}.json", json.dumps(listed, indent=1))
     SubElement(view := Element("View"), "Image", name="image", value="$image")
     for kind in sorted(kinds) or _CONTROLS:
         control = SubElement(view, _CONTROLS[kind], name=kind, toName="image")

@@ -32,8 +32,7 @@ def read(splits: Mapping[str, ListedSplit[Pair]], options: ConvertOptions, lost:
     first, flags = next(iter(splits.values())), (given, options.ignore_index, None)
     labels = published_for(first.read()[0], *flags) or decide_labels(first.path, found, *flags)
     require_none_fatal(problems := check_masks(splits, labels))
-    is_kept = options.to == "masks"
-    classes = [name for name in labels.classes if is_kept or not is_background(name)]
+    classes = classes_for(labels.classes, as_regions=options.to != "masks")
 
     def scene(pair: Pair) -> Scene:
         def objects() -> list[Record]:
@@ -45,8 +44,10 @@ def read(splits: Mapping[str, ListedSplit[Pair]], options: ConvertOptions, lost:
     return Source(classes, {name: list(map(scene, each)) for name, each in pairs.items()}, problems)
 
 
-def is_background(name: str) -> bool:
-    return folded(name) in (BACKGROUND, "0", "#000000")
+def classes_for(names: Sequence[str], as_regions: bool) -> list[str]:
+    """The background makes no objects."""
+    left_out = (BACKGROUND, "0", "#000000") if as_regions else ()
+    return [name for name in names if folded(name) not in left_out]
 
 
 def regions(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cmt_dense.data.converting.from_masks import is_background, regions
+from cmt_dense.data.converting.from_masks import regions
 from cmt_dense.data.converting.from_objects import drawn_mask
 from cmt_dense.data.converting.outlines import polygons
 from cmt_dense.data.converting.scene import Lost, Scene
@@ -18,10 +18,6 @@ from cmt_dense.data.predictions import Detections, Prediction, Segmentation
 
 _LEAST_SIDE = 1
 _SPECKS = "These were too thin to outline, and are left out"
-
-
-def classes_for(classes: Sequence[str], as_regions: bool) -> list[str]:
-    return [name for name in classes if not (as_regions and is_background(name))]
 
 
 def scene_of(file: Path, found: Prediction, classes: Sequence[str], lost: Lost) -> Scene:

@@ -59,17 +59,25 @@ def copied(scenes: Scenes, folder: Callable[[str], Path]) -> Iterator[tuple[str,
 def _copy(scene: Scene, folder: Path, stem: str) -> Path:
     if read_header(scene.image).was_labelled_as_stored(scene.size):
         # Without its EXIF rotation, which every other program would apply.
-        pixels = next(read_pages(scene.image, scene.size))
-        if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
-            Image.fromarray(pixels).save(path := folder / f"{stem}.png")
-        else:
-            path = folder / f"{stem}.tif"
-            tifffile.imwrite(
-                path, pixels.squeeze(), photometric="minisblack", planarconfig="contig"
-            )
-        return path
+        return save_pixels(next(read_pages(scene.image, scene.size)), folder, stem)
     if held := embedded_image(scene.image):
         kind = str(Image.open(BytesIO(held)).format).lower()
         (path := folder / f"{stem}.{kind}").write_bytes(held)
         return path
     return Path(shutil.copyfile(scene.image, folder / f"{stem}{scene.image.suffix}"))
+
+
+def save_pixels(pixels: np.ndarray, folder: Path, stem: str, rgb_suffix: str = ".png") -> Path:
+    """As a TIFF, unless they are 8-bit RGB."""
+    if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
+        Image.fromarray(pixels).save(path := folder / f"{stem}{rgb_suffix}", quality=95)
+    else:
+        path = folder / f"{stem}.tif"
+        tifffile.imwrite(path, pixels.squeeze(), photometric="minisblack", planarconfig="contig")
+    return path
+
+
+def write_text(path: Path, text: str) -> None:
+    """Plainly, since the folder that holds it appears whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")

@@ -11,7 +11,7 @@ from PIL import Image
 
 from cmt_dense.data.converting.for_tools import label_studio, labelme
 from cmt_dense.data.converting.outlines import outline
-from cmt_dense.data.converting.scene import Lost, Scene, Scenes, copied
+from cmt_dense.data.converting.scene import Lost, Scene, Scenes, copied, write_text
 from cmt_dense.data.labels.annotations import Record
 
 _COCO_FIELDS = ("bbox", "segmentation", "area", "iscrowd")
@@ -32,7 +32,7 @@ def _coco(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None
             )
     for split, (images, objects) in lists.items():
         document = {"info": {}, "categories": categories, "images": images, "annotations": objects}
-        _write(out / "annotations" / f"{split}.json", json.dumps(document))
+        write_text(out / "annotations" / f"{split}.json", json.dumps(document))
 
 
 def _yolo(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None:
@@ -45,10 +45,10 @@ def _yolo(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None
     lost.subtract(lost - before)  # that look is not to be counted
     for split, scene, file in copied(scenes, (out / "images").joinpath):
         text = "".join(_yolo_lines(scene, has_masks, lost))
-        _write(out / "labels" / split / f"{file.stem}.txt", text)
+        write_text(out / "labels" / split / f"{file.stem}.txt", text)
     settings: Record = {split.replace("all", "train"): f"images/{split}" for split in scenes}
     settings |= {"task": "segment" if has_masks else "detect", "names": dict(enumerate(classes))}
-    _write(out / "data.yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
+    write_text(out / "data.yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
 
 
 def _yolo_lines(scene: Scene, has_masks: bool, lost: Lost) -> Iterator[str]:
@@ -96,7 +96,7 @@ def _voc(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None:
         {*classes} - used
     )
     for split, stems in names.items():
-        _write(out / "ImageSets" / "Main" / f"{split}.txt", "\n".join(stems) + "\n")
+        write_text(out / "ImageSets" / "Main" / f"{split}.txt", "\n".join(stems) + "\n")
 
 
 def _masks(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None:
@@ -105,17 +105,12 @@ def _masks(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> Non
         (out / "masks" / split).mkdir(parents=True, exist_ok=True)
         Image.fromarray(numbers).save(out / "masks" / split / f"{file.stem}.png")
     # Not a CSV, in which a spreadsheet would run a name that looks like a formula.
-    _write(out / "class_names.txt", "\n".join(classes) + "\n")
+    write_text(out / "class_names.txt", "\n".join(classes) + "\n")
 
 
 def _add(parent: Element, **children: object) -> None:
     for tag, value in children.items():
         SubElement(parent, tag).text = str(value)
-
-
-def _write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8")
 
 
 WRITERS: dict[str, Callable[[Path, Sequence[str], Scenes, Lost], None]] = {

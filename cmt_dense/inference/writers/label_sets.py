@@ -6,11 +6,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-import tifffile
-from PIL import Image
-
 from cmt_dense.data.converting import from_predictions
-from cmt_dense.data.converting.scene import Scene
+from cmt_dense.data.converting.from_masks import classes_for
+from cmt_dense.data.converting.scene import Scene, save_pixels
 from cmt_dense.data.converting.writers import WRITERS
 from cmt_dense.data.names import folded
 from cmt_dense.errors import UserError
@@ -31,7 +29,7 @@ def write_label_set(out: Path, form: str, trained: Model, results: Iterable[Resu
         raise UserError("--format masks: this model finds boxes, and no masks")
     summary, scenes, lost = Summary([out]), list[Scene](), Counter[str]()
     found: list[tuple[Source, float | None]] = []
-    classes = from_predictions.classes_for(trained.classes, task.writes_masks and form != "masks")
+    classes = classes_for(trained.classes, task.writes_masks and form != "masks")
     with appearing_whole(out) as folder:
         (frames := folder / ".frames").mkdir()
         for result in results:
@@ -63,17 +61,7 @@ def _file_of(result: Result, folder: Path) -> Path:
         return source.path
     assert image is not None
     stem = _flat(source) + ("" if result.frame is None else f"_frame_{result.frame:06}")
-    if image.shape[2] != 3:
-        tifffile.imwrite(
-            path := folder / f"{stem}.tif",
-            image.squeeze(),
-            photometric="minisblack",
-            planarconfig="contig",
-        )
-    else:
-        path = folder / f"{stem}.{'jpg' if source.is_video else 'png'}"
-        Image.fromarray(image).save(path, quality=95)
-    return path
+    return save_pixels(image, folder, stem, ".jpg" if source.is_video else ".png")
 
 
 def _flat(source: Source) -> str:
