@@ -3,9 +3,11 @@ import torch
 from mmdet.models.task_modules import DynamicSoftLabelAssigner, MlvlPointGenerator
 from mmengine.structures import InstanceData, PixelData
 from mmseg.structures import SegDataSample
+from torchvision.ops import generalized_box_iou
 
 import cmt_dense
-from cmt_dense.models.detection.assignment import assign
+from cmt_dense.models.detection import assignment
+from cmt_dense.models.detection.assignment import Objects, assign, overlaps_of, unfilled_share
 
 PRIORS = MlvlPointGenerator([8]).grid_priors([(12, 12)], device="cpu", with_stride=True)[0]
 
@@ -15,33 +17,58 @@ def guesses():
     return torch.cat([PRIORS[:, :2] - sides[:, :2], PRIORS[:, :2] + sides[:, 2:]], dim=1)
 
 
-def test_places_are_assigned_as_in_mmdet():
-    boxes, logits = guesses(), torch.randn(len(PRIORS), 1)
-    truth = InstanceData(bboxes=torch.tensor([[0.0, 0, 47, 47], [41, 41, 96, 96]]))
-    truth.labels = torch.tensor([0, 0])
-    made = InstanceData(bboxes=boxes, scores=logits, priors=PRIORS)
-    theirs = DynamicSoftLabelAssigner(iou_calculator=dict(type="mmdet.BboxOverlaps2D")).assign(
-        made, truth
-    )
-    ours = assign(PRIORS, boxes, logits.sigmoid(), truth.bboxes, truth.labels, 13)
-    assert len(ours.places) > 6
-    assert ours.places.tolist() == theirs.gt_inds.nonzero()[:, 0].tolist()
-    assert ours.objects.tolist() == (theirs.gt_inds[ours.places] - 1).tolist()
+def objects(*by_image):
+    boxes = [torch.tensor(each, dtype=torch.float32).view(-1, 4) for each in by_image]
+    return Objects.joined(boxes, [torch.zeros(len(each), dtype=torch.long) for each in boxes])
 
 
-def test_an_object_between_the_points_gets_a_place():
-    truth, scores = torch.tensor([[30.0, 30, 34, 34]]), torch.full((len(PRIORS), 1), 0.01)
-    (place,) = assign(PRIORS, guesses(), scores, truth, torch.tensor([0]), 13).places
+@pytest.mark.parametrize("pairs", [1, 2**24])
+def test_places_are_assigned_as_in_mmdet(monkeypatch, pairs):
+    monkeypatch.setattr(assignment, "_MOST_PAIRS", pairs)
+    truth = objects([[0, 0, 47, 47], [21, 21, 66, 66], [41, 41, 96, 96]], [], [[9, 30, 60, 88]])
+    boxes, logits = torch.stack([guesses() for _ in range(3)]), torch.randn(3, len(PRIORS), 1)
+    assigner = DynamicSoftLabelAssigner(iou_calculator=dict(type="mmdet.BboxOverlaps2D"))
+    theirs = set()
+    for image in range(3):
+        rows = (truth.images == image).nonzero()[:, 0]
+        given = InstanceData(bboxes=truth.boxes[rows], labels=truth.labels[rows])
+        made = InstanceData(bboxes=boxes[image], scores=logits[image], priors=PRIORS)
+        owners = assigner.assign(made, given).gt_inds.tolist()
+        theirs |= {(int(rows[n - 1]), image * len(PRIORS) + p) for p, n in enumerate(owners) if n}
+    places, is_taken = assign(PRIORS, boxes, logits.sigmoid(), truth, 13)
+    assert len(theirs) > 12
+    assert {(row, int(places[row, n])) for row, n in is_taken.nonzero().tolist()} == theirs
+
+
+def test_an_object_between_the_points_gets_a_place_and_its_double_gets_none():
+    truth, scores = objects([[30, 30, 34, 34]] * 2), torch.full((1, len(PRIORS), 1), 0.01)
+    places, is_taken = assign(PRIORS, guesses()[None], scores, truth, 13)
+    (place,) = places[is_taken]
     assert (PRIORS[place, :2] - 32).abs().max() <= 20
 
 
+def test_the_generalised_overlap_is_torchvisions():
+    first, second = guesses(), guesses()
+    overlaps, union = overlaps_of(first[:, None], second)
+    found = overlaps - unfilled_share(first[:, None], second, union)
+    torch.testing.assert_close(found, generalized_box_iou(first, second))
+
+
 def test_scores_in_an_ignored_region_are_left_alone():
-    head, logits = cmt_dense.LightHead(1, 4, [8]), torch.zeros(1, 1, 4, 4, requires_grad=True)
-    nothing = InstanceData(bboxes=torch.zeros(0, 4), labels=torch.zeros(0, dtype=torch.long))
-    crowd = InstanceData(bboxes=torch.tensor([[0.0, 0, 16, 32]]))
-    losses = head.loss_by_feat([logits], [torch.ones(1, 4, 4, 4)], [nothing], [crowd])
+    head, logits = cmt_dense.LightHead(1, 4, [8]), torch.zeros(2, 1, 4, 4, requires_grad=True)
+    crowd = objects([], [[0, 0, 16, 32]])
+    losses = head.loss_by_feat([logits], [torch.ones(2, 4, 4, 4)], objects([], []), crowd)
     sum(losses.values()).backward()
-    assert (logits.grad[0, 0] != 0).tolist() == [[False, False, True, True]] * 4
+    assert logits.grad[0].all()
+    assert (logits.grad[1, 0] != 0).tolist() == [[False, False, True, True]] * 4
+
+
+def test_the_loss_reads_no_value_and_so_never_waits_for_a_gpu():
+    head, truth = cmt_dense.LightHead(1, 4, [8]), objects([[0, 0, 16, 32]], [[4, 4, 9, 9]])
+    truth = Objects(*(each.to("meta") for each in truth))  # which raises where a value is read
+    maps = head.to("meta")([torch.zeros(2, 4, 4, 4, device="meta")])
+    sum(head.loss_by_feat(*maps, truth, truth).values()).backward()
+    assert head.to_sides.weight.grad.is_meta
 
 
 @pytest.mark.parametrize(("stride", "tolerance"), [(1, 1e-5), (3, 0.1)])

@@ -1,37 +1,68 @@
-"""Chooses the places that learn each object."""
+"""Chooses the places that learn each object, for a whole batch at once."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torchvision.ops import box_iou
 
 _CENTRE_RADIUS = 3  # in strides; each one beyond it costs ten times more
 _IOU_WEIGHT = 3
 _TINY = 1e-7
+_MOST_PAIRS = 2**24  # of an object and a place at a time, which bounds the memory
+
+
+class Objects(NamedTuple):
+    """Those of a batch, in one list."""
+
+    boxes: Tensor
+    labels: Tensor
+    images: Tensor  # the number of each one's image
+
+    @classmethod
+    def joined(cls, boxes: Sequence[Tensor], labels: Sequence[Tensor]) -> Self:
+        images = [torch.full_like(each, n) for n, each in enumerate(labels)]
+        return cls(torch.cat([*boxes]), torch.cat([*labels]), torch.cat(images))
 
 
 class Assignment(NamedTuple):
-    places: Tensor
-    objects: Tensor  # the one that each of those places learns
-    overlaps: Tensor  # of its box with that object's
+    """Each is [objects, most]. With sizes that no value decides, the CPU never waits for a GPU."""
+
+    places: Tensor  # an object's best ones, numbered through the batch
+    is_taken: Tensor  # whether it got the place
 
 
 @torch.no_grad()
-def assign(
-    priors: Tensor, boxes: Tensor, scores: Tensor, truth: Tensor, labels: Tensor, most: int
-) -> Assignment:
+def assign(priors: Tensor, boxes: Tensor, scores: Tensor, truth: Objects, most: int) -> Assignment:
     """RTMDet's rule: an object takes the places that are near it and already predict it best.
 
     It takes more of them as they get better, up to `most`. Unlike in mmdet's assigner, an object
     that falls between the grid's points gets a place too, and more classes cost no more time.
-    `priors` are (x, y, stride, stride), and `scores` are [places, classes], from 0 to 1.
+    `priors` are (x, y, stride, stride), and `scores` are [images, places, classes], from 0 to 1.
     """
-    if not len(truth):
-        return Assignment(labels, labels, boxes.new_zeros(0))
-    overlaps, points, strides = box_iou(truth, boxes), priors[:, :2], priors[:, 2]
-    distances = torch.cdist((truth[:, :2] + truth[:, 2:]) / 2, points) / strides
-    own = scores.T[labels].clamp(_TINY, 1 - _TINY)
+    groups = zip(*(each.split(max(1, _MOST_PAIRS // len(priors))) for each in truth), strict=True)
+    made = [_bids(priors, boxes, scores, Objects(*group), most) for group in groups]
+    bids, places = (torch.cat(column) for column in zip(*made, strict=True))
+    places = places + truth.images[:, None] * len(priors)
+
+    def is_least(values: Tensor) -> Tensor:
+        least = values.new_empty(len(boxes) * len(priors))
+        least.scatter_reduce_(0, places.flatten(), values.flatten(), "amin", include_self=False)
+        return values == least[places]
+
+    wins = is_least(bids) & bids.isfinite()
+    rows = torch.arange(len(bids), device=bids.device)[:, None]
+    return Assignment(places, wins & is_least(rows.where(wins, len(rows))))  # the first, in a tie
+
+
+def _bids(
+    priors: Tensor, boxes: Tensor, scores: Tensor, truth: Objects, most: int
+) -> tuple[Tensor, Tensor]:
+    """Each object's cheapest places and their costs, which are infinite beyond its share."""
+    overlaps, _ = overlaps_of(truth.boxes[:, None], boxes[truth.images])
+    centres = (truth.boxes[:, :2] + truth.boxes[:, 2:]) / 2
+    distances = torch.hypot(*(centres[:, n, None] - priors[:, n] for n in (0, 1))) / priors[:, 2]
+    own = scores[truth.images, :, truth.labels].clamp(_TINY, 1 - _TINY)
     costs = (
         -(overlaps * own.log() + (1 - overlaps) * (-own).log1p()) * (overlaps - own).square()
         - _IOU_WEIGHT * (overlaps + _TINY).log()
@@ -40,14 +71,32 @@ def assign(
     most = min(most, len(priors))
     counts = overlaps.topk(most).values.sum(dim=1, keepdim=True).floor().clamp(min=1)
     cheapest, places = costs.topk(most, largest=False)
-    cheapest = cheapest.masked_fill(torch.arange(most, device=truth.device) >= counts, torch.inf)
-    bids, objects = torch.full_like(costs, torch.inf).scatter(1, places, cheapest).min(dim=0)
-    places = bids.isfinite().nonzero()[:, 0]
-    return Assignment(places, objects[places], overlaps[objects[places], places])
+    is_beyond = torch.arange(most, device=costs.device) >= counts
+    return cheapest.masked_fill(is_beyond, torch.inf), places
 
 
-def covered(priors: Tensor, boxes: Tensor) -> Tensor:
-    """[boxes, places]: whether the place lies in the box."""
+def overlaps_of(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """The IoU and the union of boxes that broadcast. mmdet's own makes the CPU wait for a GPU."""
+    starts, ends = first[..., :2].maximum(second[..., :2]), first[..., 2:].minimum(second[..., 2:])
+    shared = _area((ends - starts).clamp(min=0))
+    areas = [_area(each[..., 2:] - each[..., :2]) for each in (first, second)]
+    union = (areas[0] + areas[1] - shared).clamp(min=_TINY)
+    return shared / union, union
+
+
+def unfilled_share(first: Tensor, second: Tensor, union: Tensor) -> Tensor:
+    """Of the smallest box around both. The generalised IoU is the IoU less this."""
+    starts, ends = first[..., :2].minimum(second[..., :2]), first[..., 2:].maximum(second[..., 2:])
+    return 1 - union / _area(ends - starts).clamp(min=_TINY)
+
+
+def _area(sides: Tensor) -> Tensor:
+    return sides[..., 0] * sides[..., 1]
+
+
+def covered(priors: Tensor, objects: Objects, images: int) -> Tensor:
+    """[images, places]: whether the place lies in one of its image's objects."""
     x, y = priors[:, 0], priors[:, 1]
-    left, top, right, bottom = boxes.T[..., None]
-    return (x >= left) & (x <= right) & (y >= top) & (y <= bottom)
+    left, top, right, bottom = objects.boxes.T[..., None]
+    is_inside = (x >= left) & (x <= right) & (y >= top) & (y <= bottom)
+    return x.new_zeros(images, len(x)).index_add(0, objects.images, is_inside.to(x.dtype)) > 0

@@ -7,14 +7,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
-from mmdet.models.losses.iou_loss import giou_loss
 from mmdet.models.task_modules import DistancePointBBoxCoder, MlvlPointGenerator
 from mmdet.models.utils import unpack_gt_instances
 from mmdet.utils import reduce_mean
 from torch import Tensor, nn
 
 from cmt_dense.compat.lone_values import BatchNorm
-from cmt_dense.models.detection.assignment import assign, covered
+from cmt_dense.models.detection.assignment import (
+    Objects,
+    assign,
+    covered,
+    overlaps_of,
+    unfilled_share,
+)
 from cmt_dense.models.layers import as_map, as_tokens
 
 _FIRST_CHANCE, _FIRST_LOG_SIDE = 0.01, 0.5
@@ -78,12 +83,16 @@ class LightHead(BaseDenseHead):
         return logits, sides
 
     def loss(self, levels: Sequence[Tensor], samples: Sequence[Any]) -> dict[str, Tensor]:
-        truths, ignored, _ = unpack_gt_instances(samples)
+        truths, unsure, _ = unpack_gt_instances(samples)
+        truth = Objects.joined([each.bboxes for each in truths], [each.labels for each in truths])
+        regions = [truth.boxes[:0] if each is None else each.bboxes for each in unsure]
+        # mmdet's ignored regions need have no labels.
+        ignored = Objects.joined(regions, [truth.labels.new_zeros(len(each)) for each in regions])
         logits, sides = self(levels)
-        return self.loss_by_feat(logits, sides, truths, ignored)
+        return self.loss_by_feat(logits, sides, truth, ignored)
 
     def loss_by_feat(
-        self, logit_maps: list[Tensor], side_maps: list[Tensor], truths: Any, ignored: Any
+        self, logit_maps: list[Tensor], side_maps: list[Tensor], truth: Objects, ignored: Objects
     ) -> dict[str, Tensor]:
         logits, sides = (
             torch.cat([as_tokens(x).flatten(1, 2) for x in maps], dim=1)
@@ -94,27 +103,29 @@ class LightHead(BaseDenseHead):
             self.prior_generator.grid_priors(grids, device=logits.device, with_stride=True)
         )
         boxes = torch.cat([priors[:, :2] - sides[..., :2], priors[:, :2] + sides[..., 2:]], dim=-1)
-        scores, wanted = logits.sigmoid(), torch.zeros_like(logits)
-        counts, chosen = torch.ones_like(logits[..., 0]), []
-        for n, (truth, unsure) in enumerate(zip(truths, ignored, strict=True)):
-            places, objects, overlaps = assign(
-                priors, boxes[n], scores[n], truth.bboxes, truth.labels, self.most_places
-            )
-            if unsure is not None:
-                counts[n] = ~covered(priors, unsure.bboxes).any(dim=0)
-            wanted[n, places, truth.labels[objects]], counts[n, places] = overlaps, 1
-            chosen.append((places + n * len(priors), truth.bboxes[objects], overlaps))
-        rows, right, weights = (torch.cat(column) for column in zip(*chosen, strict=True))
-        found, total = boxes.flatten(0, 1)[rows], reduce_mean(weights.sum()).clamp(min=1)
+        scores = logits.sigmoid()
+        places, is_taken = assign(priors, boxes, scores, truth, self.most_places)
+
+        # Unlike indexing, `index_select` sums a place's gradients in one order on every CPU run.
+        found = boxes.flatten(0, 1).index_select(0, places.flatten()).view(*places.shape, 4)
+        right = truth.boxes[:, None]
+        overlaps, union = overlaps_of(found, right)
+        weights = overlaps.detach() * is_taken
+        cells = (places * self.num_classes + truth.labels[:, None]).flatten()
+        wanted = logits.new_zeros(logits.numel()).index_add(0, cells, weights.flatten())
+        wanted = wanted.view_as(logits)
+        counts = ~covered(priors, ignored, len(logits)) | (wanted > 0).any(dim=-1)
+
         entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
         focal = (entropy * (scores - wanted).square()).sum(dim=-1)
-        slips = (found - right).abs() / (right[:, 2:] - right[:, :2]).clamp(min=1).repeat(1, 2)
+        misses = 1 - overlaps + unfilled_share(found, right, union)
+        lengths = (right[..., 2:] - right[..., :2]).clamp(min=1).repeat(1, 1, 2)
+        slips = ((found - right).abs() / lengths).mean(dim=-1)
+        total = reduce_mean(weights.sum()).clamp(min=1)
         return {
             "loss_cls": _SCORE_WEIGHT * (focal * counts).sum() / total,
-            "loss_bbox": _OVERLAP_WEIGHT
-            * giou_loss(found, right, weights, reduction="sum")
-            / total,
-            "loss_edges": (slips.mean(dim=1) * weights).sum() / total,
+            "loss_bbox": _OVERLAP_WEIGHT * (misses * weights).sum() / total,
+            "loss_edges": (slips * weights).sum() / total,
         }
 
 
