@@ -34,7 +34,7 @@ from cmt_dense.models.weights import fitting_weights
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.checkpoint_info import CheckpointInfo
 from cmt_dense.runs.model_card import USUAL_THRESHOLD
-from cmt_dense.runs.model_file import is_model_file
+from cmt_dense.runs.model_file import require_data_for
 from cmt_dense.runs.record import Note, Setup
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.bands import use_pixels
@@ -54,8 +54,7 @@ def evaluate(options: EvaluateOptions) -> dict[str, float]:
         setup, weights = setup_and_checkpoint(
             options.model, options.checkpoint, options.cfg_options
         )
-        if is_model_file(options.model) and options.data is None:
-            raise UserError(f"{options.model}: a model file holds no data. Pass --data DIR")
+        require_data_for(options.model, options.data)
         if options.out is not None:
             folder = task_of(setup.cfg).folder_of_output(os.fspath(options.out))
             require_writable(folder, "--out cannot write there")
@@ -117,7 +116,7 @@ def _plan(setup: Setup, checkpoint: str, options: EvaluateOptions) -> tuple[Setu
         task.set_max_objects(cfg, options.max_objects)
     check_config_data(setup, ["test"], images=not options.skip_image_check)
     check_pixels(setup, ["test"], images=not options.skip_image_check)
-    if left_out := info.progress.get("left_out"):
+    if (left_out := info.progress.get("left_out")) and not info.record.fills_time:
         notes.append(Note(describe_left_out(left_out, info.meta["iter"])))
     if info.progress.get("finished") is False:
         step = info.meta["iter"]

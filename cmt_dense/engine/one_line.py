@@ -49,6 +49,7 @@ def filled_in(setup: Setup, options: TrainOptions, started: float) -> TrainOptio
         fit_pixels(trial, options, RunRecord(), is_resumed=False)
         with work_dir.claimed(Path(trial.cfg.work_dir)), holding_windows(trial):
             options = replace(options, epochs=plan_epochs(trial.cfg, deadline))
+        setup.record.fills_time = True
     say(f"This is the same as:\n  {_command(Path(setup.cfg.filename).stem, options)}")
     return options
 

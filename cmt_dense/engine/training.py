@@ -121,7 +121,7 @@ def run_training(options: TrainOptions, started: float, next_step: str | None = 
 def _finish(runner: Runner, setup: Setup, metrics: dict[str, Any], next_step: str | None) -> Run:
     loop, lines = runner.train_loop, []
     caveats = [note.text for note in dict.fromkeys(setup.notes) if note.is_caveat]
-    if left_out := getattr(loop, "left_out", 0):
+    if (left_out := getattr(loop, "left_out", 0)) and not setup.record.fills_time:
         caveats.append(describe_left_out(left_out, runner.max_iters))
     run = Run(Path(setup.cfg.work_dir), metrics, list(map(worded, caveats)))
     if isinstance(loop, ResumableLoop) and loop.is_out_of_patience():

@@ -33,7 +33,7 @@ class ModelCard:
         metainfo |= {name: True for name in _SWITCHES if self.metainfo.get(name)}
         record = replace(self.record, run_size=None)
         record.set_data(None, self.record.holdouts)
-        record = replace(record, accumulate=None, max_time=None, patience=None)
+        record = replace(record, accumulate=None, max_time=None, fills_time=None, patience=None)
         whole: dict[str, Any] = {
             "format": _FORMAT,
             "metainfo": metainfo,

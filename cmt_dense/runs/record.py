@@ -38,6 +38,7 @@ class RunRecord:
     fitted_anchors: dict[str, Any] | None = None
     accumulate: int | None = None
     max_time: float | None = None  # seconds
+    fills_time: bool | None = None  # its length was planned with steps to spare
     patience: int | None = None  # evaluations
 
     @classmethod

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from cmt_dense.compat import checkpoint
+from cmt_dense.engine import one_line
+from cmt_dense.engine.loop.time_budget import TimeBudget
 from cmt_dense.engine.options import planning
 from cmt_dense.flags.commands import TrainOptions
 from cmt_dense.tasks import task_of
@@ -57,6 +59,16 @@ def test_it_starts_from_the_published_weights_or_gives_the_two_ways_on(masks, mo
     assert "CMT-Ti (arch='ti') tensors from https://" in log_of("run")
     keys = read("run/run.json")["config"]["optim_wrapper"]["paramwise_cfg"]["custom_keys"]
     assert keys["backbone"] == {"lr_mult": 0.25}
+
+
+def test_steps_that_the_plan_had_to_spare_bring_no_warning(masks, monkeypatch, capsys):
+    monkeypatch.setattr(one_line, "plan_epochs", lambda cfg, deadline: 4)
+    monkeypatch.setattr(TimeBudget, "stride", lambda self, steps_left, left_out: min(2, steps_left))
+    monkeypatch.setattr(TimeBudget, "spare_share", lambda self, estimate: 0)
+    flags = ("--pretrained", "none", "--max-time", "1h", "--work-dir", "run")
+    assert cli("train", "--data", masks, *flags) == cli("test", "run") == 0
+    assert "2 of 4 steps were left out" in log_of("run")
+    assert "left out" not in "".join(capsys.readouterr())
 
 
 def test_the_plan_follows_the_objects_and_the_time(monkeypatch):

@@ -36,6 +36,11 @@ def test_a_mosaics_labels_lie_on_its_pixels():
     assert max(widths) > 1.7 * 10.5 > 0.7 * 10.5 > np.percentile(widths, 15)
 
 
+def test_a_mosaic_names_each_of_its_images(shapes):
+    (sample,) = views("light_det_cmt_n_small", shapes, 1, prob=1)
+    assert sample["img_path"].count(str(shapes / "train")) == 4
+
+
 def test_a_crops_labels_lie_on_its_pixels():
     for sample in views("light_seg_cmt_n_small", write_slides("data", 2), 20, (256, 128), colour=0):
         labels, pixels = sample["gt_seg_map"], sample["img"][..., 0]

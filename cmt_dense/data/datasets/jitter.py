@@ -23,6 +23,7 @@ class Scene(NamedTuple, Generic[Labels]):
     image: np.ndarray
     labels: Labels
     fit: float  # the factor by which evaluation would resize it
+    path: str
 
 
 class View(NamedTuple):
@@ -86,7 +87,8 @@ class Jitter(BaseTransform, Generic[Labels]):
         fit = min(min(self.scale) / sides[0], max(self.scale) / sides[1])
         shrink = min(1, fit * _SHARPEST_RATIO)
         size = [max(1, round(side * shrink)) for side in image.shape[1::-1]]
-        scene = Scene(cv2.resize(image, size), self.labels_in(record, size), fit / shrink)
+        labels = self.labels_in(record, size)
+        scene = Scene(cv2.resize(image, size), labels, fit / shrink, str(record.get("img_path")))
         workers = getattr(get_worker_info(), "num_workers", 1)
         if "window" not in record and self._kept_bytes < _CACHE_BYTES / workers:  # a window moves
             self._kept[index] = scene

@@ -53,6 +53,7 @@ class Mosaic(Jitter[_Objects]):
         results.update(img=canvas, img_shape=(side, side), ori_shape=(side, side))
         results.update(gt_bboxes=HorizontalBoxes(boxes.astype(np.float32)), scale_factor=(1.0, 1.0))
         results.update(gt_bboxes_labels=labels, gt_ignore_flags=is_ignored)
+        results["img_path"] = " + ".join(scene.path for scene in scenes)  # for error messages
         if scenes[0].labels.masks is not None:
             results["gt_masks"] = BitmapMasks(masks, side, side)
         return results

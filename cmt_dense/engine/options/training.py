@@ -48,6 +48,7 @@ def load_for_training(options: TrainOptions) -> Setup:
         if options.pretrained is not None:
             raise UserError("--finetune gives the backbone its weights, so leave out --pretrained")
         set_finetune(cfg, os.fspath(options.finetune))
+        setup.record.fills_time = None  # its length was planned for other data
     return setup
 
 

@@ -65,9 +65,8 @@ def pretrain(options: PretrainOptions) -> Run:
         training = replace(training, arch=options.arch, cfg_options=changes)
         if options.epochs is None:
             deadline = started + float(options.max_time or USUAL_SECONDS)
-            training = replace(
-                training, epochs=ranks.from_first(partial(_epochs, training, deadline))
-            )
+            epochs = ranks.from_first(partial(_epochs, training, deadline))
+            training = replace(training, epochs=epochs, cfg_options=changes | {"fills_time": True})
     return run_training(training, started, next_step)
 
 
