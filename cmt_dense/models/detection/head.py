@@ -114,7 +114,10 @@ class LightHead(BaseDenseHead):
         cells = (places * self.num_classes + truth.labels[:, None]).flatten()
         wanted = logits.new_zeros(logits.numel()).index_add(0, cells, weights.flatten())
         wanted = wanted.view_as(logits)
-        counts = ~covered(priors, ignored, len(logits)) | (wanted > 0).any(dim=-1)
+        counts = ~covered(priors, ignored, len(logits))
+        takers = places.new_zeros(counts.numel())
+        takers.index_add_(0, places.flatten(), is_taken.flatten().long())
+        counts |= takers.view_as(counts) > 0  # an object in an ignored region still learns
 
         entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
         focal = (entropy * (scores - wanted).square()).sum(dim=-1)
