@@ -8,8 +8,9 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 import numpy as np
 
+from cmt_dense.data.converting.files import copied, write_text
 from cmt_dense.data.converting.outlines import outline
-from cmt_dense.data.converting.scene import Lost, Scene, Scenes, copied, write_text
+from cmt_dense.data.converting.scene import Lost, Scene, Scenes
 from cmt_dense.data.formats.label_studio import MODEL_VERSION
 from cmt_dense.data.labels.annotations import Record
 

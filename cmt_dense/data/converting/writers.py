@@ -9,9 +9,10 @@ import numpy as np
 import yaml
 from PIL import Image
 
+from cmt_dense.data.converting.files import copied, write_text
 from cmt_dense.data.converting.for_tools import label_studio, labelme
 from cmt_dense.data.converting.outlines import outline
-from cmt_dense.data.converting.scene import Lost, Scene, Scenes, copied, write_text
+from cmt_dense.data.converting.scene import Lost, Scene, Scenes
 from cmt_dense.data.labels.annotations import Record
 
 _COCO_FIELDS = ("bbox", "segmentation", "area", "iscrowd")

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from cmt_dense.data.converting import from_predictions
+from cmt_dense.data.converting.files import save_pixels
 from cmt_dense.data.converting.from_masks import classes_for
-from cmt_dense.data.converting.scene import Scene, save_pixels
+from cmt_dense.data.converting.scene import Scene
 from cmt_dense.data.converting.writers import WRITERS
 from cmt_dense.data.names import folded
 from cmt_dense.errors import UserError
