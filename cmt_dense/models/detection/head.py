@@ -111,13 +111,9 @@ class LightHead(BaseDenseHead):
         right = truth.boxes[:, None]
         overlaps, union = overlaps_of(found, right)
         weights = overlaps.detach() * is_taken
-        cells = (places * self.num_classes + truth.labels[:, None]).flatten()
-        wanted = logits.new_zeros(logits.numel()).index_add(0, cells, weights.flatten())
-        wanted = wanted.view_as(logits)
-        counts = ~covered(priors, ignored, len(logits))
-        takers = places.new_zeros(counts.numel())
-        takers.index_add_(0, places.flatten(), is_taken.flatten().long())
-        counts |= takers.view_as(counts) > 0  # an object in an ignored region still learns
+        wanted = _summed_into(logits, places * self.num_classes + truth.labels[:, None], weights)
+        has_object = _summed_into(logits[..., 0], places, is_taken.long()) > 0
+        counts = has_object | ~covered(priors, ignored, len(logits))
 
         entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
         focal = (entropy * (scores - wanted).square()).sum(dim=-1)
@@ -130,6 +126,12 @@ class LightHead(BaseDenseHead):
             "loss_bbox": _OVERLAP_WEIGHT * (misses * weights).sum() / total,
             "loss_edges": (slips * weights).sum() / total,
         }
+
+
+def _summed_into(like: Tensor, cells: Tensor, values: Tensor) -> Tensor:
+    """Zeros of `like`'s shape, with each value added to its cell, numbered through all axes."""
+    totals = values.new_zeros(like.numel())
+    return totals.index_add(0, cells.flatten(), values.flatten()).view(like.shape)
 
 
 def _last_layer(inputs: int, outputs: int, bias: float) -> nn.Linear:
