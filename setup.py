@@ -57,7 +57,10 @@ setup(
     # A real mmcv/_ext.py serves every process, stock scripts and spawned workers included.
     py_modules=["mmcv._ext"],
     package_dir={"cmt_dense.configs": "configs", "mmcv": "cmt_dense/compat/mmcv_shim"},
-    package_data={"cmt_dense": ["py.typed", "viz/*.jinja"], "cmt_dense.kernels": ["native/*"]},
+    package_data={
+        "cmt_dense": ["py.typed", "viz/*.jinja", "weights/*"],
+        "cmt_dense.kernels": ["native/*"],
+    },
     ext_modules=kernels(),
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
     cmdclass={"build_py": BuildWithLink},

@@ -69,11 +69,14 @@ _LAZY = {
     "CMTHead": "cmt_dense.models.classifier",
     "DilatedConvHead": "cmt_dense.models.heads",
     "TransposedConvHead": "cmt_dense.models.heads",
+    "TimmBackbone": "cmt_dense.models.timm_models",
     "SumNeck": "cmt_dense.models.detection.neck",
     "LightHead": "cmt_dense.models.detection.head",
     "LightMaskHead": "cmt_dense.models.detection.mask_head",
-    "Distiller": "cmt_dense.models.distiller",
-    "TeacherViews": "cmt_dense.data.datasets.views",
+    "Distiller": "cmt_dense.models.distillation.students",
+    "DistilledDetector": "cmt_dense.models.distillation.students",
+    "FitTargetsHook": "cmt_dense.engine.pretraining.targets",
+    "RandomViews": "cmt_dense.data.datasets.views",
     "Mosaic": "cmt_dense.data.datasets.mosaic",
     "ScaledCrop": "cmt_dense.data.datasets.scaled_crop",
     "LightSegHead": "cmt_dense.models.heads.light",
@@ -103,7 +106,7 @@ if TYPE_CHECKING:
     from cmt_dense.data.datasets.mosaic import Mosaic as Mosaic
     from cmt_dense.data.datasets.objects import CocoDataset as CocoDataset
     from cmt_dense.data.datasets.scaled_crop import ScaledCrop as ScaledCrop
-    from cmt_dense.data.datasets.views import TeacherViews as TeacherViews
+    from cmt_dense.data.datasets.views import RandomViews as RandomViews
     from cmt_dense.data.predictions import Classification, Detections, Segmentation
     from cmt_dense.data.problems import Problem
     from cmt_dense.engine.evaluation import evaluate
@@ -113,6 +116,7 @@ if TYPE_CHECKING:
         GroupedOptimWrapperConstructor as GroupedOptimWrapperConstructor,
     )
     from cmt_dense.engine.pretraining import pretrain
+    from cmt_dense.engine.pretraining.targets import FitTargetsHook as FitTargetsHook
     from cmt_dense.engine.training import Run, train
     from cmt_dense.inference.export.writing import Exported, export
     from cmt_dense.inference.predictor import Predictor
@@ -125,12 +129,14 @@ if TYPE_CHECKING:
     from cmt_dense.models.detection.head import LightHead as LightHead
     from cmt_dense.models.detection.mask_head import LightMaskHead as LightMaskHead
     from cmt_dense.models.detection.neck import SumNeck as SumNeck
-    from cmt_dense.models.distiller import Distiller as Distiller
+    from cmt_dense.models.distillation.students import DistilledDetector as DistilledDetector
+    from cmt_dense.models.distillation.students import Distiller as Distiller
     from cmt_dense.models.heads import DilatedConvHead as DilatedConvHead
     from cmt_dense.models.heads import TransposedConvHead as TransposedConvHead
     from cmt_dense.models.heads.light import LightSegHead as LightSegHead
     from cmt_dense.models.losses.balanced import BalancedLoss as BalancedLoss
     from cmt_dense.models.losses.focal import ChunkedFocalLoss as ChunkedFocalLoss
+    from cmt_dense.models.timm_models import TimmBackbone as TimmBackbone
     from cmt_dense.tasks.classes.metric import Accuracy as Accuracy
     from cmt_dense.tasks.objects.metric import CocoMetric as CocoMetric
     from cmt_dense.tasks.semantic.metric import IoUMetric as IoUMetric

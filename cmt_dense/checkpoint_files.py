@@ -7,6 +7,17 @@ from cmt_dense.errors import UserError
 
 BEST_FILE = "best.pth"
 POINTER_FILE = "last_checkpoint"
+# What `pretrain` writes: a folder for each stage, and the weights of the last one that finished.
+STAGES = ("backbone", "detector")
+WEIGHTS_FILE = "weights.safetensors"
+
+
+def starting_weights(folder: Path) -> Path:
+    """The file that a work directory of `train` or `pretrain` stands for, as a start."""
+    stages = [folder / name for name in STAGES if numbered_checkpoints(folder / name)]
+    if (folder / WEIGHTS_FILE).is_file() and (stages or not numbered_checkpoints(folder)):
+        return folder / WEIGHTS_FILE
+    return last_checkpoint(stages[-1] if stages and not numbered_checkpoints(folder) else folder)
 
 
 def last_checkpoint(folder: Path) -> Path:

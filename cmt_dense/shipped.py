@@ -1,4 +1,4 @@
-"""Finds the configs that ship with the package."""
+"""Finds the configs and the weights that ship with the package."""
 
 from pathlib import Path
 
@@ -9,6 +9,16 @@ _PACKAGE = Path(__file__).resolve().parent
 CONFIG_DIR = (
     _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 )
+WEIGHTS_SCHEME = "cmt_dense://"  # in a config, as OpenMMLab has torchvision://
+ARCH = "micro"  # the variant that has them
+WEIGHTS = WEIGHTS_SCHEME + ARCH
+
+
+def weights_file(source: str) -> Path:
+    """The path that a name such as `WEIGHTS` stands for."""
+    if source != WEIGHTS:
+        raise UserError(f"{source}: no such weights ship with cmt-dense. It has {WEIGHTS}")
+    return _PACKAGE / "weights" / f"cmt_{ARCH}.safetensors"
 
 
 def config_names() -> list[str]:

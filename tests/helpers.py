@@ -183,3 +183,12 @@ def using_threads(count):
 def rows_of(path):
     with Path(path).open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
+
+
+def save_timm_model(name, folder):
+    """With random weights. Returns the name by which timm loads it."""
+    import timm
+
+    torch.manual_seed(0)
+    timm.models.save_for_hf(timm.create_model(name), folder, safe_serialization=True)
+    return f"local-dir:{folder}"

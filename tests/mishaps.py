@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import torch
-from mmengine.hooks import Hook
+from mmengine.hooks import Hook, ParamSchedulerHook
 
 from cmt_dense import UserError
 from tests import shortcuts
@@ -51,6 +51,18 @@ class MishapHook(Hook):
 
     def after_train(self, runner):
         torch.save(runner.model.state_dict(), Path(runner.work_dir, f"rank_{runner.rank}.pt"))
+
+
+def interrupt_after(monkeypatch, steps):
+    """Sends Ctrl-C during that step, to a run whose hooks a test cannot choose."""
+
+    def after_train_iter(self, runner, *args, **options):
+        stock(self, runner, *args, **options)
+        if runner.iter + 1 == steps:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    stock = ParamSchedulerHook.after_train_iter
+    monkeypatch.setattr(ParamSchedulerHook, "after_train_iter", after_train_iter)
 
 
 def run_alone(arguments, folder, mishap):

@@ -40,7 +40,7 @@ def test_imports_run_one_way():
 
 
 def test_every_part_has_a_place_in_the_order():
-    parts = {path.stem for path in (ROOT / "cmt_dense").iterdir()}
+    parts = {path.stem for path in (ROOT / "cmt_dense").iterdir()} - {"weights"}  # holds no code
     assert {part for part in parts if not part.startswith(("_", "py"))} == {*ORDER}
 
 

@@ -65,6 +65,20 @@ def test_the_wheel_adds_one_file_to_mmcv_and_holds_the_configs(unpacked_wheel):
     assert (unpacked_wheel / "cmt_dense/viz/report.html.jinja").is_file()
 
 
+def test_the_wheel_gives_its_weights_offline(unpacked_wheel):
+    files = list((unpacked_wheel / "cmt_dense/weights").iterdir())
+    assert 0 < sum(file.stat().st_size for file in files) < 10**7
+    script = (
+        "import socket, cmt_dense; socket.socket.connect = None;"
+        "print(cmt_dense.__file__, cmt_dense.CMT.from_pretrained('micro').out_channels)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=unpacked_wheel, text=True)
+    assert printed.split(maxsplit=1) == [
+        str(unpacked_wheel / "cmt_dense/__init__.py"),
+        "(32, 64, 128, 192)\n",
+    ]
+
+
 def test_the_wheel_trains_outside_the_checkout(unpacked_wheel, shapes, tmp_path):
     script = (
         f"import sys; sys.path.insert(0, {str(unpacked_wheel)!r}); import cmt_dense.cli;"

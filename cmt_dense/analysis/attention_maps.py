@@ -109,7 +109,8 @@ def attention_of(
     # The keys, pooled or not, divide the padded input evenly.
     extent = padded(seen.tensor, STRIDES[-1]).shape[:1:-1]
     stages = []
-    for index, weights in enumerate(query_attention(backbone, seen.tensor, (column, row), block)):
+    found = query_attention(backbone, seen.tensor, (column, row), block)
+    for index, weights in zip(backbone.stages_with_blocks(), found, strict=True):
         _, rows, columns = weights.shape
         steps = np.divide(extent, (columns, rows))
         edges = seen.to_image(steps * np.arange(max(rows, columns) + 1)[:, None])
@@ -125,22 +126,23 @@ def attention_of(
 def query_attention(
     backbone: CMT, images: Tensor, pixel: Sequence[int], block: int | None = None
 ) -> list[Tensor]:
-    """For each stage, [heads, key rows, key columns]: the weights of the query at (x, y).
+    """For each stage with blocks, [heads, key rows, key columns]: the query's weights at (x, y).
 
     `images` is a normalised batch of one. Only that query's scores are built.
     """
     if block is not None and block < 1:
         raise UserError(f"--block {block}: blocks are counted from 1")
     found: list[Tensor] = []
+    indices = backbone.stages_with_blocks()
 
     def keep(lmhsa: LMHSA, inputs: tuple[Tensor, BiasFactors]) -> None:
-        stride = STRIDES[len(found)]
+        stride = STRIDES[indices[len(found)]]
         found.append(_weights(lmhsa, *inputs, pixel[1] // stride, pixel[0] // stride))
 
     stages: Any = backbone.stages
     with ExitStack() as hooks, torch.no_grad():
-        for index, stage in enumerate(stages):
-            lmhsa = stage.blocks[_block_number(backbone, index, block) - 1].lmhsa
+        for index in indices:
+            lmhsa = stages[index].blocks[_block_number(backbone, index, block) - 1].lmhsa
             hooks.enter_context(lmhsa.register_forward_pre_hook(keep))
         backbone(images)
     return found

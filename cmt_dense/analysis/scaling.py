@@ -12,7 +12,6 @@ import torch
 from mmengine.config import Config
 
 from cmt_dense import shipped
-from cmt_dense.analysis.building import set_backbone_widths
 from cmt_dense.analysis.config_text import assignments, differences, literal
 from cmt_dense.analysis.cost.counting import model_cost
 from cmt_dense.analysis.sizes import usual_size
@@ -24,6 +23,7 @@ from cmt_dense.models.variants import STRIDES, resolve_arch
 from cmt_dense.runs.config_tree import type_name
 from cmt_dense.runs.work_dir import RUN_FILE
 from cmt_dense.tasks import task_of
+from cmt_dense.tasks.wiring import set_backbone_widths
 from cmt_dense.viz.tables import table
 from cmt_dense.writing import write_atomically, writing_to
 
@@ -60,7 +60,7 @@ def scale_arch(base: str | Mapping[str, Any] | Arch, phi: float, groups: int = 1
         arch,
         stem_width=widened(arch.stem_width, 1),
         widths=tuple(map(widened, arch.widths, arch.heads)),
-        depths=tuple(_rounded(depth * _DEPTH**phi) for depth in arch.depths),
+        depths=tuple(depth and _rounded(depth * _DEPTH**phi) for depth in arch.depths),
         native_size=_rounded(arch.native_size * _RESOLUTION**phi, STRIDES[-1]),
     )
 

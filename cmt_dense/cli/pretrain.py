@@ -1,4 +1,4 @@
-"""Teach a backbone from unlabelled images or videos, by distilling a foundation model."""
+"""Make starting weights: distil a backbone on unlabelled images, then train a detector."""
 
 import argparse
 import os
@@ -13,7 +13,7 @@ from cmt_dense.flags.declaring import add_flags
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "images", type=Path, nargs="+", metavar="IMAGES", help="folders of images or videos"
+        "images", type=Path, nargs="*", metavar="IMAGES", help="folders of images or videos"
     )
     add_flags(parser, PretrainOptions)
     add_local_rank(parser)

@@ -23,6 +23,7 @@ from mmengine.runner import checkpoint as mmengine_checkpoint
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load
 
+from cmt_dense import shipped
 from cmt_dense.errors import UserError
 from cmt_dense.failures import is_out_of_memory
 
@@ -64,13 +65,15 @@ def safetensors_metadata(path: Path) -> dict[str, str]:
 
 def install() -> None:
     """Makes every mmengine load, `--resume` and `load_from` included, use this reader."""
-    mmengine_checkpoint.CheckpointLoader.register_scheme("", _read_file, force=True)
+    schemes = ["", shipped.WEIGHTS_SCHEME]
+    mmengine_checkpoint.CheckpointLoader.register_scheme(schemes, _read_file, force=True)
     # All of mmengine's URL schemes (https://, torchvision://, open-mmlab://) end in this name.
     mmengine_checkpoint.load_url = _read_url
 
 
 def _read_file(filename: str | Path, map_location: Any = "cpu") -> Any:
-    path = Path(filename).expanduser()
+    is_shipped = str(filename).startswith(shipped.WEIGHTS_SCHEME)
+    path = shipped.weights_file(str(filename)) if is_shipped else Path(filename).expanduser()
     if not path.is_file():
         raise UserError(f"{path}: no such checkpoint file")
     if path.suffix.lower() == ".safetensors":

@@ -20,7 +20,7 @@ from cmt_dense.flags.shared import (
 )
 from cmt_dense.flags.values import duration, positive_float, positive_int
 
-_VARIANTS = ["n", "ti", "xs", "s", "b"]
+_VARIANTS = ["n", "micro", "ti", "xs", "s", "b"]
 _TASKS = ["detection", "instance", "semantic", "classification"]
 PREDICTION_FORMATS = ["coco", "yolo", "voc", "labelme", "labelstudio", "masks", "csv"]
 
@@ -79,9 +79,12 @@ class TrainOptions(SplitOptions, RunOptions):
         nargs="*",
     )
     pretrained: StrPath | None = flag(
-        "the backbone's starting weights", "FILE|DIR|URL|published|none", os.fspath
+        "the starting weights", "FILE|DIR|URL|shipped|published|none", os.fspath
     )
     arch: str | None = flag("puts this variant of CMT into the config", choices=_VARIANTS)
+    backbone: str | None = flag(
+        "puts this timm model, with its own weights, in the place of CMT", "NAME", str
+    )
     finetune: StrPath | None = flag(
         "start from a trained model; with other classes, its class layers start anew",
         "WORK_DIR|FILE",
@@ -122,16 +125,32 @@ class TrainOptions(SplitOptions, RunOptions):
 
 @dataclass(frozen=True)
 class PretrainOptions(_WithPaths):
-    images: Paths
+    images: Paths = ()
     _: KW_ONLY
     work_dir: StrPath = flag("where to write", "DIR", Path, required=True)
-    arch: str | None = flag("the variant of CMT; by default, n", choices=_VARIANTS)
+    data: Paths | None = flag(
+        "labelled boxes, on which a whole detector then learns", "DIR", Path, nargs="+"
+    )
+    arch: str | None = flag("the variant of CMT; by default, micro", choices=_VARIANTS)
     teacher: str = flag(
-        "a timm model, or local-dir:FOLDER; by default, DINOv2-S",
+        "a timm model, or local-dir:FOLDER; by default, MobileNetV4-small",
         "NAME",
         str,
-        default="vit_small_patch14_reg4_dinov2.lvd142m",
+        default="mobilenetv4_conv_small.e2400_r224_in1k",
     )
+    pretrained: StrPath | None = flag(
+        "weights to go on from; by default, random ones", "FILE|DIR|URL|shipped", os.fspath
+    )
+    steps: int | Sequence[int] | None = flag(
+        "the length of each stage", "N", positive_int, nargs="+"
+    )
+    decay: float = flag(
+        "the last share of the steps, over which the rate falls to zero; by default, 0.3",
+        "SHARE",
+        values.fraction,
+        default=0.3,
+    )
+    skip_image_check: bool = same_flag(TrainOptions, "skip_image_check")
     max_time: float | str | None = same_flag(TrainOptions, "max_time")
     epochs: int | None = same_flag(TrainOptions, "epochs")
     batch_size: int | None = same_flag(TrainOptions, "batch_size")
@@ -143,6 +162,9 @@ class PretrainOptions(_WithPaths):
     verbose: bool = same_flag(TrainOptions, "verbose")
     launcher: str = same_flag(TrainOptions, "launcher")
     cfg_options: Mapping[str, Any] | None = same_flag(TrainOptions, "cfg_options")
+
+    def _argument(self, name: str, value: Any) -> list[str]:
+        return super()._argument(name, value) if value else []  # --data alone is enough
 
 
 @dataclass(frozen=True)

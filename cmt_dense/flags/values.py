@@ -28,6 +28,13 @@ def share(value: object) -> float:
     return float(str(value))
 
 
+def fraction(value: Any) -> float:
+    with suppress(ValueError):
+        if 0 <= float(value) <= 1:
+            return float(value)
+    raise ValueError("must be from 0 to 1")
+
+
 def positive_float(value: Any) -> float:
     with suppress(ValueError):
         if 0 < float(value) < math.inf:

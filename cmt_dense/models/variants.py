@@ -1,4 +1,4 @@
-"""The published variants, as data."""
+"""The variants of CMT, as data."""
 
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
@@ -24,7 +24,10 @@ class Arch:
     def __post_init__(self) -> None:
         for name in ("widths", "depths", "heads", "reductions"):
             values = getattr(self, name)
-            if not (isinstance(values, tuple) and len(values) == 4 and all(map(_is_count, values))):
+            is_four = isinstance(values, tuple) and len(values) == 4
+            # The first stage, whose attention costs the most, may have no blocks.
+            first = int(is_four and name == "depths" and values[0] == 0)
+            if not (is_four and all(map(_is_count, values[first:]))):
                 raise UserError(f"arch: {name} must be four positive integers, not {values!r}")
         if not _is_count(self.stem_width):
             raise UserError(f"arch: stem_width must be a positive integer, not {self.stem_width!r}")
@@ -43,12 +46,20 @@ def _is_count(value: object) -> bool:
 
 
 VARIANTS = {
-    "n": Arch(8, (16, 48, 96, 160), (1, 1, 3, 1), 3, 160),  # ours, for CPUs; the rest, the paper's
+    # Ours, for CPUs.
+    "n": Arch(8, (16, 48, 96, 160), (1, 1, 3, 1), 3, 160),
+    "micro": Arch(16, (32, 64, 128, 192), (0, 1, 3, 2), 3, 160, heads=(1, 1, 2, 3)),
+    # The paper's.
     "ti": Arch(16, (46, 92, 184, 368), (2, 2, 10, 2), 3.6, 160),
     "xs": Arch(16, (52, 104, 208, 416), (3, 3, 12, 3), 3.77, 192),
     "s": Arch(32, (64, 128, 256, 512), (3, 3, 16, 3), 4, 224),
     "b": Arch(38, (76, 152, 304, 608), (4, 4, 20, 4), 4, 256),
 }
+
+
+def title_of(variant: str) -> str:
+    """A variant's name in prose, such as CMT-Ti."""
+    return f"CMT-{variant.upper() if variant == 'xs' else variant.capitalize()}"
 
 
 def resolve_arch(arch: str | Mapping[str, Any] | Arch) -> Arch:

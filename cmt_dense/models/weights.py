@@ -1,5 +1,6 @@
-"""Loads backbone weights strictly: the published checkpoints, or any model trained on CMT."""
+"""Loads weights strictly: the shipped ones, the published ones, or any model trained on CMT."""
 
+import json
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -9,10 +10,11 @@ import torch
 from mmengine.logging import print_log
 from torch import Tensor, nn
 
+from cmt_dense import shipped
 from cmt_dense.compat.checkpoint import DownloadError, read_checkpoint
 from cmt_dense.errors import UserError
 from cmt_dense.models.normalization import Normalization, require_published
-from cmt_dense.models.variants import VARIANTS, Arch
+from cmt_dense.models.variants import VARIANTS, Arch, title_of
 
 State = dict[str, Tensor]
 
@@ -21,6 +23,9 @@ PUBLISHED_FILES = {
     key: f"{_PUBLISHED_URL}download/release-v1/cmt_{name}.pth"
     for key, name in (("ti", "tiny"), ("xs", "xs"), ("s", "small"), ("b", "base"))
 }
+# What a variant starts from, unless a user names other weights.
+DEFAULT_WEIGHTS = {shipped.ARCH: shipped.WEIGHTS, **PUBLISHED_FILES}
+CLASSES_KEY = "pretrained_classes"  # in the metadata of a whole detector that `pretrain` wrote
 _STEM = "stem.conv1.weight"
 _PUBLISHED_HEAD = {"_fc": "head.expand", "_bn": "head.norm", "head": "head.fc"}
 # Applied in order; each rewrites one part of a name.
@@ -99,8 +104,8 @@ def load_backbone_weights(
     inputs: Normalization | None = None,
 ) -> None:
     """Fills every tensor of `backbone` from `source`, or changes nothing and says why."""
-    if str(source).startswith(_PUBLISHED_URL):
-        require_published(inputs, source)  # before the download
+    if str(source).startswith((_PUBLISHED_URL, shipped.WEIGHTS_SCHEME)):
+        require_published(inputs, source)  # before any download
     try:
         checkpoint = read_checkpoint(source)
     except DownloadError as error:
@@ -126,8 +131,7 @@ def fill_backbone(
     if not any(name.endswith("position_bias.table") or ".lmhsa." in name for name in state):
         raise UserError(f"{source}: not CMT weights; its tensors are named {_some(found)}")
 
-    widths = [len(state.get(f"stages.{index}.norm.weight", ())) for index in range(4)]
-    held = next((v for v in VARIANTS.values() if v.widths[0] == widths[0]), None)
+    held = VARIANTS.get(_variant_of(state) or "")
     if held is not None and held.widths != arch.widths:
         raise UserError(f"{source}: holds {_name(held)} weights, but the model is {_name(arch)}")
 
@@ -152,11 +156,44 @@ def input_channels_in(checkpoint: Any, source: str | Path) -> int:
 
 
 def variant_in(checkpoint: Any, source: str | Path, remedy: str) -> str:
-    norm = _backbone_in(checkpoint, source).get("stages.0.norm.weight", ())
-    for name, arch in VARIANTS.items():
-        if arch.widths[0] == len(norm):
-            return name
+    if name := _variant_of(_backbone_in(checkpoint, source)):
+        return name
     raise UserError(f"{source}: holds none of CMT's published variants. {remedy}")
+
+
+def _variant_of(backbone: State) -> str | None:
+    norms = (backbone.get(f"stages.{index}.norm.weight") for index in range(4))
+    widths = tuple(len(norm) for norm in norms if norm is not None)
+    fitting = (name for name, arch in VARIANTS.items() if arch.widths[: len(widths)] == widths)
+    return next(fitting, None) if widths else None
+
+
+def pretrained_classes(checkpoint: Any) -> list[str] | None:
+    """Those of a detector that `pretrain` wrote. Of other files, only the backbone is a start."""
+    metadata = checkpoint.get("metadata") if isinstance(checkpoint, Mapping) else None
+    listed = metadata.get(CLASSES_KEY) if isinstance(metadata, Mapping) else None
+    return None if listed is None else json.loads(listed)
+
+
+def fill_part(
+    part: nn.Module, name: str, checkpoint: Any, source: str, fresh: Collection[str] = ()
+) -> None:
+    """Fills a neck or a head, whose key in the model is `name`, or says why it cannot.
+
+    The layers named in `fresh` keep their own values.
+    """
+    found = _under(weights_in(checkpoint, source), name)
+    wanted, found = (
+        {key: tensor for key, tensor in state.items() if key.partition(".")[0] not in fresh}
+        for state in (part.state_dict(), found)
+    )
+    if mismatch := describe_mismatch(wanted, found):
+        raise UserError(
+            f"{source}: does not fit this {name}: {mismatch}. To start it from random weights, "
+            f"set model.{name}.init_cfg=None"
+        )
+    part.load_state_dict(part.state_dict() | found)
+    print_log(f"Loaded {len(found)} tensors of the {name} from {source}", "current")
 
 
 def weights_in(checkpoint: Any, source: str | Path) -> State:
@@ -220,7 +257,7 @@ def _under(state: State, prefix: str) -> State:
 def _name(arch: Arch) -> str:
     for key, variant in VARIANTS.items():
         if variant == arch:
-            return f"CMT-{'Ti' if key == 'ti' else key.upper()} (arch={key!r})"
+            return f"{title_of(key)} (arch={key!r})"
     return f"CMT of widths {list(arch.widths)}"
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-_BACKBONES = "cmt_dense.CMT CMT ResNet ResNetV1c ResNetV1d"
+_BACKBONES = "cmt_dense.CMT CMT cmt_dense.TimmBackbone ResNet ResNetV1c ResNetV1d"
 _MODELS = """
     RetinaNet FasterRCNN MaskRCNN CascadeRCNN FCOS ATSS GFL RTMDet DINO Mask2Former
     EncoderDecoder ImageClassifier
@@ -50,7 +50,7 @@ _SCOPES = ("mmdet", "mmseg", "mmpretrain")
 _WORDS = {
     "_scope_": "|".join(_SCOPES),
     "add_extra_convs": "on_input|on_lateral|on_output",
-    "arch": "n|ti|xs|s|b",
+    "arch": "n|micro|ti|xs|s|b",
     "backend": "cv2|pillow",
     "bias_resize": "grid|flat",
     "box_format": "xywh|xyxy",
@@ -62,6 +62,7 @@ _WORDS = {
     "meta_keys": r"[a-z_]+",
     "method": "naive|linear|gaussian",
     "mode": "whole|slide|original|classy_vision|log|linear|square|nearest|bilinear",
+    "model_name": r"\w+(\.\w+)?",  # in timm's own list, and so no path or URL
     "reduction": "none|mean|sum",
     "style": "pytorch|caffe",
     "upsample": "bilinear|transposed",

@@ -28,6 +28,11 @@ def holds_run(folder: Path) -> bool:
     return has_file or bool(numbered_checkpoints(folder))
 
 
+def has_stored_features(cfg: Config) -> bool:
+    """Whether it is a pretraining of release 0.1, which only `pretrain --resume` can continue."""
+    return cfg.model.get("type") == "cmt_dense.Distiller" and "width" in cfg.model
+
+
 def point_to(checkpoint: Path) -> None:
     write_atomically(checkpoint.with_name(POINTER_FILE), str(checkpoint.absolute()))
 

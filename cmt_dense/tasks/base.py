@@ -52,7 +52,8 @@ class Task(ABC, Generic[Found, AnySplit]):
     labels: LabelKind[AnySplit]
     dataset: str  # the type that reads those labels
     metric: str  # the type that scores them
-    recipe: str  # the shipped config for a `train` that names none
+    recipe: str  # the shipped config for a `train` that names none, from scratch
+    pretrained_recipe: str  # and from pretrained weights
     plain_recipe: str | None = None  # for fine-tuning any model, where `recipe` suits only its own
     pickler: str  # the metric that writes `test --out`
     judge: Judge[Any, Found]

@@ -12,6 +12,7 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 
 from cmt_dense.tasks import task_of
+from cmt_dense.tasks.wiring import takes_weights
 
 
 @contextmanager
@@ -50,3 +51,5 @@ def forget_pretrained(cfg: Config) -> None:
     for part, name in ((cfg.model, "pretrained"), (backbone, "pretrained"), (backbone, "init_cfg")):
         if name in part:
             part[name] = None
+    for part in filter(takes_weights, cfg.model.values()):
+        part.pop("init_cfg", None)

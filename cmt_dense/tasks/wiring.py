@@ -16,6 +16,8 @@ from cmt_dense.runs.config_tree import datasets_in, dicts_in, type_name
 
 Metainfo = Mapping[str, Any]  # OpenMMLab's description of a data set: `classes`, and more
 LABEL_READERS = ("LoadAnnotations", "LoadMask", "LoadPanopticAnnotations")
+_HEADS = ("decode_head", "auxiliary_head", "panoptic_head", "rpn_head", "bbox_head", "head")
+_PRETRAINED_PARTS = ("SumNeck", "LightHead", "LightMaskHead")
 _KEPT_DATASET_FIELDS = ("pipeline", "indices", "test_mode", "_scope_")
 
 
@@ -53,6 +55,11 @@ def replace_datasets(cfg: Config, phase: str, **fields: Any) -> None:
         dataset.update(kept, **fields)
 
 
+def takes_weights(part: Any) -> bool:
+    """Whether a neck or a head can start from a detector that `pretrain` wrote."""
+    return isinstance(part, Mapping) and type_name(part) in _PRETRAINED_PARTS
+
+
 def retype(node: Any, names: Collection[str], new: str) -> None:
     for part in dicts_in(node):
         if type_name(part) in names:
@@ -78,3 +85,28 @@ def size_heads(cfg: Config, count: int) -> None:
             if isinstance(weights, list | tuple) and len(weights) in (old, old + 1):
                 # The old classes' weights mean nothing here. An extra one is for "no object".
                 loss["class_weight"] = [1.0] * count + list(weights[old:])
+
+
+def set_backbone_widths(model: Any, old: Sequence[int], new: Sequence[int]) -> None:
+    """Changes the parts of a config's `model` that read the backbone's maps, of widths `old`."""
+    necks = [neck for neck in _listed(model.get("neck")) if "in_channels" in neck]
+    heads = [head for name in _HEADS for head in _listed(model.get(name))]
+    for reader in necks[:1] or heads:
+        levels, widths = reader.get("in_index"), reader.get("in_channels")
+        if isinstance(levels, int):
+            reader["in_channels"] = new[levels]
+        elif levels is not None:
+            reader["in_channels"] = [new[level] for level in levels]
+        elif isinstance(widths, int):
+            reader["in_channels"] = new[-1] if widths == old[-1] else widths
+        elif widths is not None:  # YOLOv3's neck lists them coarsest first
+            reader["in_channels"] = list(new if list(widths) == list(old) else new[::-1])
+        if reader.get("c1_in_channels"):  # DeepLabV3+
+            reader["c1_in_channels"] = new[0]
+    if necks and type_name(necks[0]) == "SumNeck" and (passed := necks[0].get("start_level")):
+        for head in heads:
+            head["in_channels"] = [*new[:passed], *head["in_channels"][passed:]]
+
+
+def _listed(part: Any) -> list[Any]:
+    return list(part) if isinstance(part, list | tuple) else [part] if part else []

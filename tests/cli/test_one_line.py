@@ -1,21 +1,26 @@
 """`train --data DIR` chooses the rest."""
 
 import shlex
+import shutil
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
+import cmt_dense
+from cmt_dense import shipped
 from cmt_dense.compat import checkpoint
 from cmt_dense.engine import one_line
 from cmt_dense.engine.loop.time_budget import TimeBudget
-from cmt_dense.engine.options import planning
+from cmt_dense.engine.options import planning, start
 from cmt_dense.flags.commands import TrainOptions
 from cmt_dense.tasks import task_of
 from tests import label_sets, published
 from tests.helpers import (
+    ROOT,
     cli,
     configured,
     last_weights,
@@ -42,23 +47,86 @@ def test_the_printed_command_does_the_same(kind, request, capsys):
     torch.testing.assert_close(last_weights("first"), last_weights("second"), rtol=0, atol=0)
 
 
-def test_it_starts_from_the_published_weights_or_gives_the_two_ways_on(masks, monkeypatch, capsys):
+@pytest.fixture
+def offline(monkeypatch):
+    """The URLs that were asked for."""
+
     def unreachable(url, *args, **options):
+        asked.append(url)
         raise OSError("no route")
 
+    asked = []
     monkeypatch.setattr(checkpoint.torch.hub, "download_url_to_file", unreachable)
-    words = ("train", "--data", masks, "--epochs", 1, "--work-dir", "run")
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags", "parts"),
+    [
+        ("shapes", ["--task", "detection"], {"backbone", "neck", "bbox_head"}),
+        ("shapes", [], {"backbone", "neck", "bbox_head"}),
+        ("masks", [], {"backbone", "neck"}),
+        ("cells", [], {"backbone"}),
+    ],
+)
+def test_each_task_starts_from_the_shipped_weights(kind, flags, parts, offline, request, capsys):
+    flags = [*flags, "--max-time", "5m", "--epochs", 1, "--lr", 1e-12, "--work-dir", "run"]
+    assert cli("train", "--data", request.getfixturevalue(kind), *flags) == 0
+    assert "weights that ship with cmt-dense" in capsys.readouterr().out
+    assert offline == []
+    trained, first = last_weights("run"), load_file(shipped.weights_file(shipped.WEIGHTS))
+    learned = [name for name in first if "running_" not in name and "to_scores" not in name]
+    assert {name.partition(".")[0] for name in learned if name in trained} == parts
+    for name in trained.keys() & learned:
+        torch.testing.assert_close(trained[name], first[name].float(), msg=name)
+    assert str(ROOT) not in Path("run/run.json").read_text()
+
+
+def test_a_score_on_cocos_val_split_comes_with_a_warning(shapes):
+    shutil.copytree(shapes, "coco")
+    for split in ("train", "val"):
+        Path("coco", split).rename(f"coco/{split}2017")
+        Path(f"coco/annotations/{split}.json").rename(
+            f"coco/annotations/instances_{split}2017.json"
+        )
+    flags = dict(data="coco", task="detection", epochs=1, max_time="5m")
+    assert "half of COCO's val2017" in "".join(cmt_dense.train(**flags).warnings)
+    assert cmt_dense.train(pretrained="none", **flags).warnings == []
+
+
+def test_the_authors_weights_are_taken_where_the_time_favours_them(offline, monkeypatch, capsys):
+    def chosen(seconds):
+        return start.choose_start(TrainOptions(), seconds)
+
+    speeds = {"ti": start._PIXELS_TO_OVERTAKE / 100, "s": start._PIXELS_TO_OVERTAKE / 1000}
+    monkeypatch.setattr(start, "affordable_pixels", lambda cmt, time: speeds[cmt["arch"]] * time)
+    ours = {"arch": "micro", "pretrained": "shipped"}
+    assert (chosen(99), offline) == (ours, [])
+    assert chosen(101) == ours
+    assert "there is time for CMT-Ti, but" in (errors := capsys.readouterr().err)
+    assert "no route" in errors
+    (cache := Path(torch.hub.get_dir(), "checkpoints")).mkdir(exist_ok=True)
+    for file in ("cmt_tiny.pth", "cmt_small.pth"):
+        published.save(cache / file, published.weights("ti"))
+    assert [chosen(seconds)["arch"] for seconds in (99, 101, 1001)] == ["micro", "ti", "s"]
+
+
+def test_a_named_variant_starts_from_its_published_weights_or_says_why_not(masks, offline, capsys):
+    words = ("train", "--data", masks, "--arch", "ti", "--epochs", 1, "--work-dir", "run")
     assert cli(*words) == 2
-    assert (
-        "--pretrained FILE, or train from scratch with --pretrained none" in capsys.readouterr().err
-    )
+    assert "pass --pretrained FILE, or leave out --arch" in capsys.readouterr().err
     assert not Path("run").exists()
     (cache := Path(torch.hub.get_dir(), "checkpoints")).mkdir(exist_ok=True)
     published.save(cache / "cmt_tiny.pth", published.weights("ti"))
     assert cli(*words) == 0
     assert "CMT-Ti (arch='ti') tensors from https://" in log_of("run")
-    keys = read("run/run.json")["config"]["optim_wrapper"]["paramwise_cfg"]["custom_keys"]
-    assert keys["backbone"] == {"lr_mult": 0.25}
+    assert "cmt_dense://" not in str(read("run/run.json")["config"]["model"])
+
+
+def test_a_variant_without_weights_starts_from_scratch_and_says_so(masks, offline, capsys):
+    assert cli("train", "--data", masks, "--arch", "n", "--epochs", 1, "--work-dir", "run") == 0
+    assert "CMT-N has no weights" in capsys.readouterr().out
+    assert "Loaded" not in log_of("run")
 
 
 def test_steps_that_the_plan_had_to_spare_bring_no_warning(masks, monkeypatch, capsys):

@@ -33,7 +33,7 @@ SEGMENTERS = [name for name in config_names() if name not in DETECTORS + CLASSIF
 @pytest.mark.parametrize("name", DETECTORS)
 def test_a_shipped_detector_takes_a_step(name, shapes):
     backbone = load_config(name).model.backbone
-    assert f"_cmt_{backbone.arch}_" in name
+    assert f"_cmt_{backbone.arch}_" in f"{name}_"
     if name.endswith("_coco"):
         assert backbone.init_cfg.checkpoint.endswith(f"/{FILES[backbone.arch]}")
         assert backbone.get("norm_eval") or name.startswith("rtmdet")  # whose batches are large
@@ -52,7 +52,7 @@ def test_a_shipped_detector_takes_a_step(name, shapes):
         num_classes=3,
         with_mask=task_of(cfg).name == "instance",
     )
-    table = model.backbone.stages[0].position_bias.table
+    table = model.backbone.stages[1].position_bias.table
     before = table.detach().clone()
     assert model.train_step(batch, wrapper)["loss"].isfinite()
     assert not torch.equal(table, before)
@@ -68,11 +68,12 @@ def test_a_shipped_detector_takes_a_step(name, shapes):
 @pytest.mark.parametrize("name", SEGMENTERS)
 def test_a_shipped_segmenter_takes_a_step_on_one_image(name, masks):
     stock = load_config(name).model
-    if not name.endswith("_small"):
+    is_light = name.endswith(("_small", "_micro"))
+    if not is_light:
         assert stock.backbone.init_cfg.checkpoint.endswith("/cmt_small.pth")
         assert stock.decode_head.num_classes == (150 if name.endswith("ade20k") else 19)
 
-    size = (64, 64) if name.endswith("_small") else (128, 64)
+    size = (64, 64) if is_light else (128, 64)
     options = dict(data=masks, pretrained="none", image_size=size, batch_size=1)
     cfg = configured(name, **options).cfg
     cfg.train_dataloader.update(num_workers=0, persistent_workers=False)
@@ -92,7 +93,7 @@ def test_a_shipped_segmenter_takes_a_step_on_one_image(name, masks):
 def test_a_shipped_classifier_takes_a_step(name, cells):
     stock = load_config(name)
     arch = stock.model.backbone.arch
-    assert f"_cmt_{arch}_" in name
+    assert f"_cmt_{arch}_" in f"{name}_"
     if name.endswith("_imagenet"):
         assert stock.published_weights.endswith(f"/{FILES[arch]}")
         assert task_of(stock).image_size(stock) == (VARIANTS[arch].native_size,) * 2

@@ -204,7 +204,7 @@ def _blocks(model: nn.Module, tally: Tally) -> Iterator[BlockCost]:
     backbone = getattr(model, "backbone", model)
     if not isinstance(backbone, CMT):
         return
-    for index in range(len(backbone.stages)):
+    for index in backbone.stages_with_blocks():
         block = f"{'' if backbone is model else 'backbone.'}stages.{index}.blocks.0."
         yield BlockCost(
             index + 1,

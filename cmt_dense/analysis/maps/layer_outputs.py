@@ -30,7 +30,7 @@ def layer_outputs(model: Any, images: Tensor, attention_heads: bool = False) -> 
         hooks.enter_context(backbone.register_forward_hook(partial(keep, "backbone")))
         for number, stage in enumerate(_stages(backbone), 1):
             hooks.enter_context(stage.register_forward_hook(partial(keep, f"stage {number}")))
-            if attention_heads and isinstance(backbone, CMT):
+            if attention_heads and isinstance(backbone, CMT) and stage.blocks:
                 lmhsa = stage.blocks[-1].lmhsa
                 hook = partial(keep_heads, f"stage {number}", lmhsa.heads)
                 hooks.enter_context(lmhsa.proj.register_forward_pre_hook(hook))

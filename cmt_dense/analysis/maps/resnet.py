@@ -5,7 +5,6 @@ from pathlib import Path
 
 from mmdet.models.backbones import ResNet
 
-from cmt_dense.analysis.building import set_backbone_widths
 from cmt_dense.analysis.maps.subject import (
     Subject,
     UntrainedModel,
@@ -17,6 +16,7 @@ from cmt_dense.errors import UserError
 from cmt_dense.models import CMT
 from cmt_dense.models.normalization import PUBLISHED
 from cmt_dense.models.weights import State, describe_mismatch, weights_in
+from cmt_dense.tasks.wiring import set_backbone_widths
 
 
 def load_resnet(source: str | Path | int, beside: Subject) -> Subject:

@@ -16,6 +16,7 @@ from cmt_dense.flags.shared import ModelOptions
 from cmt_dense.inference.trained import TrainedModel
 from cmt_dense.models import CMT, VARIANTS
 from cmt_dense.models.normalization import PUBLISHED, Normalization
+from cmt_dense.models.variants import title_of
 from cmt_dense.models.weights import (
     has_published_names,
     load_backbone_weights,
@@ -52,7 +53,7 @@ class Subject:
         kind = type(self.backbone).__name__
         if isinstance(self.backbone, CMT):
             key = next((key for key, arch in VARIANTS.items() if arch == self.backbone.arch), None)
-            return kind if key is None else f"{kind}-{'Ti' if key == 'ti' else key.upper()}"
+            return kind if key is None else title_of(key)
         return f"{kind}-{self.backbone.depth}" if kind.startswith("ResNe") else kind
 
     def describe(self) -> str:
@@ -127,7 +128,7 @@ def _holds_only_a_backbone(checkpoint: str | Path, cfg: Config) -> bool:
     state = weights_in(read_checkpoint(checkpoint), checkpoint)
     if has_published_names(state):
         return task_of(cfg).is_dense
-    return "stages.0.position_bias.table" in state
+    return "stages.0.downsample.weight" in state
 
 
 def _with_backbone_weights(subject: Subject, checkpoint: str | Path | None) -> Subject:

@@ -35,6 +35,8 @@ class NaiveCMT(nn.Module):
 
 def _stage(stage: Any, x: Tensor, max_keys: int | None) -> Tensor:
     x = _layer_norm(stage.norm, stage.downsample(x))
+    if not stage.blocks:
+        return x
     bias = _whole_bias(stage.position_bias, *x.shape[2:])
     rows, columns = grid = tuple(side // stage.position_bias.reduction for side in x.shape[2:])
     if max_keys and rows * columns > max_keys:

@@ -1,5 +1,6 @@
 """Reads and writes video, a frame at a time, with PyAV."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -47,8 +48,7 @@ def read_frames(path: Path) -> Iterator[tuple[np.ndarray, Moment]]:
             start = end if frame.time is None else frame.time - origin
             length = float(frame.duration * frame.time_base) if frame.duration else step
             count, end = count + 1, start + length
-            pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-            yield np.ascontiguousarray(pixels), Moment(start, length)
+            yield _upright(frame), Moment(start, length)
         is_complete = count == stream.frames or end + step >= _ENOUGH * announced
     if not count:
         raise UserError(f"{path}: not a readable video")
@@ -56,6 +56,29 @@ def read_frames(path: Path) -> Iterator[tuple[np.ndarray, Moment]]:
         raise UserError(
             f"{path}: damaged or truncated; it ends after {end:.1f} of {announced:.1f} seconds"
         )
+
+
+def count_seconds(path: Path) -> int:
+    """Those that have begun, by the header or else by the frames' times."""
+    with _opened(path) as stream:
+        seconds = _seconds(stream)
+        if not seconds:
+            seconds = sum(1 for _ in stream.container.demux(stream)) / _rate(stream)
+    return max(1, math.ceil(seconds))
+
+
+def read_frame(path: Path, second: float) -> np.ndarray:
+    """The first frame from that time on, or the last one, as `read_frames` would give it."""
+    with _opened(path) as stream:
+        due, frame = (stream.start_time or 0) + round(second / stream.time_base), None
+        if second:
+            stream.container.seek(due, stream=stream)
+        for frame in stream.container.decode(stream):
+            if frame.pts is None or frame.pts >= due:
+                break
+        if frame is None:
+            raise UserError(f"{path}: damaged or truncated; it has no frame at {second:g} seconds")
+        return _upright(frame)
 
 
 class VideoWriter:
@@ -106,6 +129,11 @@ def _opened(path: Path) -> Iterator[Any]:
             yield file.streams.best("video")
     except av.FFmpegError as error:
         raise UserError(f"{path}: not a readable video, or damaged ({error.strerror})") from error
+
+
+def _upright(frame: Any) -> np.ndarray:
+    pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+    return np.ascontiguousarray(pixels)
 
 
 def _seconds(stream: Any) -> float:

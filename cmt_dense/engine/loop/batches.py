@@ -25,7 +25,7 @@ _DATA, _MODEL = range(2)
 
 def seed_model(seed: int, step: int) -> None:
     """For dropout, stochastic depth and the sampling of boxes."""
-    value = _seed_cpu(seed, get_rank(), step, _MODEL)
+    value = seed_cpu(seed, get_rank(), step, _MODEL)
     if (device := get_device()) in ("cuda", "mps"):
         torch.get_device_module(device).manual_seed(value)
 
@@ -114,14 +114,14 @@ class _WholeBatches(Dataset):
 
     def __getitem__(self, job: tuple[int, list[int]]) -> Any:
         step, indices = job
-        _seed_cpu(self.seed, self.rank, step, _DATA)
+        seed_cpu(self.seed, self.rank, step, _DATA)
         try:
             return self.collate([self.samples[index] for index in indices])
         except UserError as error:
             return error  # raised in a worker, it would gain a traceback
 
 
-def _seed_cpu(*key: int) -> int:
+def seed_cpu(*key: int) -> int:
     value = int(np.random.SeedSequence(key).generate_state(1)[0])
     random.seed(value)
     np.random.seed(value)

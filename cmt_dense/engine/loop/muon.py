@@ -58,8 +58,12 @@ def _mixes_channels(weight: Tensor) -> bool:
 
 
 def _batches(weights: Iterable[Tensor]) -> list[list[Tensor]]:
-    """A CPU does best with one matrix at a time, in its cache. A GPU may prefer few launches."""
-    if not candidates.is_on("batched-muon"):
+    """In float32, a CPU does best with one matrix at a time, in its cache.
+
+    In bfloat16 each product is costly to start, and a GPU may prefer few launches too.
+    """
+    weights = list(weights)
+    if not (candidates.is_on("batched-muon") or all(map(_has_fast_bfloat16, weights))):
         return [[weight] for weight in weights]
     by_kind = defaultdict(list)
     for weight in weights:
@@ -71,13 +75,16 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     """The matrix, or each of a batch, with its singular values moved close to 1."""
     if matrix.shape[-2] > matrix.shape[-1]:
         return orthogonalised(matrix.mT).mT
-    # bfloat16 is three times as fast on a CPU that has it, and far slower on one that does not.
-    has_bfloat16 = matrix.is_cpu and torch.cpu.get_capabilities().get("avx512_bf16")
     x = matrix / (torch.linalg.matrix_norm(matrix, keepdim=True) + 1e-7)
-    x = x.to(torch.bfloat16 if has_bfloat16 else torch.float32)
+    x = x.to(torch.bfloat16 if _has_fast_bfloat16(matrix) else torch.float32)
     add_product = torch.addmm if matrix.ndim == 2 else torch.baddbmm
     a, b, c = _NEWTON_SCHULZ
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
         x = add_product(x, add_product(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _has_fast_bfloat16(tensor: Tensor) -> bool:
+    """It is three times as fast on a CPU that has it, and far slower on one that does not."""
+    return tensor.is_cpu and bool(torch.cpu.get_capabilities().get("avx512_bf16"))

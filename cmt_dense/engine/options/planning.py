@@ -13,11 +13,10 @@ from mmengine.config import Config
 from mmengine.dataset import default_collate, pseudo_collate
 from mmengine.device import get_device
 from mmengine.optim import build_optim_wrapper
-from mmengine.registry import DATASETS
+from mmengine.registry import DATASETS, MODELS
 
 from cmt_dense.data.media.header import Size
 from cmt_dense.flags.commands import TrainOptions
-from cmt_dense.models.backbone import CMT
 from cmt_dense.runs.record import Setup
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.building import build_model, in_scope, quietly
@@ -31,6 +30,7 @@ _BEYOND_BACKBONE = 1.7  # a step's time over the backbone's own
 _TIMED_STEPS = 4
 _SURPLUS = 1.1  # since --max-time can only shorten a schedule
 _TIMED_SIDE = 192
+_NOT_TIMED = ("init_cfg", "pretrained", "in_channels")  # of a backbone's settings
 
 
 def plan_sizes(setup: Setup, options: TrainOptions, seconds: float) -> dict[str, Any]:
@@ -53,10 +53,22 @@ def plan_sizes(setup: Setup, options: TrainOptions, seconds: float) -> dict[str,
 
 
 def plan_epochs(cfg: Config, deadline: float) -> int:
-    """As many as there is time for, by a few real steps. `deadline` is on the monotonic clock."""
-    loader, times = cfg.train_dataloader, []
+    """As many as there is time for, up to a limit. `deadline` is on the monotonic clock."""
+    steps = steps_per_epoch(cfg)
+    affordable = affordable_steps(cfg, deadline) / steps
+    return max(1, round(min(affordable, max(_MOST_EPOCHS, _MOST_STEPS / steps))))
+
+
+def steps_per_epoch(cfg: Config) -> int:
+    batch = cfg.train_dataloader.batch_size * dist.get_world_size()
+    return math.ceil(len(_training_set(cfg)) / batch)
+
+
+def affordable_steps(cfg: Config, deadline: float) -> float:
+    """A few more than there is time for, by timing some real ones."""
+    loader, dataset, times = cfg.train_dataloader, _training_set(cfg), []
     with quietly(logging.WARNING), in_scope(cfg):
-        dataset, model = DATASETS.build(deepcopy(loader.dataset)), build_model(cfg).to(get_device())
+        model = build_model(cfg).to(get_device()).train()
         optimizer = build_optim_wrapper(model, deepcopy(cfg.optim_wrapper))
         for _ in range(_TIMED_STEPS):
             started = time.perf_counter()
@@ -69,14 +81,18 @@ def plan_epochs(cfg: Config, deadline: float) -> int:
             started = started if get_device() == "cpu" else time.perf_counter()
             float(model.train_step(batch, optimizer)["loss"].detach())
             times.append(time.perf_counter() - started)
-    steps = math.ceil(len(dataset) / loader.batch_size / dist.get_world_size())
-    affordable = (deadline - time.monotonic()) / min(times) / steps * _SURPLUS
-    return max(1, round(min(affordable, max(_MOST_EPOCHS, _MOST_STEPS / steps))))
+    return (deadline - time.monotonic()) / min(times) * _SURPLUS
+
+
+def _training_set(cfg: Config) -> Any:
+    with quietly(logging.WARNING), in_scope(cfg):
+        return DATASETS.build(deepcopy(cfg.train_dataloader.dataset))
 
 
 def affordable_pixels(backbone: Any, seconds: float) -> float:
     """That training can take in, roughly, by a few passes through the backbone."""
-    model, device = CMT(backbone["arch"]).to(get_device()), get_device()
+    device = get_device()
+    model = MODELS.build({k: v for k, v in backbone.items() if k not in _NOT_TIMED}).to(device)
     inputs = torch.randn(4 if device == "cpu" else 32, 3, _TIMED_SIDE, _TIMED_SIDE, device=device)
     times = []
     for _ in range(_TIMED_STEPS):

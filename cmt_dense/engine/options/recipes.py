@@ -5,8 +5,10 @@ from pathlib import Path
 from cmt_dense import shipped
 from cmt_dense.data.splits.reading import data_for, kind_of
 from cmt_dense.engine.options.setup import apply_overrides, load_setup
+from cmt_dense.engine.options.weights import is_scratch
 from cmt_dense.errors import UserError
 from cmt_dense.flags.commands import TrainOptions
+from cmt_dense.models.weights import DEFAULT_WEIGHTS
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.model_file import ModelFile, is_model_file, read_model_file
 from cmt_dense.runs.record import Setup
@@ -21,7 +23,9 @@ def choose_recipe(options: TrainOptions) -> Setup:
     if options.data is None:
         raise UserError("there is nothing to train on. Pass --data DIR, a config, or both")
     if options.finetune is None:
-        return load_setup(_task_for(options).recipe, options.cfg_options)
+        task = _task_for(options)
+        recipe = task.recipe if starts_from_scratch(options) else task.pretrained_recipe
+        return load_setup(recipe, options.cfg_options)
     source = Path(options.finetune).expanduser()
     if not source.exists():
         raise UserError(f"--finetune {options.finetune}: no such checkpoint or work directory")
@@ -39,6 +43,13 @@ def choose_recipe(options: TrainOptions) -> Setup:
 def is_left_to_us(options: TrainOptions) -> bool:
     """Whether nothing but the data says what to train."""
     return not (options.config or options.finetune or _resumes_stored_run(options))
+
+
+def starts_from_scratch(options: TrainOptions) -> bool:
+    """For a `train` that names no config: by its wish, or since its variant has no weights."""
+    if options.pretrained is None:
+        return options.arch is not None and options.arch not in DEFAULT_WEIGHTS
+    return is_scratch(options.pretrained)
 
 
 def _resumes_stored_run(options: TrainOptions) -> bool:

@@ -7,13 +7,13 @@ from mmengine.config import Config
 
 from cmt_dense.data.splits.drawing import HoldoutOptions
 from cmt_dense.engine.loop.runner import has_stock_loop
+from cmt_dense.engine.options.backbone import set_arch, set_timm_backbone
 from cmt_dense.engine.options.data import forget_classes, set_data, set_workers
 from cmt_dense.engine.options.precision import require_usable_precision, set_amp
 from cmt_dense.engine.options.recipes import choose_recipe
 from cmt_dense.engine.options.setup import load_setup
 from cmt_dense.engine.options.tiles import set_tile
-from cmt_dense.engine.options.variant import set_arch
-from cmt_dense.engine.options.weights import set_finetune, set_pretrained
+from cmt_dense.engine.options.weights import is_scratch, set_finetune, set_pretrained
 from cmt_dense.errors import UserError
 from cmt_dense.flags.commands import TrainOptions
 from cmt_dense.flags.wording import has_command_line
@@ -33,6 +33,11 @@ def load_for_training(options: TrainOptions) -> Setup:
     if not cfg.get("train_cfg"):
         advice = ". To go on from it, pass it as --finetune" if is_model_file(source or "") else ""
         raise UserError(f"{source}: has no train_cfg, so it cannot train{advice}")
+    if work_dir.has_stored_features(cfg):
+        raise UserError(
+            f"{source}: is a pretraining of release 0.1. Repeat its `pretrain` command, with "
+            "--resume, or start from its backbone with --pretrained"
+        )
     if task_named(options.task) not in (None, task_of(cfg)):
         raise UserError(
             f"--task {options.task}: {source or options.finetune} is for {task_of(cfg).name}"
@@ -61,6 +66,13 @@ def apply_options(setup: Setup, options: TrainOptions, start: RunRecord) -> None
         options.split_seed, options.val_share, options.group, start.holdouts or record.holdouts
     )
     set_data(setup, options, {"train": "train", "val": "val", "test": "val"}, holdout)
+    if options.backbone is not None:
+        if options.arch or options.finetune or not is_scratch(options.pretrained or "none"):
+            raise UserError(
+                "--backbone brings its own weights, so leave out --arch, --finetune and "
+                "--pretrained, unless that is none"
+            )
+        set_timm_backbone(cfg, options.backbone)
     if options.arch is not None:
         if options.pretrained is not None:
             forget_pretrained(cfg)

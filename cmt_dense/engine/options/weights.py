@@ -1,5 +1,6 @@
 """Applies --pretrained and --finetune, which choose a run's starting weights."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
@@ -11,35 +12,48 @@ from mmengine.model import is_model_wrapper
 from mmengine.registry import MODELS
 from torch import Tensor
 
+from cmt_dense import shipped
+from cmt_dense.checkpoint_files import starting_weights
+from cmt_dense.compat.checkpoint import read_checkpoint
 from cmt_dense.errors import UserError
+from cmt_dense.flags.declaring import StrPath
 from cmt_dense.models.weights import (
     PUBLISHED_FILES,
     describe_mismatch,
+    pretrained_classes,
+    variant_in,
     whole_model_weights,
     with_adapted_stem,
 )
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.checkpoint_info import CheckpointInfo
 from cmt_dense.runs.config_tree import dicts_in
+from cmt_dense.runs.model_file import is_model_file
 from cmt_dense.tasks.building import forget_pretrained
-from cmt_dense.tasks.wiring import size_heads
+from cmt_dense.tasks.wiring import size_heads, takes_weights
 
-PUBLISHED = "published"
+PUBLISHED, SHIPPED, NONE = "published", "shipped", "none"
+
+
+def is_scratch(source: StrPath | None) -> bool:
+    return os.fspath(source or "").lower() == NONE
 
 
 def set_pretrained(cfg: Config, source: str) -> None:
     backbone = cfg.model.backbone
     forget_pretrained(cfg)
-    if source.lower() == "none":
+    if is_scratch(source):
         # Random weights have no statistics worth keeping, and no stage worth freezing.
         for name, value in (("norm_eval", False), ("frozen_stages", -1)):
             if name in backbone:
                 backbone[name] = value
         return
-    backbone.init_cfg = {
-        "type": "Pretrained",
-        "checkpoint": weights_at(source, backbone.get("arch")),
-    }
+    file = weights_at(source, backbone.get("arch"))
+    has_detector = is_model_file(file) or file == shipped.WEIGHTS
+    has_detector = has_detector and pretrained_classes(read_checkpoint(file)) is not None
+    parts = filter(takes_weights, cfg.model.values()) if has_detector else ()
+    for part in (backbone, *parts):
+        part["init_cfg"] = {"type": "Pretrained", "checkpoint": file}
 
 
 def weights_at(source: str, arch: object = None) -> str:
@@ -50,14 +64,26 @@ def weights_at(source: str, arch: object = None) -> str:
                 f"--pretrained published: only {', '.join(PUBLISHED_FILES)} have such weights"
             )
         return PUBLISHED_FILES[arch]
+    if source == SHIPPED:
+        if arch not in (None, shipped.ARCH):
+            raise UserError(f"--pretrained shipped: those weights need --arch {shipped.ARCH}")
+        return shipped.WEIGHTS
     if "://" in source:
         return source
     if not (path := Path(source).expanduser()).exists():
         raise UserError(
             f"--pretrained {source}: no such file. It takes a file, a work directory, a URL, "
-            "published or none"
+            "shipped, published or none"
         )
-    return str((work_dir.last_checkpoint(path) if path.is_dir() else path).resolve())
+    return str((starting_weights(path) if path.is_dir() else path).resolve())
+
+
+def variant_at(source: StrPath) -> str | None:
+    """The variant whose weights --pretrained names. `none` and `published` fit more than one."""
+    if is_scratch(source) or source == PUBLISHED:
+        return None
+    file = weights_at(os.fspath(source))
+    return variant_in(read_checkpoint(file), file, "Name a config that fits it")
 
 
 def set_finetune(cfg: Config, source: str) -> None:

@@ -1,75 +1,205 @@
-"""`cmt-dense pretrain`: distils a foundation model into CMT, on unlabelled images."""
+"""`cmt-dense pretrain`: distils a backbone, and then trains a whole detector on it."""
 
 import json
 import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from mmengine import dist
 
 from cmt_dense import shipped
-from cmt_dense.data.datasets.views import INDEX_FILE
+from cmt_dense.checkpoint_files import STAGES, WEIGHTS_FILE
+from cmt_dense.data.datasets.views import index_media
+from cmt_dense.data.once import reading_once
 from cmt_dense.engine.loop import ranks
-from cmt_dense.engine.options.devices import device_for_run
-from cmt_dense.engine.options.planning import USUAL_SECONDS, plan_epochs
+from cmt_dense.engine.options.planning import USUAL_SECONDS, affordable_steps, steps_per_epoch
 from cmt_dense.engine.options.setup import load_config
 from cmt_dense.engine.options.training import apply_options, load_for_training
-from cmt_dense.engine.pretraining.features import list_media, store_features
-from cmt_dense.engine.pretraining.teacher import Teacher
+from cmt_dense.engine.options.weights import variant_at
+from cmt_dense.engine.pretraining.schedule import constant_then_decay
 from cmt_dense.engine.scope import RunScope
 from cmt_dense.engine.training import Run, run_training, start_of_command
-from cmt_dense.errors import UserError
+from cmt_dense.errors import Interrupted, UserError
 from cmt_dense.flags.calling import takes
 from cmt_dense.flags.commands import PretrainOptions, TrainOptions
 from cmt_dense.flags.wording import invocation
 from cmt_dense.runs import work_dir
+from cmt_dense.runs.checkpoint_info import CheckpointInfo
 from cmt_dense.runs.record import RunRecord
+from cmt_dense.runs.weights_file import write_weights
+from cmt_dense.writing import write_atomically
 
-FEATURES = "teacher"  # a folder in the work directory
-_CONFIG = shipped.CONFIG_DIR / "_base_" / "distillation.py"
-_TEACHERS_SHARE = 0.5  # of --max-time, at most
-_PASSED_ON = ("max_time", "epochs", "batch_size", "seed", "amp", "device", "workers", "launcher")
+_BACKBONE = STAGES[0]
+INDEX_FILE = "media_index.json"
+_BACKBONES_SHARE = 0.15  # of the time, where a detector follows
+_PASSED_ON = ("seed", "amp", "device", "workers", "launcher", "verbose", "skip_image_check")
+
+
+class _Stage(NamedTuple):
+    name: str  # of its folder and its config
+    share: float  # of the time
+    steps: int | None
+    decay: float
 
 
 @takes(PretrainOptions)
 def pretrain(options: PretrainOptions) -> Run:
-    """Teaches a backbone from unlabelled images, as `cmt-dense pretrain` does.
+    """Makes starting weights, as `cmt-dense pretrain` does. The keywords are the command's flags.
 
-    `images` is a folder of images or videos, or a list of them. Pass the result to `train` as
-    `pretrained`, or to `CMT.from_pretrained`. The keywords are the command's flags.
+    `images` is a folder of images or videos, or a list of them, on which a backbone learns from a
+    teacher. With `data`, a whole detector then learns from those boxes. Pass the result to `train`
+    as `pretrained`, or to `CMT.from_pretrained`.
     """
     started, folder = start_of_command(), Path(options.work_dir)
-    flags: dict[str, Any] = {name: getattr(options, name) for name in _PASSED_ON}
-    flags |= {"work_dir": folder, "verbose": options.verbose}
-    next_step = invocation("train", data="DIR", pretrained=folder)
-    if options.resume and work_dir.holds_run(folder):
-        flags["epochs"] = flags["batch_size"] = None  # which the run has stored
-        return run_training(TrainOptions(folder, resume=True, **flags), started, next_step)
-    if work_dir.holds_run(folder):
+    folders = [folder, *(folder / name for name in STAGES)]
+    is_taken = any(map(work_dir.holds_run, folders)) or (folder / WEIGHTS_FILE).exists()
+    if is_taken and not options.resume:
         raise UserError(
             f"{folder}: already holds a run. Continue it with --resume, or pass another --work-dir"
         )
-    training, features = TrainOptions(_CONFIG, **flags), folder.resolve() / FEATURES
-    files, cfg = list_media(options.paths), load_config(_CONFIG)
-    until = started + _TEACHERS_SHARE * float(options.max_time or math.inf)
-    with RunScope(training) as scope:
-        scope.join(cfg)
-        ranks.from_first(partial(work_dir.create, folder))
-        device = device_for_run(options.device, cfg, options.launcher)
-        store_features(
-            files, features, options.teacher, partial(Teacher, options.teacher, device), until
-        )
-        width = json.loads((features / INDEX_FILE).read_bytes())["width"]
-        changes = {"model.width": width, "train_dataloader.dataset.folder": str(features)}
-        changes |= options.cfg_options or {}
-        training = replace(training, arch=options.arch, cfg_options=changes)
-        if options.epochs is None:
-            deadline = started + float(options.max_time or USUAL_SECONDS)
-            epochs = ranks.from_first(partial(_epochs, training, deadline))
-            training = replace(training, epochs=epochs, cfg_options=changes | {"fills_time": True})
-    return run_training(training, started, next_step)
+    if work_dir.holds_run(folder):
+        options = _continuing_release_0_1(options)
+    stages = _stages(options)
+    for stage in stages[1:]:
+        _try_out(stage, options)
+    for stage in stages:
+        try:
+            run = _run_stage(stage, options, started)
+        except Interrupted as error:
+            where = str(error).partition(". To go on")[0]
+            error.args = (f"{where}. To go on, repeat the command with --resume",)
+            raise
+        if dist.is_main_process():
+            write_weights(work_dir.last_checkpoint(run.work_dir), folder / WEIGHTS_FILE)
+        dist.barrier()
+        options, started = replace(options, pretrained=run.work_dir), time.monotonic()
+    return replace(run, work_dir=folder)
 
 
-def _epochs(options: TrainOptions, deadline: float) -> int:
+def _stages(options: PretrainOptions) -> list[_Stage]:
+    inputs = (options.paths, options.data)
+    names = [name for name, given in zip(STAGES, inputs, strict=True) if given]
+    if not names:
+        raise UserError("there is nothing to learn from. Name images, pass --data DIR, or do both")
+    if options.steps and options.epochs:
+        raise UserError("--steps and --epochs both set the length, so leave out one")
+    steps: Any = options.steps or [None] * len(names)
+    if len(steps) != len(names):
+        raise UserError(f"--steps: needs a number for each stage, here for {' and '.join(names)}")
+    if len(names) == 1:
+        return [_Stage(names[0], 1, steps[0], options.decay)]
+    return [
+        _Stage(names[0], _BACKBONES_SHARE, steps[0], 0),  # the detector goes on at the full rate
+        _Stage(names[1], 1 - _BACKBONES_SHARE, steps[1], options.decay),
+    ]
+
+
+def _run_stage(stage: _Stage, options: PretrainOptions, started: float) -> Run:
+    folder, flags = Path(options.work_dir, stage.name), _flags(stage, options)
+    next_step = invocation("train", data="DIR", pretrained=options.work_dir)
+    if stage.name == _BACKBONE and options.data:
+        next_step = "the detector's stage, which starts now"
+    if work_dir.holds_run(folder):
+        return run_training(TrainOptions(folder, resume=True, **flags), started, next_step)
+
+    training = _new_training(stage, options)
+    changes = dict(training.cfg_options or {})
+    with _joined(training):
+        if stage.name == _BACKBONE:
+            index = ranks.from_first(partial(_write_index, options.paths, folder))
+            changes["train_dataloader.dataset.index"] = str(index)
+            training = replace(training, cfg_options=changes)
+        deadline = started + float(training.max_time or USUAL_SECONDS * stage.share)
+        steps = stage.steps or ranks.from_first(partial(_steps, training, options.epochs, deadline))
+    schedule = constant_then_decay(steps, stage.decay)
+    schedule["fills_time"] = not (stage.steps or options.epochs)
+    return run_training(replace(training, cfg_options=schedule | changes), started, next_step)
+
+
+def _try_out(stage: _Stage, options: PretrainOptions) -> None:
+    """Reads a later stage's labels now, so that a mistake does not show only after hours."""
+    with _joined(training := _new_training(stage, options)):
+        ranks.from_first(partial(_steps, training, 1, math.inf))
+
+
+def _flags(stage: _Stage, options: PretrainOptions) -> dict[str, Any]:
+    """Those of `train` that a stage takes whether it is new or resumed."""
+    flags = {name: getattr(options, name) for name in _PASSED_ON}
+    flags["work_dir"] = Path(options.work_dir, stage.name)
+    flags["max_time"] = options.max_time and float(options.max_time) * stage.share
+    return flags
+
+
+def _new_training(stage: _Stage, options: PretrainOptions) -> TrainOptions:
+    return TrainOptions(
+        shipped.CONFIG_DIR / "_base_" / f"pretrain_{stage.name}.py",
+        data=None if stage.name == _BACKBONE else options.data,
+        arch=_arch(options),
+        pretrained=options.pretrained,
+        batch_size=options.batch_size,
+        cfg_options={"model.distillation.teacher": options.teacher, **(options.cfg_options or {})},
+        **_flags(stage, options),
+    )
+
+
+@contextmanager
+def _joined(training: TrainOptions) -> Iterator[None]:
+    """On the run's device, and in step with its other processes."""
+    with RunScope(training) as scope, reading_once():
+        scope.join(load_config(training.config or ""))
+        yield
+
+
+def _arch(options: PretrainOptions) -> str | None:
+    """Without one, the config's stays."""
+    is_set = any(key.startswith("model.backbone.arch") for key in options.cfg_options or ())
+    if options.arch or is_set or options.pretrained is None:
+        return options.arch
+    return variant_at(options.pretrained)
+
+
+def _write_index(paths: list[Path], folder: Path) -> Path:
+    index, file = index_media(paths), folder.resolve() / INDEX_FILE
+    work_dir.create(folder)
+    write_atomically(file, json.dumps(index))
+    return file
+
+
+def _steps(options: TrainOptions, epochs: int | None, deadline: float) -> int:
     apply_options(setup := load_for_training(options), options, RunRecord())
-    return plan_epochs(setup.cfg, deadline)
+    if epochs:
+        return epochs * steps_per_epoch(setup.cfg)
+    return max(1, math.floor(affordable_steps(setup.cfg, deadline)))
+
+
+def _continuing_release_0_1(options: PretrainOptions) -> PretrainOptions:
+    """That release trained in the work directory itself, on features that it had stored.
+
+    The backbone's stage starts from its weights, and takes the steps that it had left.
+    """
+    folder = Path(options.work_dir)
+    cfg = work_dir.read_run_config(folder)
+    checkpoint = work_dir.last_checkpoint(folder)
+    if not work_dir.has_stored_features(cfg):
+        raise UserError(f"{folder}: holds a run of train, and not of pretrain")
+    batch = cfg.train_dataloader.batch_size
+    planned = cfg.train_cfg.max_epochs * math.ceil(
+        cfg.run_size["images"] / batch / cfg.run_size["processes"]
+    )
+    arch = cfg.model.backbone.arch
+    arch = arch if isinstance(arch, str) else {**arch, "_delete_": True}
+    changes = {"model.backbone.arch": arch, **(options.cfg_options or {})}
+    return replace(
+        options,
+        pretrained=checkpoint,
+        steps=[max(1, planned - CheckpointInfo.of(checkpoint).meta["iter"])],
+        epochs=None,
+        arch=None,
+        batch_size=batch,
+        cfg_options=changes,
+    )

@@ -14,7 +14,7 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from cmt_dense.checkpoint_files import last_checkpoint
+from cmt_dense.checkpoint_files import starting_weights
 from cmt_dense.compat.checkpoint import DownloadError, read_checkpoint
 from cmt_dense.errors import UserError
 from cmt_dense.kernels import candidates
@@ -30,7 +30,7 @@ from cmt_dense.models.layers import NormConfig, padded
 from cmt_dense.models.normalization import Normalization
 from cmt_dense.models.variants import STRIDES, Arch, resolve_arch
 from cmt_dense.models.weights import (
-    PUBLISHED_FILES,
+    DEFAULT_WEIGHTS,
     fill_backbone,
     input_channels_in,
     load_backbone_weights,
@@ -47,7 +47,7 @@ class CMT(BaseModule):
     It takes NCHW images of any size, and returns a tuple of maps at strides 4, 8, 16 and 32.
 
     Args:
-        arch: "n", "ti", "xs", "s", "b", or a dict with the fields of `Arch`.
+        arch: "n", "micro", "ti", "xs", "s", "b", or a dict with the fields of `Arch`.
         bias_resize: "grid" resizes the bias over its query and key grids; "flat" resizes the
             [queries, keys] matrix as an image.
         max_keys: Averages the keys of a larger image down to this many, so that time grows only
@@ -127,15 +127,17 @@ class CMT(BaseModule):
 
     @classmethod
     def from_pretrained(cls, source: str | os.PathLike[str] = "s", **options: Any) -> Self:
-        """With a variant's published weights, or with those of a file, URL or work directory.
+        """With a variant's weights, or with those of a file, URL or work directory.
+
+        The weights of "micro" ship with the package. The authors' are downloaded.
 
         `options` are the constructor's. A file tells its own variant; for another, pass `arch`.
         With `in_channels`, RGB weights are adapted, so that a grey image repeated over the
         channels gives the features that it gave as RGB.
         """
-        source = PUBLISHED_FILES.get(source := os.fspath(source), source)
+        source = DEFAULT_WEIGHTS.get(source := os.fspath(source), source)
         if Path(source).is_dir():
-            source = str(last_checkpoint(Path(source)))
+            source = str(starting_weights(Path(source)))
         try:
             checkpoint = read_checkpoint(source)
         except DownloadError as error:
@@ -180,6 +182,10 @@ class CMT(BaseModule):
         is_last = candidates.is_on("channels-last") and not is_watched()
         order = torch.channels_last if is_last else torch.contiguous_format
         return tuple(maps[index].contiguous(memory_format=order) for index in self.out_indices)
+
+    def stages_with_blocks(self) -> list[int]:
+        """Their indices. A first stage may only downsample, as that of "micro" does."""
+        return [index for index in range(len(self.stages)) if self.arch.depths[index]]
 
     def compile_blocks(self, **options: Any) -> Self:
         """Applies torch.compile to each block, in place. A stage's blocks share their code.
@@ -276,9 +282,9 @@ def _sorted_entries(init_cfg: Any) -> tuple[list[Any], list[Any]]:
 
 def _init_cfg_for(pretrained: Any, arch: Any) -> dict[str, Any] | None:
     if pretrained is True:
-        if not isinstance(arch, str) or arch not in PUBLISHED_FILES:
-            raise UserError(f"pretrained=True needs an arch of {list(PUBLISHED_FILES)}")
-        pretrained = PUBLISHED_FILES[arch]
+        if not isinstance(arch, str) or arch not in DEFAULT_WEIGHTS:
+            raise UserError(f"pretrained=True needs an arch of {list(DEFAULT_WEIGHTS)}")
+        pretrained = DEFAULT_WEIGHTS[arch]
     pretrained = pretrained and os.fspath(pretrained)
     # Stock mmseg configs name their ResNet's weights outside the backbone, so a swap keeps them.
     if pretrained and pretrained.startswith(("open-mmlab://", "torchvision://", "mmcls://")):

@@ -29,9 +29,9 @@ class Stage(nn.Module):
         self.with_cp = with_cp
         self.downsample = nn.Conv2d(in_width, width, 2, stride=2)
         self.norm = ChannelNorm(width, eps=1e-5)
-        self.position_bias = PositionBias(
-            heads, arch.native_size // STRIDES[index], reduction, bias_resize
-        )
+        if drop_path_rates:  # without blocks, a bias would get no gradient, which stops DDP
+            side = arch.native_size // STRIDES[index]
+            self.position_bias = PositionBias(heads, side, reduction, bias_resize)
         self.blocks = nn.ModuleList(
             Block(width, heads, reduction, arch.ffn_ratio, rate, norm_cfg)
             for rate in drop_path_rates
@@ -39,6 +39,8 @@ class Stage(nn.Module):
 
     def forward(self, x: Tensor, max_keys: int | None = None) -> Tensor:
         x = self.norm(self.downsample(x))
+        if not self.blocks:
+            return x
         bias = self.position_bias(x.shape[2], x.shape[3], max_keys)
         bias = shared_by_blocks(bias, len(self.blocks), x)
         if self.blocks[0]._compiled_call_impl:  # a view would get code of its own

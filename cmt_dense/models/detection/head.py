@@ -1,7 +1,7 @@
 """A head for boxes that learns fast from few images."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from mmdet.models.utils import unpack_gt_instances
 from mmdet.utils import reduce_mean
 from torch import Tensor, nn
 
+from cmt_dense.compat.checkpoint import read_checkpoint
 from cmt_dense.compat.lone_values import BatchNorm
 from cmt_dense.models.detection.assignment import (
     Objects,
@@ -21,6 +22,7 @@ from cmt_dense.models.detection.assignment import (
     unfilled_share,
 )
 from cmt_dense.models.layers import as_map, as_tokens
+from cmt_dense.models.weights import fill_part, pretrained_classes, weights_in
 
 _FIRST_CHANCE, _FIRST_LOG_SIDE = 0.01, 0.5
 _MOST_LOG_SIDE = 8
@@ -39,9 +41,12 @@ class LightHead(BaseDenseHead):
         strides: Those of the maps.
         stacked_convs: The number of 3×3 convolutions.
         most_places: That learn one object.
+        init_cfg: Names weights that `pretrain` wrote, as `dict(type="Pretrained", checkpoint=…)`.
+            With `classes`, the names of this head's, those that the weights know keep their scores.
     """
 
     use_sigmoid_cls, loss_cls = True, None  # which mmdet's prediction reads
+    _FRESH_LAYERS: tuple[str, ...] = ("to_scores",)  # which `init_cfg` does not simply copy
 
     def __init__(
         self,
@@ -52,8 +57,9 @@ class LightHead(BaseDenseHead):
         most_places: int = 13,
         train_cfg: Any = None,
         test_cfg: Any = None,
+        init_cfg: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(init_cfg)
         self.num_classes = self.cls_out_channels = num_classes
         self.strides, self.most_places, self.test_cfg = tuple(strides), most_places, test_cfg
         self.prior_generator = MlvlPointGenerator(self.strides)
@@ -69,7 +75,22 @@ class LightHead(BaseDenseHead):
         self.to_sides = _last_layer(in_channels, 4, _FIRST_LOG_SIDE)
 
     def init_weights(self) -> None:
-        """The constructor's stay."""
+        """Applies `init_cfg`. Without one, the constructor's weights stay."""
+        if not self.init_cfg:
+            return
+        source = self.init_cfg["checkpoint"]
+        checkpoint = read_checkpoint(source)
+        fill_part(self, "bbox_head", checkpoint, source, self._FRESH_LAYERS)
+        state, known = weights_in(checkpoint, source), pretrained_classes(checkpoint) or []
+        rows = {name.casefold(): row for row, name in enumerate(known)}
+        names = self.init_cfg.get("classes") or [""] * self.num_classes
+        with torch.no_grad():
+            for key, ours in self.to_scores.named_parameters():
+                theirs = state[f"bbox_head.to_scores.{key}"].float()
+                for label, name in enumerate(names):
+                    row = rows.get(name.casefold())
+                    # The mean of the known classes responds to any object, and not to background.
+                    ours[label] = theirs.mean(dim=0) if row is None else theirs[row]
 
     def forward(self, levels: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Each level's logits, and the distances from each place to its box's four sides."""

@@ -23,6 +23,8 @@ class LightMaskHead(LightHead):
     At most `most_masks` objects of an image are taken, which bounds the time of a crowded one.
     """
 
+    _FRESH_LAYERS = ("to_scores", "mask_head")
+
     def __init__(
         self,
         *args: Any,
@@ -37,6 +39,7 @@ class LightMaskHead(LightHead):
         self.mask_head = MODELS.build(dict(mask_head))
 
     def init_weights(self) -> None:
+        super().init_weights()
         self.mask_head.init_weights()
 
     def loss(self, levels: Sequence[Tensor], samples: Sequence[Any]) -> dict[str, Tensor]:

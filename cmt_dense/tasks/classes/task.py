@@ -41,6 +41,7 @@ class Classifying(Task[Classification, ListedSplit[Example]]):
     name, noun, scope, labels = "classification", "classifier", "mmpretrain", CLASSES
     dataset, pickler = "cmt_dense.ClassFolderDataset", "mmengine.DumpResults"
     metric, recipe = "cmt_dense.Accuracy", "classifier_cmt_ti_small"
+    pretrained_recipe = "classifier_cmt_micro"
     headlines = (_FIGURES,)
     tally_file = "scores.csv"
     prediction, outputs, unit = Classification, _OUTPUTS, "images"

@@ -14,6 +14,7 @@ from mmengine.structures import InstanceData
 from PIL import Image
 from torch import Tensor
 
+from cmt_dense import shipped
 from cmt_dense.data.checks.objects import check_objects
 from cmt_dense.data.datasets.load_image import rule_of
 from cmt_dense.data.media.header import Size
@@ -33,11 +34,15 @@ from cmt_dense.tasks.objects.judge import ObjectJudge
 from cmt_dense.tasks.objects.metric import CocoMetric
 from cmt_dense.tasks.objects.report import ObjectEvidence, compare_objects
 from cmt_dense.tasks.objects.seams import merge_objects
-from cmt_dense.tasks.objects.wiring import set_classes, use_coco
+from cmt_dense.tasks.objects.wiring import name_classes_for_weights, set_classes, use_coco
 from cmt_dense.tasks.wiring import DataRequest, Metainfo
 
 _MOST_MASK_PIXELS = 2**31  # mmdet enlarges every object's mask to the image's size
 _SMALL_OBJECTS, _AMPLE_SIDE = 10, 24  # the smallest tenth should be this many pixels across
+_SEEN_COCO = Note(
+    "The shipped weights were trained on half of COCO's val2017, so these figures are too good",
+    is_caveat=True,
+)
 _OBJECTS = {name: {0: "objects"} for name in ("boxes", "scores", "labels")}
 _BOX_FIGURES = (
     Figure("coco/bbox_mAP", "box mAP", "COCO box mAP", 3),
@@ -54,6 +59,7 @@ class Detecting(Task[Detections, ObjectSplit]):
     name, noun, scope, labels = "detection", "detector", "mmdet", OBJECTS
     dataset, pickler = "cmt_dense.CocoDataset", "mmdet.DumpDetResults"
     metric, recipe = "cmt_dense.CocoMetric", "light_det_cmt_n_small"
+    pretrained_recipe = "light_det_cmt_micro"
     plain_recipe = "retinanet_cmt_ti_small"
     kinds: tuple[str, ...] = ("bbox",)
     headlines = (_MASK_FIGURES, _BOX_FIGURES)
@@ -109,6 +115,12 @@ class Detecting(Task[Detections, ObjectSplit]):
     def fit_to_data(self, setup: Setup, is_resumed: bool) -> None:
         if (split := self.split_of(setup.cfg, "train")) is None:
             return
+        name_classes_for_weights(setup.cfg)
+        is_coco = "val2017" in str(self.split_of(setup.cfg, "val"))
+        if is_coco and any(
+            x.get("checkpoint") == shipped.WEIGHTS for x in dicts_in(setup.cfg.model)
+        ):
+            setup.notes.append(_SEEN_COCO)
         sizes = anchors.object_sizes(setup.cfg, split.read(), setup.record.tile)
         should_fit = setup.cfg.get("fit_anchors") and not is_resumed
         if should_fit and (text := anchors.fit_anchors(setup, sizes)):
@@ -216,6 +228,7 @@ class Detecting(Task[Detections, ObjectSplit]):
 
 class SegmentingInstances(Detecting):
     name, recipe, kinds = "instance", "light_ins_cmt_n_small", ("bbox", "segm")
+    pretrained_recipe = "light_ins_cmt_micro"
     plain_recipe, judge = "mask_rcnn_cmt_ti_small", ObjectJudge(with_masks=True)
     outputs = _OBJECTS | {"masks": {0: "objects", 1: "height", 2: "width"}}
 

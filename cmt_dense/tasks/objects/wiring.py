@@ -9,7 +9,7 @@ from cmt_dense.data.splits.split import ObjectSplit, Split
 from cmt_dense.errors import UserError
 from cmt_dense.runs.config_tree import LOADERS, datasets_in, dicts_in, type_name
 from cmt_dense.tasks.objects.metric import KINDS
-from cmt_dense.tasks.wiring import size_heads
+from cmt_dense.tasks.wiring import only_dataset, size_heads, takes_weights
 
 _KEPT_METRIC_FIELDS = (
     "metric",
@@ -40,6 +40,14 @@ def set_classes(cfg: Config, classes: Sequence[str]) -> None:
     for dataset in datasets_in([cfg.get(loader) for loader in LOADERS]):
         dataset["metainfo"] = {**(dataset.get("metainfo") or {}), "classes": tuple(classes)}
     size_heads(cfg, len(classes))
+
+
+def name_classes_for_weights(cfg: Config) -> None:
+    """Tells a pretrained light head its classes, so that it keeps what it knows of them."""
+    head = cfg.model.get("bbox_head")
+    classes = (only_dataset(cfg, "train").get("metainfo") or {}).get("classes")
+    if classes and takes_weights(head) and head.get("init_cfg"):
+        head["init_cfg"]["classes"] = list(classes)
 
 
 def _set_split(cfg: Config, phase: str, split: Split) -> None:

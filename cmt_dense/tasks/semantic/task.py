@@ -49,6 +49,7 @@ _OUTPUTS = {"labels": {0: "height", 1: "width"}}
 class Segmenting(Task[Segmentation, ListedSplit[Pair]]):
     name, noun, scope, labels, dataset = "semantic", "segmenter", "mmseg", MASKS, DATASET
     metric, recipe = "cmt_dense.IoUMetric", "light_seg_cmt_n_small"
+    pretrained_recipe = "light_seg_cmt_micro"
     plain_recipe = "transposed_cmt_ti_small"
     headlines = (_FIGURES,)
     tally_file = "shares.csv"

@@ -1,0 +1,1 @@
+"""Teaches a backbone to give the feature maps of a trained model."""

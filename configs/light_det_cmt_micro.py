@@ -1,0 +1,11 @@
+# Fine-tunes the shipped detector on your boxes. Pass --data DIR.
+_base_ = "light_det_cmt_n_small.py"
+
+weights = dict(type="Pretrained", checkpoint="cmt_dense://micro")
+model = dict(
+    backbone=dict(arch="micro", init_cfg=weights),
+    neck=dict(in_channels=[64, 128, 192], init_cfg=weights),
+    bbox_head=dict(init_cfg=weights),
+)
+
+optim_wrapper = dict(paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.25))))
