@@ -8,4 +8,4 @@ model = dict(
     bbox_head=dict(init_cfg=weights),
 )
 
-optim_wrapper = dict(paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.25))))
+optim_wrapper = dict(paramwise_cfg=dict(backbone_lr_mult=0.25))

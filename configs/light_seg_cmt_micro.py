@@ -14,4 +14,4 @@ model = dict(
     decode_head=dict(in_channels=[32, 64, 64, 64]),
 )
 
-optim_wrapper = dict(paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.25))))
+optim_wrapper = dict(paramwise_cfg=dict(backbone_lr_mult=0.25))

@@ -65,6 +65,24 @@ def test_a_shipped_detector_takes_a_step(name, shapes):
     assert decay[id(model.backbone.stem.conv1.weight)] > 0
 
 
+@pytest.mark.parametrize("start", ["shipped", "none"])
+def test_only_a_pretrained_backbone_learns_more_slowly_and_keeps_its_exemptions(start, shapes):
+    cfg = configured("light_det_cmt_micro", data=shapes, pretrained=start).cfg
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        model = MODELS.build(cfg.model)
+        groups = build_optim_wrapper(model, cfg.optim_wrapper).optimizer.param_groups
+    group_of = {parameter: group for group in groups for parameter in group["params"]}
+    (slow,), (fast,) = (
+        {group_of[parameter]["lr"] for parameter in part.parameters()}
+        for part in (model.backbone, model.bbox_head)
+    )
+    assert fast == cfg.optim_wrapper.optimizer.lr
+    assert slow < fast if start == "shipped" else slow == fast
+    stage = model.backbone.stages[1]
+    assert group_of[stage.position_bias.table]["weight_decay"] == 0
+    assert group_of[model.backbone.stem.norm1.weight]["weight_decay"] == 0
+
+
 @pytest.mark.parametrize("name", SEGMENTERS)
 def test_a_shipped_segmenter_takes_a_step_on_one_image(name, masks):
     stock = load_config(name).model

@@ -11,6 +11,9 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
 
     mmengine gives each tensor a group of its own. CMT has hundreds of small tensors, and PyTorch's
     batched optimizer kernels work within a group only.
+
+    `paramwise_cfg` may also hold `backbone_lr_mult`. Unlike a custom key, which overrides every
+    other rule, it changes only the rate.
     """
 
     def add_params(
@@ -19,9 +22,13 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         super().add_params(params, module, prefix=prefix, **options)
         if prefix:  # a recursive call, for a submodule
             return
+        factor = self.paramwise_cfg.get("backbone_lr_mult", 1)
+        slowed = set() if factor == 1 else set(module.get_submodule("backbone").parameters())
         merged: dict[str, dict[str, Any]] = {}
         for group in params:
             tensors = group.pop("params")
+            if tensors[0] in slowed:
+                group["lr"] = group.get("lr", self.base_lr) * factor
             key = repr(sorted(group.items()))
             merged.setdefault(key, {**group, "params": []})["params"].extend(tensors)
         params[:] = merged.values()

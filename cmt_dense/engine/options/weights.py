@@ -47,6 +47,7 @@ def set_pretrained(cfg: Config, source: str) -> None:
         for name, value in (("norm_eval", False), ("frozen_stages", -1)):
             if name in backbone:
                 backbone[name] = value
+        ((cfg.get("optim_wrapper") or {}).get("paramwise_cfg") or {}).pop("backbone_lr_mult", None)
         return
     file = weights_at(source, backbone.get("arch"))
     has_detector = is_model_file(file) or file == shipped.WEIGHTS
