@@ -15,12 +15,16 @@ def main_settings(trained: TrainedModel) -> dict[str, Any]:
     """A model file knows only its config, variant and image size."""
     cfg, record, size = trained.cfg, trained.setup.record, trained.task.image_size(trained.cfg)
     backbone = cfg.model.get("backbone", {})
-    settings = {"config": trained.recipe, "backbone": backbone.get("arch") or type_name(backbone)}
+    name = backbone.get("arch") or backbone.get("model_name") or type_name(backbone)
+    settings = {"config": trained.recipe, "backbone": name}
     settings |= {"image size": size and "{} by {}".format(*size), "tile": record.tile}
     if trained.info.file is not None:
         return settings
     cfg = (trained.info.setup or trained.setup).cfg
-    starts = [part.get("checkpoint") for part in dicts_in(cfg.model.get("backbone"))]
+    backbone = cfg.model.get("backbone", {})
+    starts = [part.get("checkpoint") for part in dicts_in(backbone)]
+    if source := backbone.get("pretrained"):
+        starts.append("its own weights" if source is True else source)
     optimizer = (cfg.get("optim_wrapper") or {}).get("optimizer", {})
     return settings | {
         "started from": cfg.get("load_from") or next(filter(None, starts), "scratch"),
