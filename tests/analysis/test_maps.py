@@ -44,19 +44,22 @@ def test_fields_cover_stages_and_heads_and_say_which_weights_are_random(detector
     assert "ResNet-18 has RANDOM weights" in found.table()
 
 
-def test_attention_weights_are_those_that_the_model_uses():
-    backbone, images = CMT(TINY).eval(), torch.randn(1, 3, 96, 160)
+@pytest.mark.parametrize("first", [0, 1], ids=["four stages", "no blocks in the first"])
+def test_attention_weights_are_those_that_the_model_uses(first):
+    depths = (0,) * first + tuple(TINY["depths"][first:])
+    backbone, images = CMT({**TINY, "depths": depths}).eval(), torch.randn(1, 3, 96, 160)
     for parameter in backbone.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
     values, attended = [], []
-    for stage in backbone.stages:
+    for stage in backbone.stages[first:]:
         lmhsa = stage.blocks[-1].lmhsa
         lmhsa.register_forward_pre_hook(
             lambda m, x: values.append(m.v(m.reduce(x[0])[0].permute(1, 2, 0)))
         )
         lmhsa.proj.register_forward_pre_hook(lambda _, x: attended.append(x[0][0]))
     maps = query_attention(backbone, images, (130, 40))
-    for weights, v, output, stride in zip(maps, values, attended, (4, 8, 16, 32), strict=True):
+    strides = (4, 8, 16, 32)[first:]
+    for weights, v, output, stride in zip(maps, values, attended, strides, strict=True):
         mixed = torch.einsum("hyx,yxhd->hd", weights, v.unflatten(2, (len(weights), -1)))
         torch.testing.assert_close(
             mixed.flatten(), output[40 // stride, 130 // stride], atol=1e-4, rtol=1e-4

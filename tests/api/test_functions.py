@@ -40,21 +40,22 @@ def test_a_cell_can_be_run_twice_and_its_result_passed_on(masks, tmp_path, capsy
 
 
 @pytest.mark.parametrize(
-    ("data", "recipe"),
+    ("data", "recipe", "from_scratch"),
     [
-        ("boxes", "light_det_cmt_n_small"),
-        ("shapes", "light_ins_cmt_n_small"),
-        ("masks", "light_seg_cmt_n_small"),
-        ("cells", "classifier_cmt_ti_small"),
+        ("boxes", "light_det_cmt_micro", "light_det_cmt_n_small"),
+        ("shapes", "light_ins_cmt_micro", "light_ins_cmt_n_small"),
+        ("masks", "light_seg_cmt_micro", "light_seg_cmt_n_small"),
+        ("cells", "classifier_cmt_micro", "classifier_cmt_ti_small"),
     ],
 )
-def test_without_a_config_the_labels_choose_the_recipe(data, recipe, shapes, request):
+def test_without_a_config_the_labels_choose_the_recipe(data, recipe, from_scratch, shapes, request):
     if data == "boxes":
         exports.ultralytics(shapes, folder := Path("boxes"))
     else:
         folder = request.getfixturevalue(data)
     setup = configured(None, data=folder)
     assert Path(setup.cfg.filename).stem == recipe
+    assert Path(configured(None, data=folder, pretrained="none").cfg.filename).stem == from_scratch
     name = task_of(setup.cfg).name
     assert name == cmt_dense.check(folder).task == cmt_dense.check(folder, task=name).task
 

@@ -81,6 +81,14 @@ def test_every_way_to_predict_uses_the_range_of_the_training(four_bands):
         predictor(pixels[..., :3])
 
 
+def test_the_one_line_starts_deep_bands_from_the_shipped_weights_and_exports():
+    data = write_hidden_class("data", count=4)
+    run = cmt_dense.train(data=data, epochs=1, lr=1e-12, max_time="5m")
+    expected = cmt_dense.CMT.from_pretrained("micro", in_channels=4).stem.conv1.weight
+    torch.testing.assert_close(last_weights(run.work_dir)["backbone.stem.conv1.weight"], expected)
+    assert cmt_dense.export(run, "model.onnx").agreement.holds
+
+
 def test_picked_bands_fine_tune_from_rgb_weights_and_resume(detector, capsys):
     listed = [Shot(f"{n}.tif", (64, 64), [("circle", (8, 8, 30, 30))]) for n in range(5)]
     label_sets.yolo(None, "data", listed, ["circle"])

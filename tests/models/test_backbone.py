@@ -63,6 +63,13 @@ def test_any_size_matches_the_naive_form(height, width, batch, resize, training,
         assert level.is_contiguous()
 
 
+def test_a_first_stage_without_blocks_matches_the_naive_form():
+    backbone = CMT({**TINY, "depths": (0, 1, 1, 1)}).double()
+    images = torch.randn(2, 3, 40, 70, dtype=torch.float64)
+    expected = outputs_and_gradients(NaiveCMT(copy.deepcopy(backbone)), images)
+    assert_close(outputs_and_gradients(backbone, images), expected, atol=1e-6, rtol=1e-6)
+
+
 def test_an_odd_size_is_the_crop_of_its_zero_padded_image():
     backbone, image = tiny().eval(), torch.randn(1, 3, 37, 70)
     padded = torch.zeros(1, 3, 64, 96)
