@@ -34,12 +34,30 @@ def test_only_weights_that_mix_channels_differ_from_adamw():
     assert differing == ["0.weight"]
 
 
-def test_a_stored_state_continues_exactly():
+def test_with_an_interval_the_matrices_take_turns_and_go_as_far():
+    gradients = [torch.randn(8, 8), torch.randn(8, 12), torch.randn(8, 16)]
+
+    def path(interval):
+        weights = [nn.Parameter(torch.zeros_like(each)) for each in gradients]
+        optimizer = Muon(weights, lr=0.01, weight_decay=0, interval=interval)
+        for _ in range(3):
+            for weight, gradient in zip(weights, gradients, strict=True):
+                weight.grad = gradient.clone()
+            optimizer.step()
+            yield [weight.detach().clone() for weight in weights]
+
+    in_turns, (*_, at_once) = list(path(3)), path(1)
+    assert [sum(bool(weight.any()) for weight in step) for step in in_turns] == [1, 2, 3]
+    torch.testing.assert_close(in_turns[-1], at_once, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("interval", [1, 3])
+def test_a_stored_state_continues_exactly(interval):
     model = nn.Conv2d(8, 8, 3)
-    optimizer = Muon(model.parameters(), lr=0.01)
+    optimizer = Muon(model.parameters(), lr=0.01, interval=interval)
     take_steps(model, optimizer, 2)
     resumed_model = copy.deepcopy(model)
-    resumed = Muon(resumed_model.parameters())
+    resumed = Muon(resumed_model.parameters(), interval=interval)
     resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     take_steps(model, optimizer, 2)
     take_steps(resumed_model, resumed, 2)

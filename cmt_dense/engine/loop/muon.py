@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import count
 from typing import Any
 
 import torch
@@ -20,15 +21,22 @@ class Muon(torch.optim.AdamW):
 
     It takes AdamW's arguments, and a parameter group with `muon=False` uses AdamW alone.
     `torch.optim.Muon` takes neither convolutions nor the other parameters.
+
+    Orthogonalising can take a third of a CPU's step, while the momentum turns only slowly. With an
+    `interval` of n, the matrices take turns, and each moves n times as far on every nth step.
     """
+
+    def __init__(self, params: Any, *args: Any, interval: int = 1, **options: Any) -> None:
+        super().__init__(params, *args, **options)
+        self.interval = interval
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure is not None else None
-        held = {}
+        held, turns = {}, count()
         for group in self.param_groups:
             weights = filter(_mixes_channels, group["params"] if group.get("muon", True) else ())
             for batch in _batches(weights):
-                self._update(batch, group)
+                self._update(batch, group, next(turns))
                 for weight in batch:
                     held[weight], weight.grad = weight.grad, None  # so that AdamW skips it
         super().step()
@@ -37,7 +45,7 @@ class Muon(torch.optim.AdamW):
         return loss
 
     @torch.no_grad()
-    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
+    def _update(self, weights: list[Any], group: dict[str, Any], turn: int) -> None:
         """Of weights that have one shape."""
         states, beta = [self.state[weight] for weight in weights], group["betas"][0]
         for weight, state in zip(weights, states, strict=True):
@@ -46,11 +54,13 @@ class Muon(torch.optim.AdamW):
             state["step"] += 1
         gradients, averages = [w.grad for w in weights], [state["exp_avg"] for state in states]
         torch._foreach_lerp_(averages, gradients, 1 - beta)
+        if (int(states[0]["step"]) + turn) % self.interval:
+            return
         ahead = torch.stack(torch._foreach_lerp(gradients, averages, beta))
         directions = orthogonalised(ahead.flatten(2).squeeze(0)).reshape(ahead.shape).to(ahead)
-        rate = group["lr"] * _ADAMW_RMS * max(ahead.flatten(2).shape[1:]) ** 0.5
-        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-        torch._foreach_add_(weights, directions.unbind(), alpha=-rate)
+        rate, size = group["lr"] * self.interval, max(ahead.flatten(2).shape[1:])
+        torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
+        torch._foreach_add_(weights, directions.unbind(), alpha=-rate * _ADAMW_RMS * size**0.5)
 
 
 def _mixes_channels(weight: Tensor) -> bool:
