@@ -3,7 +3,7 @@ _base_ = "light_seg_cmt_n_small.py"
 
 weights = dict(type="Pretrained", checkpoint="cmt_dense://micro")
 model = dict(
-    backbone=dict(arch="micro", init_cfg=dict(weights, _delete_=True)),
+    backbone=dict(arch="micro", frozen_stages=0, init_cfg=dict(weights, _delete_=True)),
     neck=dict(
         type="cmt_dense.SumNeck",
         in_channels=[32, 64, 128, 192],
@@ -14,4 +14,4 @@ model = dict(
     decode_head=dict(in_channels=[32, 64, 64, 64]),
 )
 
-optim_wrapper = dict(paramwise_cfg=dict(backbone_lr_mult=0.25))
+optim_wrapper = dict(optimizer=dict(interval=4), paramwise_cfg=dict(backbone_lr_mult=0.25))

@@ -103,6 +103,9 @@ class TrainOptions(SplitOptions, RunOptions):
     )
     lr: float | None = flag("the peak learning rate", "RATE", positive_float)
     batch_size: int | None = flag("per device", "N", positive_int)
+    crop_size: int | None = flag(
+        "the side of the square crops that a light config trains on", "SIDE", positive_int
+    )
     accumulate: int | None = flag(
         "pass each batch through the model in N parts, to save memory", "N", positive_int
     )

@@ -29,6 +29,8 @@ def use_pixels(cfg: Config, rule: PixelRule) -> list[str]:
     backbone.in_channels = rule.channels
     if type_name(backbone) == "CMT":
         backbone.check_normalization = False  # RGB weights are adapted, to grey's statistics
+        if rule.channels > 1 and backbone.get("frozen_stages") == 0:
+            backbone.frozen_stages = -1  # an adapted stem has yet to learn how the bands differ
     for preprocessor in filter(
         None, (cfg.model.get("data_preprocessor"), cfg.get("data_preprocessor"))
     ):

@@ -12,11 +12,13 @@ from cmt_dense.data.files import IMAGE_SUFFIXES
 from cmt_dense.data.media.header import Size
 from cmt_dense.data.media.images import read_header
 from cmt_dense.errors import UserError
+from cmt_dense.models.variants import STRIDES
 from cmt_dense.runs.config_tree import LOADERS, dicts_in, type_name
 
 # The (width, height) fields of mmcv's, mmdet's and mmseg's transforms.
 _SCALE_FIELDS = ("scale", "scales", "img_scale")
 _CROP_FIELDS = ("crop_size", "size")
+_CROPPING = ("cmt_dense.Mosaic", "cmt_dense.ScaledCrop")
 _MOST_IMAGES = 201
 _LEAST_SIDE = 4  # one cell of CMT's finest map
 
@@ -28,6 +30,7 @@ class Extent(NamedTuple):
     typical: Size
     needed_side: float = math.inf  # the longer one, beyond which the labels gain little
     sides: tuple[int, int] = (256, 1024)  # the least and the most that are worth training at
+    large_share: float = math.inf  # of the longer side, which a crop must hold to show an object
 
     @classmethod
     def of(cls, files: Sequence[Path]) -> Self:
@@ -73,6 +76,22 @@ def scale_pipelines(cfg: Config, size: Sequence[int], by_short_side: bool = Fals
     for step in {id(step): step for step in dicts_in(roots)}.values():
         for field in ratios.keys() & step.keys():
             step[field] = _scaled(step[field], ratios[field])
+
+
+def crop_steps(cfg: Config) -> list[Any]:
+    """The steps of training that cut square crops, as the light configs have them."""
+    steps = dicts_in(cfg.get("train_dataloader"))
+    return [step for step in steps if step.get("type") in _CROPPING]
+
+
+def set_crop_size(cfg: Config, side: int) -> None:
+    """As a share of the image size, so that a later --image-size scales the crops too."""
+    if not (steps := crop_steps(cfg)):
+        raise UserError(f"--crop-size needs a config that trains with {' or '.join(_CROPPING)}")
+    if side % STRIDES[-1] or side < 2 * STRIDES[-1]:
+        raise UserError(f"--crop-size {side}: must be 64 or more, and a multiple of 32")
+    for step in steps:
+        step["area"] = side**2 / math.prod(step["scale"])
 
 
 def _scaled(value: Any, ratios: Sequence[float]) -> Any:

@@ -9,7 +9,7 @@ model = dict(
 )
 custom_hooks = [dict(type="cmt_dense.FitTargetsHook")]
 
-_base_.train_dataloader.dataset.pipeline[2].colour = 0.2
+_base_.train_dataloader.dataset.pipeline[2].update(scale=(256, 192), colour=0.2)
 train_dataloader = dict(batch_size=16, batch_sampler=None)
 
 optim_wrapper = dict(optimizer=dict(lr=5e-3, weight_decay=0.03))

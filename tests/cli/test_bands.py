@@ -86,6 +86,7 @@ def test_the_one_line_starts_deep_bands_from_the_shipped_weights_and_exports():
     run = cmt_dense.train(data=data, epochs=1, lr=1e-12, max_time="5m")
     expected = cmt_dense.CMT.from_pretrained("micro", in_channels=4).stem.conv1.weight
     torch.testing.assert_close(last_weights(run.work_dir)["backbone.stem.conv1.weight"], expected)
+    assert last_weights(run.work_dir)["backbone.stem.norm1.num_batches_tracked"] > 0  # not frozen
     assert cmt_dense.export(run, "model.onnx").agreement.holds
 
 

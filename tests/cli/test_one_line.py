@@ -140,13 +140,13 @@ def test_steps_that_the_plan_had_to_spare_bring_no_warning(masks, monkeypatch, c
 
 
 def test_the_plan_follows_the_objects_and_the_time(monkeypatch):
-    def plan(side, minutes):
+    def plan(side, minutes, pretrained="none", scored=1):
         listed = label_sets.shots(200, size=(1600, 1200), objects=[("a", (8, 8, side, side))])
         label_sets.coco(None, f"{side}/train", listed, ["a"])
-        label_sets.coco(None, f"{side}/val", listed[:1], ["a"])
+        label_sets.coco(None, f"{side}/val", listed[:scored], ["a"])
         label_sets.photograph(str(side), listed[:1])
         setup = configured("light_det_cmt_n_small", data=str(side))
-        return planning.plan_sizes(setup, TrainOptions(max_time=60 * minutes), 60 * minutes)
+        return planning.plan_sizes(setup, TrainOptions(pretrained=pretrained), 60 * minutes)
 
     monkeypatch.setattr(planning, "affordable_pixels", lambda backbone, seconds: 1e6 * seconds)
     large, small, hurried = plan(400, 120), plan(60, 120), plan(60, 30)
@@ -156,6 +156,31 @@ def test_the_plan_follows_the_objects_and_the_time(monkeypatch):
         (352, 256),
     ]
     assert (large["batch_size"], hurried["batch_size"]) == (16, 8)
+
+    # From trained weights, small objects are shown larger, in crops that cost no more.
+    assert plan(60, 5, "shipped") == dict(image_size=(640, 480), crop_size=160, batch_size=8)
+    assert plan(20, 5, "shipped")["image_size"] == (640, 480)
+    assert plan(800, 5, "shipped") == dict(image_size=(256, 192), batch_size=8)
+    assert plan(60, 0.01, "shipped", scored=20) == dict(image_size=(256, 192), batch_size=8)
+
+
+def test_crops_have_the_size_that_was_asked_for(shapes):
+    cfg = configured("light_det_cmt_micro", data=shapes, image_size=(640, 480), crop_size=96).cfg
+    assert planning._training_set(cfg)[0]["inputs"].shape == (3, 96, 96)
+    with pytest.raises(cmt_dense.UserError, match="a multiple of 32"):
+        configured("light_det_cmt_micro", data=shapes, crop_size=100)
+    with pytest.raises(cmt_dense.UserError, match="needs a config that trains with"):
+        configured("retinanet_cmt_ti_small", data=shapes, crop_size=96)
+
+
+def test_imagenet_weights_learn_more_slowly_than_the_shipped_ones(shapes):
+    def factor(**flags):
+        cfg = configured("light_det_cmt_micro", data=shapes, **flags).cfg
+        return cfg.optim_wrapper.paramwise_cfg.get("backbone_lr_mult", 1)
+
+    theirs = dict(arch="ti", pretrained="published")
+    assert factor(**theirs) == factor(backbone="resnet18") < factor() < factor(pretrained="none")
+    assert factor(**theirs, cfg_options={"optim_wrapper.paramwise_cfg.backbone_lr_mult": 2}) == 2
 
 
 @pytest.mark.parametrize(

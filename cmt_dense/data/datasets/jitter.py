@@ -15,6 +15,7 @@ Labels = TypeVar("Labels")
 
 GREY = 114
 _MULTIPLE = 32
+_AREA = 0.5
 _SHARPEST_RATIO = 1.5  # beyond it, a view is enlarged from the kept copy
 _CACHE_BYTES = 2**30  # for all of a loader's workers together
 
@@ -63,14 +64,14 @@ class Jitter(BaseTransform, Generic[Labels]):
         self,
         scale: Sequence[int],
         ratio_range: Sequence[float] = (0.4, 2.5),
-        area: float = 0.5,
+        area: float = _AREA,
         focus: float = 0.75,
         balance: float = 0.5,
         colour: float = 0,
     ) -> None:
         self.scale, self.ratio_range = tuple(scale), tuple(ratio_range)
         self.focus, self.balance, self.colour = focus, balance, colour
-        self.side = max(2, round(math.sqrt(area * math.prod(scale)) / _MULTIPLE)) * _MULTIPLE
+        self.side = canvas_side(scale, area)
         self._kept: dict[int, Scene[Labels]] = {}
         self._kept_bytes = 0
 
@@ -116,6 +117,10 @@ class Jitter(BaseTransform, Generic[Labels]):
         view = View(start, taken, corner + np.random.randint(room - size + 1), size)
         canvas[view.target] = recoloured(cv2.resize(scene.image[view.source], size), self.colour)
         return view
+
+
+def canvas_side(scale: Sequence[int], area: float = _AREA) -> int:
+    return max(2, round(math.sqrt(area * math.prod(scale)) / _MULTIPLE)) * _MULTIPLE
 
 
 def recoloured(image: np.ndarray, most: float) -> np.ndarray:

@@ -15,16 +15,21 @@ from mmengine.device import get_device
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import DATASETS, MODELS
 
+from cmt_dense.data.datasets.jitter import canvas_side
 from cmt_dense.data.media.header import Size
+from cmt_dense.engine.options.weights import is_scratch
 from cmt_dense.flags.commands import TrainOptions
 from cmt_dense.runs.record import Setup
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.building import build_model, in_scope, quietly
-from cmt_dense.tasks.image_size import Extent
+from cmt_dense.tasks.image_size import Extent, crop_steps
 
 USUAL_SECONDS = 3600  # which a run without --max-time is planned for
 _WANTED_SAMPLES = 20_000  # images are shrunk until the time allows about this many
 _WANTED_STEPS = 2500  # and the batch likewise
+_OBJECTS_SHARE = 0.7  # of a crop's side, which a large object may span
+_MOST_ZOOM = 2.5  # over the size that the time allows for whole images
+_SCORED_SHARE = 0.3  # the val split's pixels over those trained on: about a tenth of the time
 _MOST_EPOCHS, _MOST_STEPS = 300, 3000  # a run with time to spare ends at the later of the two
 _BEYOND_BACKBONE = 1.7  # a step's time over the backbone's own
 _TIMED_STEPS = 4
@@ -34,7 +39,7 @@ _NOT_TIMED = ("init_cfg", "pretrained", "in_channels")  # of a backbone's settin
 
 
 def plan_sizes(setup: Setup, options: TrainOptions, seconds: float) -> dict[str, Any]:
-    """The image size and the batch, where they were left open, for a run of so many seconds."""
+    """The sizes of the images, the crops and the batch, where they were left open."""
     cfg, task, tile = setup.cfg, task_of(setup.cfg), setup.record.tile
     size, split = options.size or tile, task.split_of(cfg, "train")
     if (size and options.batch_size) or split is None:
@@ -49,6 +54,13 @@ def plan_sizes(setup: Setup, options: TrainOptions, seconds: float) -> dict[str,
     doublings = (1, 2) if get_device() == "cpu" else (1, 2, 4, 8)
     room = min(samples / _WANTED_STEPS, images / 8) / dist.get_world_size()
     batch = max(least * n for n in doublings if n == 1 or least * n <= room)
+    if not (size or is_scratch(options.pretrained)) and crop_steps(cfg):
+        crop = options.crop_size or canvas_side(chosen["image_size"])
+        val = task.split_of(cfg, "val")
+        most_pixels = pixels * _SCORED_SHARE / max(1, len(val.files()) if val else 0)
+        larger = _size_for_crops(extent, chosen["image_size"], crop, most_pixels)
+        if larger[0] > chosen["image_size"][0]:
+            chosen |= {"image_size": larger, "crop_size": crop}
     return chosen | {"batch_size": options.batch_size or batch}
 
 
@@ -108,6 +120,19 @@ def _image_size(extent: Extent, pixels: float) -> Size:
     """As large as the objects need and the time allows, and never larger than the images."""
     long, short = max(extent.typical), min(extent.typical)
     affordable = math.sqrt(pixels / _WANTED_SAMPLES * long / short)
-    side = min(max(min(extent.needed_side, affordable), extent.sides[0]), extent.sides[1], long)
+    return _fitted(extent, max(min(extent.needed_side, affordable), extent.sides[0]))
+
+
+def _size_for_crops(extent: Extent, whole: Size, crop: int, most_pixels: float) -> Size:
+    """A step costs what its crops cost, so small objects can be shown larger than in `whole`."""
+    zoom = min(_MOST_ZOOM, math.sqrt(most_pixels / math.prod(whole)))
+    fitting = _OBJECTS_SHARE * crop / extent.large_share
+    return _fitted(extent, min(extent.needed_side, fitting, zoom * max(whole)))
+
+
+def _fitted(extent: Extent, side: float) -> Size:
+    """The images' shape at that longer side, within their limits."""
+    long, short = max(extent.typical), min(extent.typical)
+    side = min(side, extent.sides[1], long)
     width, height = (max(1, int(np.round(x / 32))) * 32 for x in (side, side * short / long))
     return width, height

@@ -13,7 +13,7 @@ from cmt_dense.engine.options.precision import require_usable_precision, set_amp
 from cmt_dense.engine.options.recipes import choose_recipe
 from cmt_dense.engine.options.setup import load_setup
 from cmt_dense.engine.options.tiles import set_tile
-from cmt_dense.engine.options.weights import is_scratch, set_finetune, set_pretrained
+from cmt_dense.engine.options.weights import PUBLISHED, is_scratch, set_finetune, set_pretrained
 from cmt_dense.errors import UserError
 from cmt_dense.flags.commands import TrainOptions
 from cmt_dense.flags.wording import has_command_line
@@ -23,6 +23,9 @@ from cmt_dense.runs.model_file import is_model_file
 from cmt_dense.runs.record import RunRecord, Setup
 from cmt_dense.tasks import task_named, task_of
 from cmt_dense.tasks.building import forget_pretrained
+from cmt_dense.tasks.image_size import set_crop_size
+
+_IMAGENET_LR_MULT = 0.05
 
 
 def load_for_training(options: TrainOptions) -> Setup:
@@ -79,6 +82,8 @@ def apply_options(setup: Setup, options: TrainOptions, start: RunRecord) -> None
         set_arch(cfg, options.arch)
     if options.pretrained is not None:
         set_pretrained(cfg, os.fspath(options.pretrained))
+    if options.backbone or options.pretrained == PUBLISHED:
+        _slow_imagenet_backbone(cfg, options)
     if options.batch_size is not None:
         cfg.train_dataloader.batch_size = options.batch_size
     if options.workers is not None:
@@ -94,6 +99,8 @@ def apply_options(setup: Setup, options: TrainOptions, start: RunRecord) -> None
     if options.size is not None:
         task.set_image_size(cfg, options.size)
     set_tile(setup, options)
+    if options.crop_size is not None:
+        set_crop_size(cfg, options.crop_size)
     if options.seed is not None:
         cfg.randomness = {**cfg.get("randomness", {}), "seed": options.seed}
     if options.amp:
@@ -107,6 +114,14 @@ def apply_options(setup: Setup, options: TrainOptions, start: RunRecord) -> None
         task.restore(setup, start)
     if (record.max_time or record.accumulate) and not has_stock_loop(cfg):
         raise UserError("--max-time and --accumulate need one of mmengine's two training loops")
+
+
+def _slow_imagenet_backbone(cfg: Config, options: TrainOptions) -> None:
+    """A config's own factor suits the shipped weights, whose short training leaves less to lose."""
+    rules = cfg.optim_wrapper.get("paramwise_cfg") or {}
+    is_given = any("backbone_lr_mult" in key for key in options.cfg_options or ())
+    if "backbone_lr_mult" in rules and not is_given:
+        rules["backbone_lr_mult"] = _IMAGENET_LR_MULT
 
 
 def _set_accumulate(setup: Setup, parts: int) -> None:

@@ -39,6 +39,7 @@ from cmt_dense.tasks.wiring import DataRequest, Metainfo
 
 _MOST_MASK_PIXELS = 2**31  # mmdet enlarges every object's mask to the image's size
 _SMALL_OBJECTS, _AMPLE_SIDE = 10, 24  # the smallest tenth should be this many pixels across
+_LARGE_OBJECTS = 90  # the percentile that a training crop should show whole
 _SEEN_COCO = Note(
     "The shipped weights were trained on half of COCO's val2017, so these figures are too good",
     is_caveat=True,
@@ -110,7 +111,9 @@ class Detecting(Task[Detections, ObjectSplit]):
         sides = {image["id"]: max(image["width"], image["height"]) for image in coco.images}
         shares = [math.prod(a["bbox"][2:]) ** 0.5 / sides[a["image_id"]] for a in coco.annotations]
         small = float(np.percentile(shares, _SMALL_OBJECTS)) if shares else 1
-        return extent._replace(needed_side=_AMPLE_SIDE / small)
+        spans = [max(a["bbox"][2:]) / sides[a["image_id"]] for a in coco.annotations]
+        large = float(np.percentile(spans, _LARGE_OBJECTS)) if spans else 1
+        return extent._replace(needed_side=_AMPLE_SIDE / small, large_share=large)
 
     def fit_to_data(self, setup: Setup, is_resumed: bool) -> None:
         if (split := self.split_of(setup.cfg, "train")) is None:
