@@ -74,13 +74,14 @@ def test_only_a_pretrained_backbone_learns_more_slowly_and_keeps_its_exemptions(
     group_of = {parameter: group for group in groups for parameter in group["params"]}
     (slow,), (fast,) = (
         {group_of[parameter]["lr"] for parameter in part.parameters()}
-        for part in (model.backbone, model.bbox_head)
+        for part in (model.backbone.stages, model.bbox_head)
     )
     assert fast == cfg.optim_wrapper.optimizer.lr
     assert slow < fast if start == "shipped" else slow == fast
     stage = model.backbone.stages[1]
     assert group_of[stage.position_bias.table]["weight_decay"] == 0
-    assert group_of[model.backbone.stem.norm1.weight]["weight_decay"] == 0
+    assert group_of[stage.blocks[0].irffn.project_norm.weight]["weight_decay"] == 0
+    assert model.backbone.stem.conv1.weight.requires_grad == (start == "none")
 
 
 @pytest.mark.parametrize("name", SEGMENTERS)
