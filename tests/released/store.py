@@ -1,6 +1,6 @@
 """Stores a tiny run of each task with the installed release, and what that release made of it.
 
-    python tests/released/store.py /runs tests/released/<commit>
+    python tests/released/store.py /runs tests/released/<commit> [RUN ...]
 
 A run records where it was written, so give a first folder that says nothing about your machine.
 Each run is stopped a few steps before its end, in the middle of an epoch.
@@ -11,9 +11,11 @@ import os
 import shutil
 import signal
 import sys
+from copy import deepcopy
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from mmengine.hooks import ParamSchedulerHook
 from mmengine.runner import CheckpointLoader
@@ -62,8 +64,21 @@ RUNS = {
         "classes",
         dict(head=dict(in_channels=WIDTHS[-1], hidden_channels=16)),
     ),
+    # The light detector, on 16-bit images that have no val split.
+    "light": (
+        "light_det_cmt_n_small",
+        "deep",
+        dict(
+            neck=dict(in_channels=WIDTHS[1:], out_channels=16),
+            bbox_head=dict(in_channels=16),
+            test_cfg=dict(max_per_img=5),
+        ),
+    ),
 }
-PREDICTED = {"objects": "val", "masks": "images/val", "classes": "val"}
+# Its own anchors are far too large, so the run fits others.
+RUNS["anchors"] = deepcopy(RUNS["detection"])
+RUNS["anchors"][2]["bbox_head"]["anchor_generator"] = dict(octave_base_scale=40)
+PREDICTED = {"deep": "images", "objects": "val", "masks": "images/val", "classes": "val"}
 
 
 def cli(*arguments):
@@ -93,6 +108,16 @@ def write_data(folder):
             with Image.open(folder / f"objects/{split}/{row['image_id']:04}.png") as image:
                 cell = image.crop((left, top, left + width, top + height))
             cell.save(folder / "classes" / split / name / f"{row['id']}.png")
+
+
+def write_deep_copy(objects, folder):
+    """The training split alone, in a narrow range of 16-bit grey."""
+    (folder / "images").mkdir(parents=True)
+    shutil.copy(objects / "annotations/train.json", folder / "labels.json")
+    for path in (objects / "train").iterdir():
+        with Image.open(path) as image:
+            grey = np.asarray(image.convert("L"), np.uint16)
+        Image.fromarray(3000 + 8 * grey).save(folder / "images" / path.name)
 
 
 def store(task, folder):
@@ -130,6 +155,10 @@ def store(task, folder):
     assert cli("export", run, "--out", scratch / "model.onnx") == 0
     assert cli("test", run, "--onnx", scratch / "model.onnx", "--work-dir", scratch) == 0
     exported = json.loads((scratch / "metrics.json").read_text())
+    if task == "light":
+        shutil.copy(scratch / "model.onnx", results)
+        assert cli("export", run, "--out", scratch / "model.safetensors") == 0
+        shutil.copy(scratch / "model.safetensors", results)
     shutil.copytree(run, scratch / "run")
     assert cli("train", scratch / "run", "--resume") == 0
     resumed = {
@@ -144,9 +173,14 @@ def store(task, folder):
 
 
 if __name__ == "__main__":
-    neutral, target = map(Path, sys.argv[1:])
+    neutral, target = map(Path, sys.argv[1:3])
+    names = sys.argv[3:] or list(RUNS)
     neutral.mkdir()
     write_data(neutral / "data")
-    for name in RUNS:
+    write_deep_copy(neutral / "data/objects", neutral / "data/deep")
+    for unused in PREDICTED.keys() - {RUNS[name][1] for name in names}:
+        shutil.rmtree(neutral / "data" / unused)
+    for name in names:
         store(name, neutral)
-    shutil.move(neutral, target)
+    shutil.copytree(neutral, target, dirs_exist_ok=True)
+    shutil.rmtree(neutral)

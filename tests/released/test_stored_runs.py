@@ -17,6 +17,7 @@ from tests.helpers import cli, contents, metrics_of, read
 from tests.released.store import movement
 
 STORED = sorted(path.parent for path in Path(__file__).parent.glob("*/*/results.json"))
+EXPORTED = sorted(Path(__file__).parent.glob("*/*/model.*"))
 HEADLINES = ("coco/bbox_mAP_50", "coco/segm_mAP_50", "mIoU", "accuracy/top1")
 
 
@@ -44,6 +45,7 @@ def assert_same_figures(found, expected, tolerance):
 def test_every_task_has_a_stored_run():
     tasks = {path.name for path in STORED if path.parent.name == "e833143"}
     assert tasks == {"detection", "instance", "semantic", "classification"}
+    assert len(EXPORTED) == 3
 
 
 def test_both_checkpoints_score_as_they_did(stored):
@@ -94,6 +96,24 @@ def test_its_export_scores_as_it_did(stored):
     assert_same_figures(metrics_of("tested"), headlines, 0.01)
 
 
+@pytest.mark.parametrize("file", EXPORTED, ids=lambda path: "-".join(path.parts[-3:]))
+def test_its_exported_file_scores_and_predicts_as_it_did(file):
+    stored = Stored(file.parent)
+    if file.suffix == ".onnx":
+        assert cli("test", stored.run, "--onnx", file, "--work-dir", "tested") == 0
+    else:
+        data = stored.run.parents[1] / "data" / stored.results["data"]
+        assert cli("test", file, "--data", data, "--work-dir", "tested") == 0
+    headlines = {k: v for k, v in stored.results["exported"].items() if k in HEADLINES}
+    assert_same_figures(metrics_of("tested"), headlines, 0.01)
+
+    assert cli("predict", file, stored.images, "--out", "predicted", "--no-pictures") == 0
+    surest = read(stored.original / "predicted/predictions.json")[0]
+    found = read("predicted/predictions.json")[0]
+    assert found["bbox"] == pytest.approx(surest["bbox"], abs=0.5)
+    assert found["score"] == pytest.approx(surest["score"], abs=0.02)
+
+
 @pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_it_names_no_machines_paths(folder):
     roots = set()
@@ -101,6 +121,6 @@ def test_it_names_no_machines_paths(folder):
         if path.suffix == ".pth":
             with zipfile.ZipFile(path) as archive:
                 data = archive.read(next(n for n in archive.namelist() if n.endswith(".pkl")))
-        if path.suffix != ".png":
+        if path.suffix not in (".png", ".onnx"):  # whose layers have names like paths
             roots |= {*re.findall(rb"(?<![\w/.])/([a-z]{3,})/", data)}
     assert roots == {b"runs"}
