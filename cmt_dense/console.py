@@ -1,12 +1,17 @@
-"""What a command shows while it works: on a terminal, in a notebook, or in a file."""
+"""What a command shows while it works, and how a user stops it."""
 
 import math
+import os
+import signal
 import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
 
-from cmt_dense.flags.wording import worded
+from cmt_dense.options.wording import worded
 
 _SECONDS_BETWEEN_LINES = 30  # where a bar cannot be redrawn
 _LINE = "{desc}: {percentage:.0f}%, {n_fmt} of {total_fmt} {unit}s, {remaining} left{postfix}"
@@ -40,3 +45,49 @@ class _Lines:
     def write(self, text: str) -> None:
         if text := text.strip():
             print(text, file=sys.stderr, flush=True)
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal = 0
+        self._at_once: Callable[[], None] | None = None
+        self._process = os.getpid()
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        # Python lets only its main thread handle signals.
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        before = {number: signal.signal(number, self._handle) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def at_once(self, stop: Callable[[], None]) -> Iterator[None]:
+        """For a stretch in which nothing can be lost: a signal calls `stop` without waiting."""
+        self._at_once = stop
+        try:
+            if self.signal:
+                stop()
+            yield
+        finally:
+            self._at_once = None
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if os.getpid() != self._process:  # a forked data worker, which its loader will stop
+            return
+        if number == self.signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.signal = number
+        if number == signal.SIGTERM and hasattr(signal, "SIGCHLD"):
+            # Schedulers signal the data workers too, and PyTorch would raise as they die.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        if self._at_once is not None:
+            self._at_once()
+        elif number == signal.SIGINT:
+            # Not print, which may be what the signal interrupted.
+            notice = b"\nSaving after this step. Ctrl-C again quits without saving.\n"
+            os.write(2, notice)

@@ -18,12 +18,12 @@ from PIL import Image
 
 from cmt_dense.cli import main
 from cmt_dense.compat.checkpoint import read_checkpoint
-from cmt_dense.data.splits.split import ObjectSplit
-from cmt_dense.engine.options.training import apply_options, load_for_training
-from cmt_dense.flags.commands import TrainOptions
+from cmt_dense.data.split import ObjectSplit
 from cmt_dense.kernels import library
+from cmt_dense.options.commands import TrainOptions
 from cmt_dense.runs.record import RunRecord
 from cmt_dense.runs.work_dir import last_checkpoint
+from cmt_dense.training.configure import apply_options, load_for_training
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"

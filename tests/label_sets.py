@@ -11,7 +11,7 @@ from xml.sax.saxutils import escape, quoteattr
 import numpy as np
 from PIL import Image
 
-from cmt_dense.data.splits.finding import OBJECTS, Data
+from cmt_dense.data.discovery import OBJECTS, DataSource
 from tests.exports import write
 
 
@@ -216,7 +216,7 @@ def write_set(root, splits, form="coco", layout="beside", classes=None, **option
 def read_back(*paths, **flags):
     """By split and image: its named boxes, in order."""
     found = {}
-    for name, split in OBJECTS.find(Data(tuple(map(Path, paths)), **flags)).items():
+    for name, split in OBJECTS.find(DataSource(tuple(map(Path, paths)), **flags)).items():
         objects = split.read()
         names = {key: label for label, key in objects.category_ids.items()}
         for image, file in zip(objects.images, split.files(), strict=True):

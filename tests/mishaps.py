@@ -81,7 +81,7 @@ def run_alone(arguments, folder, mishap):
 def start(command, mishap=""):
     """A real process, forked from one that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["cmt_dense.engine.training", "mmdet.models", "torch._dynamo"])
+    context.set_forkserver_preload(["cmt_dense.training.train", "mmdet.models", "torch._dynamo"])
     arguments = ([str(word) for word in command], Path.cwd(), mishap)
     process = context.Process(target=run_alone, args=arguments)
     process.start()

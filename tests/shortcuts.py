@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cmt_dense.engine.loop import hooks
+from cmt_dense.runner import hooks
 from cmt_dense.runs import work_dir
 
 

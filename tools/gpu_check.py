@@ -11,8 +11,8 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 def main() -> int:
     sys.path.insert(0, str(CHECKOUT))
     from cmt_dense.analysis.gpu_check.report import check
-    from cmt_dense.flags.declaring import for_argparse
-    from cmt_dense.flags.values import duration
+    from cmt_dense.options.declaring import for_argparse
+    from cmt_dense.options.values import duration
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(

@@ -10,9 +10,9 @@ from typing import Any
 import cv2
 import numpy as np
 
-from cmt_dense.data.media.images import read_image
-from cmt_dense.data.splits.finding import OBJECTS
-from cmt_dense.data.splits.split import ObjectSplit
+from cmt_dense.data.discovery import OBJECTS
+from cmt_dense.data.split import ObjectSplit
+from cmt_dense.media.images import read_image
 
 CELL = (320, 240)  # the size at which the small recipes see an image
 COLUMNS, ROWS = 13, 8

@@ -11,17 +11,16 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cmt_dense.analysis.maps.model_input import ModelInput, model_input
-from cmt_dense.analysis.maps.subject import load_subject
-from cmt_dense.data.media.images import read_image
+from cmt_dense.analysis.subject import ModelInput, load_subject, model_input
 from cmt_dense.errors import UserError
+from cmt_dense.media.images import read_image
 from cmt_dense.models import CMT
 from cmt_dense.models.backbone.key_pooling import pooled
 from cmt_dense.models.backbone.lmhsa import LMHSA
 from cmt_dense.models.backbone.position_bias import BiasFactors
 from cmt_dense.models.layers import padded
 from cmt_dense.models.variants import STRIDES
-from cmt_dense.viz.attention import AttentionRow, plot_attention
+from cmt_dense.viz.plots import AttentionRow, plot_attention
 from cmt_dense.viz.tables import table
 
 

@@ -1,31 +1,46 @@
 """The effective receptive field (Luo et al., 2016): how far each pixel sways one central unit."""
 
+import inspect
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from mmdet.models.backbones import ResNet
 from PIL import Image, ImageOps
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from tqdm import tqdm
 
-from cmt_dense.analysis.maps.layer_outputs import layer_outputs
-from cmt_dense.analysis.maps.resnet import load_resnet
-from cmt_dense.analysis.maps.subject import RANDOM, Subject, load_subject
 from cmt_dense.analysis.sizes import usual_size
+from cmt_dense.analysis.subject import (
+    RANDOM,
+    Subject,
+    UntrainedModel,
+    is_lone_checkpoint,
+    load_subject,
+)
+from cmt_dense.compat.checkpoint import read_checkpoint
 from cmt_dense.data.files import IMAGE_SUFFIXES, files_under
-from cmt_dense.data.media.header import Size
-from cmt_dense.data.media.images import read_image
 from cmt_dense.errors import UserError
+from cmt_dense.media.header import Size
+from cmt_dense.media.images import read_image
+from cmt_dense.models import CMT
+from cmt_dense.models.normalization import PUBLISHED
 from cmt_dense.models.variants import STRIDES
-from cmt_dense.viz.receptive_fields import FieldPanel, plot_fields
+from cmt_dense.models.weights import State, describe_mismatch, weights_in
+from cmt_dense.tasks.wiring import set_backbone_widths
+from cmt_dense.viz.plots import FieldPanel, plot_fields
 from cmt_dense.viz.tables import table
+
+Maps = dict[str, Tensor]  # each [1, channels, rows, columns]
 
 SHARES = (0.5, 0.9, 0.99)
 _LARGEST_DEFAULT_SIDE = 512  # each field costs a backward pass for each image
@@ -33,6 +48,115 @@ _MOST_PIXELS = 2048**2
 _COLUMNS = 8
 
 Fields = dict[str, np.ndarray]  # each [height, width], summing to 1
+
+
+def layer_outputs(model: Any, images: Tensor, attention_heads: bool = False) -> Maps:
+    """Named "stage 1", "decode_head", "bbox_head /8" for stride 8, or "stage 2, head 1"."""
+    backbone = getattr(model, "backbone", model)
+    seen: dict[str, Any] = {}
+    attended: Maps = {}
+
+    def keep(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        seen[name] = output
+
+    def keep_heads(name: str, heads: int, module: nn.Module, inputs: Any) -> None:
+        for number, part in enumerate(inputs[0].permute(0, 3, 1, 2).chunk(heads, dim=1), 1):
+            attended[f"{name}, head {number}"] = part
+
+    with ExitStack() as hooks:
+        hooks.enter_context(backbone.register_forward_hook(partial(keep, "backbone")))
+        for number, stage in enumerate(_stages(backbone), 1):
+            hooks.enter_context(stage.register_forward_hook(partial(keep, f"stage {number}")))
+            if attention_heads and isinstance(backbone, CMT) and stage.blocks:
+                lmhsa = stage.blocks[-1].lmhsa
+                hook = partial(keep_heads, f"stage {number}", lmhsa.heads)
+                hooks.enter_context(lmhsa.proj.register_forward_pre_hook(hook))
+        features = model(images) if model is backbone else model.extract_feat(images)
+    returned = enumerate(seen.pop("backbone"), 1)
+    stages = seen or {f"stage {number}": level for number, level in returned if level.dim() == 4}
+    return {**stages, **dict(_head_outputs(model, features)), **attended}
+
+
+def _stages(backbone: Any) -> list[Any]:
+    """Those that we can name. Of another backbone, we take the maps that it returns."""
+    if isinstance(backbone, CMT):
+        return list(backbone.stages)
+    return [getattr(backbone, name) for name in getattr(backbone, "res_layers", ())]
+
+
+def _head_outputs(model: Any, features: Any) -> Iterator[tuple[str, Tensor]]:
+    """The class scores of each head that needs only maps. RoI and query heads need more."""
+    for name, child in model.named_children():
+        if not name.endswith("head"):
+            continue
+        is_list = isinstance(child, nn.ModuleList)
+        for index, head in enumerate(child if is_list else [child]):
+            if not _reads_only_maps(head):
+                continue
+            label, output = f"{name}[{index}]" if is_list else name, head(features)
+            if hasattr(head, "prior_generator"):
+                for (stride, _), scores in zip(
+                    head.prior_generator.strides, output[0], strict=True
+                ):
+                    yield f"{label} /{stride}", scores
+            elif isinstance(output, Tensor):
+                yield label, output if output.dim() == 4 else output[..., None, None]
+
+
+def _reads_only_maps(head: nn.Module) -> bool:
+    parameters = inspect.signature(head.forward).parameters.values()
+    needed = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+    return len(needed) == 1 and needed != ["hidden_states"]  # DETR's reads its queries
+
+
+def load_resnet(source: str | Path | int, beside: Subject) -> Subject:
+    """`source` is a depth, for random weights; ImageNet weights; or a work directory or config.
+
+    The first two get the neck and heads of `beside`, with random weights.
+    """
+    if str(source).isdecimal():
+        if int(str(source)) not in ResNet.arch_settings:
+            raise UserError(f"--resnet {source}: the depths are {list(ResNet.arch_settings)}")
+        return _under_the_heads_of(beside, int(str(source)))
+    source = str(source)
+    if not is_lone_checkpoint(source):
+        return load_subject(source, device=str(beside.device))
+    found = weights_in(read_checkpoint(source), source)
+    found = {name.removeprefix("backbone."): tensor for name, tensor in found.items()}
+    state = {name: t for name, t in found.items() if name.startswith(("conv1.", "bn1.", "layer"))}
+    resnet = _under_the_heads_of(beside, _depth_of(state, source))
+    wanted = resnet.backbone.state_dict()
+    if mismatch := describe_mismatch(wanted, state):
+        raise UserError(f"--resnet {source}: does not fit {resnet.name}: {mismatch}")
+    resnet.backbone.load_state_dict(wanted | state)
+    resnet.weights, resnet.normalization = source, PUBLISHED  # ImageNet's, as for CMT
+    return resnet
+
+
+def _depth_of(state: State, source: str) -> int:
+    blocks = tuple(
+        sum(f"layer{stage}.{block}.conv1.weight" in state for block in range(len(state)))
+        for stage in range(1, 5)
+    )
+    expansion = 4 if "layer1.0.conv3.weight" in state else 1
+    for depth, (block, counts) in ResNet.arch_settings.items():
+        if (block.expansion, counts) == (expansion, blocks):
+            return depth
+    raise UserError(f"--resnet {source}: not a ResNet's weights under torchvision's names")
+
+
+def _under_the_heads_of(other: Subject, depth: int) -> Subject:
+    if other.host is None or not isinstance(other.backbone, CMT):
+        resnet = ResNet(depth).to(other.device)
+        resnet.eval()  # which returns None, in mmdet
+        return Subject(resnet)
+    cfg, stages = deepcopy(other.host.cfg), other.backbone.out_indices
+    expansion = ResNet.arch_settings[depth][0].expansion
+    widths = [64 * 2**stage * expansion for stage in stages]
+    set_backbone_widths(cfg.model, other.backbone.out_channels, widths)
+    cfg.model.backbone = {"type": "mmdet.ResNet", "depth": depth, "out_indices": stages}
+    untrained = UntrainedModel(cfg, str(other.device))
+    return Subject(untrained.model, has_random_heads=True, host=untrained)
 
 
 class Square(NamedTuple):

@@ -1,10 +1,11 @@
-"""New variants from the paper's compound scaling rule."""
+"""New variants from the paper's compound scaling rule, written as configs."""
 
 import math
 import os
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
+from keyword import iskeyword
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +13,76 @@ import torch
 from mmengine.config import Config
 
 from cmt_dense import shipped
-from cmt_dense.analysis.config_text import assignments, differences, literal
-from cmt_dense.analysis.cost.counting import model_cost
+from cmt_dense.analysis.cost import model_cost
 from cmt_dense.analysis.sizes import usual_size
-from cmt_dense.engine.options.setup import load_config
-from cmt_dense.engine.options.weights import set_pretrained
 from cmt_dense.errors import UserError
+from cmt_dense.files import write_atomically, writing_to
 from cmt_dense.models import CMT, VARIANTS, Arch
 from cmt_dense.models.variants import STRIDES, resolve_arch
 from cmt_dense.runs.config_tree import type_name
 from cmt_dense.runs.work_dir import RUN_FILE
 from cmt_dense.tasks import task_of
+from cmt_dense.tasks.setup import load_config
 from cmt_dense.tasks.wiring import set_backbone_widths
+from cmt_dense.training.weights import set_pretrained
 from cmt_dense.viz.tables import table
-from cmt_dense.writing import write_atomically, writing_to
+
+_LINE_LENGTH = 100
+_INDENT = "    "
 
 DEFAULT_BASE = "classifier_cmt_s_imagenet"
 _DEPTH, _WIDTH, _RESOLUTION = 1.2, 1.3, 1.15
 _OF_THE_BASE_ALONE = ("load_from", "published_weights", "work_dir")
 _LARGEST_PHI = 16  # where CMT-S passes 10^12 parameters
+
+
+def differences(base: Mapping[str, Any], changed: Mapping[str, Any]) -> dict[str, Any]:
+    """What mmengine must merge into `base` to give `changed`, which has all of its keys."""
+    found = {}
+    for key, value in changed.items():
+        if key in base and base[key] == value:
+            continue
+        if isinstance(value, Mapping) and key in base:
+            old = base[key]
+            merges = isinstance(old, Mapping) and old.keys() <= value.keys()
+            value = differences(old, value) if merges else {"_delete_": True, **value}
+        found[key] = value
+    return found
+
+
+def assignments(values: Mapping[str, Any]) -> str:
+    return "".join(f"{_wrapped(f'{name} = ', value, '')}\n" for name, value in values.items())
+
+
+def literal(value: Any) -> str:
+    if isinstance(value, str):
+        # mmengine expands {{…}} anywhere in a config's text, even inside a string.
+        text = ascii(value).replace("{", r"\x7b")
+        return text if '"' in text else f'"{text[1:-1]}"'
+    if not isinstance(value, Mapping | list | tuple):
+        return repr(value)
+    opening, items, closing = _taken_apart(value)
+    comma = "," * (isinstance(value, tuple) and len(value) == 1)
+    return opening + ", ".join(label + literal(item) for label, item in items) + comma + closing
+
+
+def _wrapped(label: str, value: Any, indent: str) -> str:
+    line = indent + label + literal(value)
+    if len(line) < _LINE_LENGTH or not isinstance(value, Mapping | list | tuple):
+        return line
+    opening, items, closing = _taken_apart(value)
+    body = "".join(f"{_wrapped(*item, indent + _INDENT)},\n" for item in items)
+    return f"{indent}{label}{opening}\n{body}{indent}{closing}"
+
+
+def _taken_apart(value: Any) -> tuple[str, list[tuple[str, Any]], str]:
+    """The opening bracket, each item with what precedes it, and the closing bracket."""
+    if not isinstance(value, Mapping):
+        opening, closing = ("[", "]") if isinstance(value, list) else ("(", ")")
+        return opening, [("", item) for item in value], closing
+    if all(str(key).isidentifier() and not iskeyword(key) for key in value):
+        return "dict(", [(f"{key}=", item) for key, item in value.items()], ")"
+    return "{", [(f"{literal(key)}: ", item) for key, item in value.items()], "}"
 
 
 @dataclass(frozen=True)

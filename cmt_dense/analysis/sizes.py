@@ -5,11 +5,11 @@ from typing import Any
 
 from mmengine.config import Config
 
-from cmt_dense.data.media.header import Size
+from cmt_dense.media.header import Size
 from cmt_dense.runs.config_tree import dicts_in, type_name
 from cmt_dense.tasks.image_size import resize_step
 
-Window = tuple[int, int, int, int]  # left, top, right, bottom
+Region = tuple[int, int, int, int]  # left, top, right, bottom
 
 
 def usual_size(cfg: Config) -> Size | None:
@@ -24,7 +24,7 @@ def usual_size(cfg: Config) -> Size | None:
     return (max(resize["scale"]), min(resize["scale"])) if resize else None
 
 
-def windows(test_cfg: Any, size: Sequence[int]) -> list[Window]:
+def windows(test_cfg: Any, size: Sequence[int]) -> list[Region]:
     """The parts of an image that pass through a model with this `test_cfg`, as mmseg cuts them."""
     width, height = size
     if not _slides(test_cfg):

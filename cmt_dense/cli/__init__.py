@@ -24,10 +24,9 @@ from cmt_dense.cli import (
 )
 from cmt_dense.cli.common import with_data_apart
 from cmt_dense.compat.environment import require_opencv, require_torchvision, require_working
-from cmt_dense.errors import Interrupted, UserError
-from cmt_dense.failures import explain
-from cmt_dense.flags.wording import on_command_line
+from cmt_dense.errors import Interrupted, UserError, explain
 from cmt_dense.kernels import library
+from cmt_dense.options.wording import on_command_line
 
 _COMMANDS = {
     "demo": demo,

@@ -7,10 +7,10 @@ from shlex import quote
 from typing import Any
 
 from cmt_dense.errors import UserError
-from cmt_dense.flags.declaring import add_flags, for_argparse
-from cmt_dense.flags.shared import ConfigOptions, DeviceOptions
-from cmt_dense.flags.values import positive_int, seed
-from cmt_dense.writing import writing_to
+from cmt_dense.files import writing_to
+from cmt_dense.options.commands import ConfigOptions, DeviceOptions
+from cmt_dense.options.declaring import add_flags, for_argparse
+from cmt_dense.options.values import positive_int, seed
 
 _COUNT = for_argparse(positive_int)
 # Each analysis is imported when it runs, so that --help need not load mmdet.
@@ -38,8 +38,7 @@ def _add_cost(parser: argparse.ArgumentParser) -> None:
 
 def _cost(**options: Any) -> None:
     """Parameters and MACs, by stage and by part, beside the paper's formulas."""
-    from cmt_dense.analysis.cost import config_cost
-    from cmt_dense.analysis.cost.tables import cost_tables
+    from cmt_dense.analysis.cost import config_cost, cost_tables
 
     print(cost_tables(config_cost(**options)))
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from cmt_dense.analysis.speed.settings import PEERS, RIVALS, Settings
 from cmt_dense.errors import UserError
-from cmt_dense.flags.declaring import add_flags
-from cmt_dense.flags.shared import ConfigOptions
-from cmt_dense.writing import writing_to
+from cmt_dense.files import writing_to
+from cmt_dense.options.commands import ConfigOptions
+from cmt_dense.options.declaring import add_flags
 
 _SIZES = [[512, 512], [1344, 800]]
 _MODES = ["inference", "train"]
@@ -49,7 +49,7 @@ def run(
     **options: Any,
 ) -> None:
     from cmt_dense.analysis.speed import benchmark
-    from cmt_dense.viz.benchmark import plot_benchmark
+    from cmt_dense.viz.plots import plot_benchmark
 
     plot = out.with_name(f"{out.stem}.png")
     if out.is_dir() or out == plot:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from cmt_dense.errors import UserError
-from cmt_dense.flags.commands import CheckOptions
-from cmt_dense.flags.declaring import add_flags
+from cmt_dense.options.commands import CheckOptions
+from cmt_dense.options.declaring import add_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 import cmt_dense
 from cmt_dense.cli.common import add_further_data
-from cmt_dense.flags.commands import CompareOptions
-from cmt_dense.flags.declaring import add_flags
+from cmt_dense.options.commands import CompareOptions
+from cmt_dense.options.declaring import add_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from cmt_dense.flags.commands import ConvertOptions
-from cmt_dense.flags.declaring import add_flags
+from cmt_dense.options.commands import ConvertOptions
+from cmt_dense.options.declaring import add_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(**options: Any) -> None:
-    from cmt_dense.data.converting import convert
+    from cmt_dense.data.convert import convert
 
     print(convert(**options))

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from cmt_dense.flags.declaring import add_flags
-from cmt_dense.flags.shared import DeviceOptions
+from cmt_dense.options.commands import DeviceOptions
+from cmt_dense.options.declaring import add_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

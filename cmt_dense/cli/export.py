@@ -6,9 +6,9 @@ from typing import Any
 
 import cmt_dense
 from cmt_dense.cli.common import MODEL_HELP
-from cmt_dense.flags.commands import ExportOptions
-from cmt_dense.flags.declaring import add_flags
-from cmt_dense.flags.wording import invocation
+from cmt_dense.options.commands import ExportOptions
+from cmt_dense.options.declaring import add_flags
+from cmt_dense.options.wording import invocation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

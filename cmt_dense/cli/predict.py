@@ -8,8 +8,8 @@ from typing import Any
 from cmt_dense.cli.common import MODEL_HELP
 from cmt_dense.data.problems import printable
 from cmt_dense.errors import Interrupted, UserError
-from cmt_dense.flags.commands import PREDICTION_FORMATS, PredictorOptions
-from cmt_dense.flags.declaring import add_flags
+from cmt_dense.options.commands import PREDICTION_FORMATS, PredictorOptions
+from cmt_dense.options.declaring import add_flags
 
 _NAMED = 3
 
@@ -47,7 +47,7 @@ def run(
     if missing := [given for given in inputs if not Path(given).expanduser().exists()]:
         raise UserError(f"{missing[0]}: no such file or folder")
     # Imported here, so that --help need not load mmdet.
-    from cmt_dense.engine.loop.stopping import StopRequest
+    from cmt_dense.console import StopRequest
     from cmt_dense.inference.predictor import Predictor
 
     predictor = Predictor(**options)

@@ -7,8 +7,8 @@ from typing import Any
 
 import cmt_dense
 from cmt_dense.cli.common import add_local_rank
-from cmt_dense.flags.commands import PretrainOptions
-from cmt_dense.flags.declaring import add_flags
+from cmt_dense.options.commands import PretrainOptions
+from cmt_dense.options.declaring import add_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

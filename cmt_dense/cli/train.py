@@ -6,8 +6,8 @@ from typing import Any
 
 import cmt_dense
 from cmt_dense.cli.common import add_further_data, add_local_rank
-from cmt_dense.flags.commands import TrainOptions
-from cmt_dense.flags.declaring import add_flags
+from cmt_dense.options.commands import TrainOptions
+from cmt_dense.options.declaring import add_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,18 +3,19 @@
 
 def install() -> None:
     """Applies the adaptations that are process-wide, once mmengine is imported."""
-    from cmt_dense.compat import checkpoint, config_bases, multimodal, thin_images
+    from cmt_dense.compat import checkpoint, multimodal, thin_images
+    from cmt_dense.compat.configs import speed_up_bases
 
     checkpoint.install()
-    config_bases.install()
+    speed_up_bases()
     multimodal.install()
     thin_images.install()
 
 
 def install_for_mmseg() -> None:
     """Those that import mmseg. Importing our heads, or running a segmenter, calls this."""
-    from cmt_dense.compat import class_weights, seg_accuracy, seg_focal_loss
+    from cmt_dense.compat.mmseg_patches import patch_accuracy, patch_class_weights, patch_focal_loss
 
-    class_weights.install()
-    seg_accuracy.install()
-    seg_focal_loss.install()
+    patch_class_weights()
+    patch_accuracy()
+    patch_focal_loss()

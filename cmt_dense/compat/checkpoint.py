@@ -24,8 +24,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load
 
 from cmt_dense import shipped
-from cmt_dense.errors import UserError
-from cmt_dense.failures import is_out_of_memory
+from cmt_dense.errors import UserError, is_out_of_memory
 
 _DOWNLOAD_TIMEOUT_SECONDS = 30
 

@@ -4,6 +4,7 @@ Can go when mmcv has one distribution that works with headless OpenCV, and mmeng
 pkg_resources.
 """
 
+import pkgutil
 import shlex
 import warnings
 from functools import cache
@@ -12,8 +13,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
 from pathlib import Path
 
-from cmt_dense.errors import UserError
-from cmt_dense.failures import first_line
+from cmt_dense.errors import UserError, first_line
 
 # Each can be repeated, and mends whatever mixture of the two distributions it finds.
 _OPENCV_REMEDY = "pip install --force-reinstall --no-deps opencv-python-headless"
@@ -136,3 +136,12 @@ def silence_idle_warnings() -> None:
         "For binary segmentation",
     ):
         warnings.filterwarnings("ignore", message=message, module="mmseg")
+
+
+# Gives Python 3.14 back `pkgutil.find_loader`, with which mmengine and mmcv look for `mmcv._ext`.
+#
+# Can go when both use `importlib.util.find_spec`.
+
+
+def restore_find_loader() -> None:
+    vars(pkgutil).setdefault("find_loader", lambda name: getattr(find_spec(name), "loader", None))

@@ -1,11 +1,14 @@
 """Lists, finds and reads the files of a data set, within stated limits."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
+from cmt_dense.console import progress
+from cmt_dense.data.cache import once, reading_once
 from cmt_dense.data.names import folded
-from cmt_dense.data.once import once, reading_once
 from cmt_dense.errors import UserError
 
 # The largest public COCO-format files, such as Objects365's, have a few GiB.
@@ -20,6 +23,12 @@ UNREAD_IMAGE_SUFFIXES = {
     *(".ndpi", ".nef", ".nii", ".npy", ".pgm", ".ppm", ".psd", ".raw", ".svs", ".tga"),
 }
 _NOT_DATA = ("__MACOSX", "work_dirs")
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MOST_THREADS = 8
+_QUEUED = 512
 
 
 def is_data(name: str) -> bool:
@@ -128,3 +137,26 @@ def read_text(path: Path) -> str:
 
 def read_lines(path: Path) -> list[str]:
     return [line.strip() for line in read_text(path).splitlines()]
+
+
+def each(
+    read: Callable[[Item], Result], items: Sequence[Item], title: str
+) -> Iterator[tuple[Item, Result | UserError]]:
+    """Each item with its result, or with the reason that it has none."""
+
+    def attempt(item: Item) -> Result | UserError:
+        try:
+            return read(item)
+        except UserError as error:
+            return UserError(str(error))  # without the traceback, which holds the pixels
+
+    pool = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
+    try:
+        with progress(title, len(items), "file", delay=3) as bar:
+            for start in range(0, len(items), _QUEUED):
+                chunk = items[start : start + _QUEUED]
+                for item, result in zip(chunk, pool.map(attempt, chunk), strict=True):
+                    bar.update()
+                    yield item, result
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from cmt_dense.errors import UserError
-from cmt_dense.flags.wording import invocation
+from cmt_dense.options.wording import invocation
 
 UNREADABLE = "Files that cannot be read"
 MISSING = "Missing images"

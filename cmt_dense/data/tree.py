@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from cmt_dense.data.cache import once
 from cmt_dense.data.files import is_image, walk
 from cmt_dense.data.names import folded, split_named_in, split_of_path
-from cmt_dense.data.once import once
 
 HEAD_BYTES = 2**14
 _OUR_MARKS = {

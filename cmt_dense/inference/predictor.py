@@ -13,30 +13,26 @@ import numpy as np
 
 from cmt_dense import __version__
 from cmt_dense.compat.environment import require_onnx
-from cmt_dense.compat.ops.missing import MissingOperatorError
 from cmt_dense.console import progress, warn
-from cmt_dense.data.media.pixels import PixelRule
-from cmt_dense.data.media.video import Moment
-from cmt_dense.data.predictions import Prediction
 from cmt_dense.data.problems import printable, summarise
-from cmt_dense.data.splits.account import Unused
-from cmt_dense.engine.loop.logs import LibraryWarnings
-from cmt_dense.errors import UserError
-from cmt_dense.failures import explain
-from cmt_dense.flags.commands import PREDICTION_FORMATS, PredictorOptions
-from cmt_dense.flags.declaring import StrPath
-from cmt_dense.flags.wording import worded, wording_errors
-from cmt_dense.inference.model import Model
+from cmt_dense.data.unused_files import Unused
+from cmt_dense.errors import MissingOperatorError, UserError, explain
+from cmt_dense.files import require_new_folder
+from cmt_dense.inference.journal import digest_of
+from cmt_dense.inference.label_sets import write_label_set
+from cmt_dense.inference.model import Model, TrainedModel
+from cmt_dense.inference.outputs import Outputs, Recall, Result, Summary
 from cmt_dense.inference.sources import NO_MEDIA, Input, Source, is_several, list_sources
-from cmt_dense.inference.tiles import tiling_for
-from cmt_dense.inference.trained import TrainedModel
-from cmt_dense.inference.writers.journal import digest_of
-from cmt_dense.inference.writers.label_sets import write_label_set
-from cmt_dense.inference.writers.outputs import Outputs, Recall, Result, Summary
+from cmt_dense.inference.tiling import Tiling, tiling_for
+from cmt_dense.media.pixels import PixelRule
+from cmt_dense.media.video import Moment
 from cmt_dense.models.backbone import compile_backbones, fuse_backbones
-from cmt_dense.runs.model_card import USUAL_THRESHOLD
-from cmt_dense.tasks.tiling import Tiling
-from cmt_dense.writing import require_new_folder
+from cmt_dense.options.commands import PREDICTION_FORMATS, PredictorOptions
+from cmt_dense.options.declaring import StrPath
+from cmt_dense.options.wording import worded, wording_errors
+from cmt_dense.runner.logs import LibraryWarnings
+from cmt_dense.runs.model_file import USUAL_THRESHOLD
+from cmt_dense.structures import Prediction
 
 _MUCH_LARGER = 3  # on a side, than the typical training image
 _SHRUNK = (

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from torch import nn
 
-from cmt_dense.compat.batch_transfer import SWAP_FLAGS
+from cmt_dense.compat.devices import SWAP_FLAGS
 from cmt_dense.errors import UserError
 
 _TOLERANCE = 1  # grey levels; configs round ImageNet's statistics in several ways

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from cmt_dense.errors import UserError
-from cmt_dense.failures import first_line
+from cmt_dense.errors import UserError, first_line
 from cmt_dense.models.layers import as_map, padded
 from cmt_dense.models.normalization import PUBLISHED
 from cmt_dense.models.variants import STRIDES

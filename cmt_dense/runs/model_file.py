@@ -1,12 +1,13 @@
-"""A model as one safetensors file: its weights, its config and its test pipeline."""
+"""What an exported file says about its model, and the .safetensors model file."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from mmengine.config import Config
@@ -15,15 +16,105 @@ from torch import Tensor
 
 from cmt_dense.compat.checkpoint import DamagedCheckpoint, safetensors_metadata
 from cmt_dense.errors import UserError
-from cmt_dense.flags.declaring import StrPath
+from cmt_dense.options.declaring import StrPath
 from cmt_dense.runs.config_tree import dicts_in, tested_dataset
-from cmt_dense.runs.model_card import ModelCard
-from cmt_dense.runs.record import Setup
-from cmt_dense.runs.safe_parts import first_unlisted
-from cmt_dense.runs.stored_config import blaming_damage
+from cmt_dense.runs.record import RunRecord, Setup
+from cmt_dense.runs.safety import first_unlisted
+from cmt_dense.runs.stored_config import blaming_damage, decode, encode, require_known_format
+
+_FORMAT = 1
+_KEY = "cmt_dense"
+USUAL_THRESHOLD = 0.3  # mmdet's, for a model that has none of its own
+# Each with the type of its items. mmengine would open a lone string as a file.
+_LISTS = {"classes": str, "class_folders": str, "mask_values": int, "mask_ignored": int}
+_SWITCHES = ("mask_colours", "mask_smoothed", "reduce_zero_label")
 
 SUFFIX = ".safetensors"
 _WEIGHT_SOURCES = ("init_cfg", "pretrained")
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    task: str
+    metainfo: dict[str, Any]
+    threshold: float | None  # the best on validation
+    record: RunRecord  # without paths, and without what only training needs
+    details: Mapping[str, Any] = field(default_factory=dict)  # of one kind of file
+
+    def to_metadata(self, has_threshold: bool) -> dict[str, str]:
+        metainfo: dict[str, Any] = {
+            k: list(map(t, self.metainfo[k])) for k, t in _LISTS.items() if k in self.metainfo
+        }
+        metainfo |= {name: True for name in _SWITCHES if self.metainfo.get(name)}
+        record = replace(self.record, run_size=None)
+        record.set_data(None, self.record.holdouts)
+        record = replace(record, accumulate=None, max_time=None, fills_time=None, patience=None)
+        whole: dict[str, Any] = {
+            "format": _FORMAT,
+            "metainfo": metainfo,
+            "threshold": self.threshold,
+        }
+        whole |= {"record": record.to_config(), **self.details}
+        # The plain keys are for programs other than ours.
+        plain = {"task": self.task, "classes": json.dumps(metainfo["classes"])}
+        if has_threshold:
+            plain["threshold"] = str(USUAL_THRESHOLD if self.threshold is None else self.threshold)
+        if record.tile:
+            plain["tile"] = json.dumps(record.tile)
+        return {**plain, _KEY: json.dumps(encode(whole))}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, str], source: object) -> Self:
+        if not is_card(metadata):
+            raise UserError(
+                f"{source}: was not written by `cmt-dense export`, so its model is unknown"
+            )
+        with blaming_damage(source):
+            if _KEY in metadata:
+                whole = dict(json.loads(metadata[_KEY], object_hook=decode))
+            else:  # an ONNX file of release 0.1
+                whole = {"format": _FORMAT, "threshold": metadata.get("threshold"), "record": {}}
+                whole["metainfo"] = {"classes": json.loads(metadata["classes"])}
+            require_known_format(whole["format"], source, _FORMAT)
+            threshold = None if whole["threshold"] is None else float(whole["threshold"])
+            metainfo, record = _metainfo(whole["metainfo"]), _record(whole["record"])
+            return cls(metadata["task"], metainfo, threshold, record, whole)
+
+
+def is_card(metadata: Mapping[str, str]) -> bool:
+    return _KEY in metadata or {"task", "classes"} <= metadata.keys()
+
+
+def _listed(values: Any, kind: type) -> tuple[Any, ...]:
+    if not isinstance(values, list | tuple) or not all(isinstance(each, kind) for each in values):
+        raise TypeError(f"{values!r:.60} is no list of {kind.__name__}")
+    return tuple(values)
+
+
+def _metainfo(values: Mapping[str, Any]) -> dict[str, Any]:
+    names = (name for name in _LISTS if name in values or name == "classes")
+    lists = {name: _listed(values[name], _LISTS[name]) for name in names}
+    return lists | {name: True for name in _SWITCHES if values.get(name)}
+
+
+def _record(values: Mapping[str, Any]) -> RunRecord:
+    stored, record = RunRecord.from_config(values), RunRecord()
+    if stored.typical_image:
+        width, height = _listed(stored.typical_image, int)
+        record.typical_image = (width, height)
+    if stored.category_ids:
+        record.category_ids = list(_listed(stored.category_ids, int))
+    for each in stored.holdouts:
+        _listed([each.cut, *each.spared, *each.marks, *each.taken, each.group or ""], str)
+    record.set_data(None, [replace(each, seed=int(each.seed)) for each in stored.holdouts])
+    record.pixels = stored.pixels
+    if stored.tile:
+        width, height = _listed(stored.tile, int)
+        record.tile = (width, height)
+    if unlisted := first_unlisted(stored.fitted_anchors, "fitted_anchors"):
+        raise ValueError(unlisted)
+    record.fitted_anchors = dict(stored.fitted_anchors) if stored.fitted_anchors else None
+    return record
 
 
 class ModelFile(NamedTuple):

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Self, TypedDict
 
 from mmengine.config import Config
 
-from cmt_dense.data.media.header import Size
-from cmt_dense.data.media.pixels import PLAIN, PixelRule
-from cmt_dense.data.splits.finding import Data
-from cmt_dense.data.splits.holdout import Holdout
+from cmt_dense.data.discovery import DataSource
+from cmt_dense.data.holdout import Holdout
+from cmt_dense.media.header import Size
+from cmt_dense.media.pixels import PLAIN, PixelRule
 
 
 class RunSize(TypedDict):
@@ -66,15 +66,17 @@ class RunRecord:
         return [self.holdout, *(self.more_holdouts or ())] if self.holdout else []
 
     @property
-    def data(self) -> Data | None:
+    def data(self) -> DataSource | None:
         paths = (
             tuple(map(Path, [self.data_folder, *(self.more_data or ())]))
             if self.data_folder
             else ()
         )
-        return Data(paths, self.data_format, tuple(self.data_classes or ())) if paths else None
+        return (
+            DataSource(paths, self.data_format, tuple(self.data_classes or ())) if paths else None
+        )
 
-    def set_data(self, data: Data | None, holdouts: Sequence[Holdout]) -> None:
+    def set_data(self, data: DataSource | None, holdouts: Sequence[Holdout]) -> None:
         first, *others = [str(path.resolve()) for path in data.paths] if data else [None]
         self.data_folder, self.more_data = first, list(filter(None, others)) or None
         self.data_format = data.format if data else None

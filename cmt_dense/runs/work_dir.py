@@ -12,10 +12,10 @@ from cmt_dense.checkpoint_files import BEST_FILE as BEST_FILE
 from cmt_dense.checkpoint_files import POINTER_FILE
 from cmt_dense.checkpoint_files import last_checkpoint as last_checkpoint
 from cmt_dense.checkpoint_files import numbered_checkpoints as numbered_checkpoints
-from cmt_dense.compat.literal_config import literal
+from cmt_dense.compat.configs import literal
 from cmt_dense.errors import UserError
+from cmt_dense.files import PARTIAL, replacing, require_writable, write_atomically
 from cmt_dense.runs.stored_config import dump_config, parse_config
-from cmt_dense.writing import PARTIAL, replacing, require_writable, write_atomically
 
 RUN_FILE = "run.json"
 METRICS_FILE = "metrics.json"

@@ -4,9 +4,9 @@ from mmengine.config import Config
 
 from cmt_dense.tasks.base import AnyTask
 from cmt_dense.tasks.base import Task as Task
-from cmt_dense.tasks.classes.task import Classifying
-from cmt_dense.tasks.objects.task import Detecting, SegmentingInstances
-from cmt_dense.tasks.semantic.task import Segmenting
+from cmt_dense.tasks.classes import Classifying
+from cmt_dense.tasks.objects import Detecting, SegmentingInstances
+from cmt_dense.tasks.semantic import Segmenting
 
 # A config does the first that claims it.
 TASKS: list[AnyTask] = [Classifying(), Segmenting(), SegmentingInstances(), Detecting()]

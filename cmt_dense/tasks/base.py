@@ -10,18 +10,18 @@ from mmengine.config import Config
 from PIL import Image
 from torch import Tensor
 
-from cmt_dense.data.media.header import Size
-from cmt_dense.data.predictions import Prediction, Tile
+from cmt_dense.data.discovery import AnySplit, LabelKind
 from cmt_dense.data.problems import Problem
-from cmt_dense.data.splits.finding import AnySplit, LabelKind
 from cmt_dense.errors import UserError
+from cmt_dense.evaluation.scorer import Judge
+from cmt_dense.media.header import Size
 from cmt_dense.runs.config_tree import dicts_in
 from cmt_dense.runs.record import RunRecord, Setup
+from cmt_dense.structures import Prediction, Tile
 from cmt_dense.tasks.identities import Identities
 from cmt_dense.tasks.image_size import Extent, resize_step, scale_pipelines, typical_size
-from cmt_dense.tasks.judging import Judge
 from cmt_dense.tasks.wiring import DataRequest, Metainfo, only_dataset
-from cmt_dense.viz.report import Page
+from cmt_dense.viz.pages import Page
 
 Found = TypeVar("Found", bound=Prediction)
 Arrays = Mapping[str, np.ndarray]  # an exported file's outputs, by name

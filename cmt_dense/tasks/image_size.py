@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 from mmengine.config import Config
 
 from cmt_dense.data.files import IMAGE_SUFFIXES
-from cmt_dense.data.media.header import Size
-from cmt_dense.data.media.images import read_header
 from cmt_dense.errors import UserError
+from cmt_dense.media.header import Size
+from cmt_dense.media.images import read_header
 from cmt_dense.models.variants import STRIDES
 from cmt_dense.runs.config_tree import LOADERS, dicts_in, type_name
 

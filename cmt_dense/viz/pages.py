@@ -1,8 +1,10 @@
-"""Fills the templates of the HTML pages."""
+"""The HTML pages, which fetch nothing: an evaluation's report, and a review."""
 
 from base64 import b64encode
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from io import BytesIO
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -34,3 +36,53 @@ def _polyline(precisions: np.ndarray) -> str:
     return " ".join(
         f"{x:.0f},{100 - 100 * y:.1f}" for x, y in zip(recalls, precisions, strict=True)
     )
+
+
+class Table(NamedTuple):
+    title: str
+    note: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]  # each begins with a name
+    bars: Sequence[float | None] = ()  # from 0 to 1, one for each row
+
+
+class Curve(NamedTuple):
+    name: str
+    caption: str
+    precisions: Sequence[np.ndarray]  # at evenly spaced recalls: a solid line, then a dashed one
+    point: tuple[float, float] | None  # recall and precision
+
+
+class Curves(NamedTuple):
+    title: str
+    note: str
+    curves: Sequence[Curve]
+
+
+class Confusion(NamedTuple):
+    note: str
+    names: Sequence[str]
+    counts: np.ndarray  # [labelled, predicted]
+    totals: np.ndarray  # of each labelled class, with the columns that are left out
+
+
+class Case(NamedTuple):
+    name: str
+    caption: str
+    picture: Image.Image
+
+
+@dataclass
+class Page:
+    title: str
+    facts: dict[str, str]
+    headlines: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    curves: list[Curves] = field(default_factory=list)
+    confusion: Confusion | None = None
+    cases_note: str = ""
+    cases: list[Case] = field(default_factory=list)
+
+    def render(self) -> bytes:
+        return rendered("report.html.jinja", **vars(self))

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from cmt_dense import UserError
-from cmt_dense.analysis import check_benchmark
 from cmt_dense.data.checks.objects import check_objects
-from cmt_dense.data.splits.finding import OBJECTS
+from cmt_dense.data.discovery import OBJECTS
+from tools import check_benchmark
 
 
 def test_the_generated_set_has_cocos_proportions_and_no_flaw_to_cut_the_check_short():

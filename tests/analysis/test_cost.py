@@ -3,11 +3,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from cmt_dense import CMT
-from cmt_dense.analysis.building import build
-from cmt_dense.analysis.cost import config_cost, model_cost
-from cmt_dense.analysis.cost.counting import BLOCK_PARTS
+from cmt_dense.analysis.cost import BLOCK_PARTS, build, config_cost, model_cost
 from cmt_dense.analysis.speed.naive import NaiveCMT
-from cmt_dense.engine.options.setup import load_config
+from cmt_dense.tasks.setup import load_config
 from tests.helpers import TINY, cli
 
 

@@ -9,8 +9,8 @@ from mmdet.models.backbones import ResNet
 
 from cmt_dense import CMT
 from cmt_dense.analysis.attention_maps import attention_of, query_attention
-from cmt_dense.analysis.maps.subject import Subject
 from cmt_dense.analysis.receptive_field import compare_fields, effective_fields, smallest_square
+from cmt_dense.analysis.subject import Subject
 from tests.helpers import TINY, cli
 
 

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cmt_dense.analysis.scaling import scale_arch
-from cmt_dense.engine.options.setup import load_config
 from cmt_dense.models import VARIANTS
 from cmt_dense.tasks import task_of
+from cmt_dense.tasks.setup import load_config
 from tests.helpers import cli, metrics_of, quick_train
 
 

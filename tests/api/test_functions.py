@@ -14,7 +14,7 @@ import torch
 import cmt_dense
 from cmt_dense import UserError
 from cmt_dense.data.shapes import MASK_CLASSES
-from cmt_dense.flags.wording import on_command_line, worded
+from cmt_dense.options.wording import on_command_line, worded
 from cmt_dense.tasks import task_of
 from tests import exports
 from tests.helpers import ROOT, configured, contents, last_weights, metrics_of, read, tiny_config

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import cmt_dense
+from cmt_dense.data.discovery import OBJECTS
 from cmt_dense.data.formats import OBJECT_FORMATS
-from cmt_dense.data.splits.finding import OBJECTS
-from cmt_dense.data.splits.split import ObjectSplit
+from cmt_dense.data.split import ObjectSplit
 from tests import exports, published
 from tests.helpers import ROOT, cli, metrics_of, read
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageColor
 
-from cmt_dense.viz.colours import colour_of
+from cmt_dense.viz.drawing import colour_of
 from tests.helpers import cli, contents, edited_copy, log_of, quick_train, table_row, tiny_config
 
 

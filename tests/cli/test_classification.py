@@ -11,11 +11,11 @@ from scipy.io import savemat
 from torchvision import transforms
 
 from cmt_dense import Predictor, UserError
-from cmt_dense.data.datasets.classes import CIFARS
-from cmt_dense.data.splits.finding import CLASSES
-from cmt_dense.engine.options.setup import load_config
+from cmt_dense.data.discovery import CLASSES
+from cmt_dense.data.mm.classes import CIFARS
 from cmt_dense.models.weights import fitting_weights
 from cmt_dense.tasks.building import build_model
+from cmt_dense.tasks.setup import load_config
 from tests import published
 from tests.helpers import (
     cli,

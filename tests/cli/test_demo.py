@@ -9,7 +9,7 @@ from PIL import Image, ImageColor
 
 from cmt_dense.demo import DEMOS
 from cmt_dense.inference.predictor import Predictor
-from cmt_dense.viz.colours import colour_of
+from cmt_dense.viz.drawing import colour_of
 from tests.helpers import cli, metrics_of
 
 

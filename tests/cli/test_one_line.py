@@ -13,11 +13,12 @@ from safetensors.torch import load_file
 import cmt_dense
 from cmt_dense import shipped
 from cmt_dense.compat import checkpoint
-from cmt_dense.engine import one_line
-from cmt_dense.engine.loop.time_budget import TimeBudget
-from cmt_dense.engine.options import planning, start
-from cmt_dense.flags.commands import TrainOptions
+from cmt_dense.options.commands import TrainOptions
+from cmt_dense.runner.time_budget import TimeBudget
 from cmt_dense.tasks import task_of
+from cmt_dense.training import plan as one_line
+from cmt_dense.training import plan as planning
+from cmt_dense.training import plan as start
 from tests import label_sets, published
 from tests.helpers import (
     ROOT,

@@ -12,10 +12,10 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import cmt_dense
-from cmt_dense.data.datasets.views import RandomViews, index_media
-from cmt_dense.data.media.video import Moment, VideoWriter
-from cmt_dense.engine.pretraining.schedule import constant_then_decay
-from cmt_dense.models.distillation.loss import FeatureLoss
+from cmt_dense.data.mm.views import RandomViews, index_media
+from cmt_dense.media.video import Moment, VideoWriter
+from cmt_dense.models.distillation import FeatureLoss
+from cmt_dense.training.schedule import constant_then_decay
 from tests import mishaps
 from tests.cli.test_distributed import launch
 from tests.cli.test_training_on_tiles import write_slides

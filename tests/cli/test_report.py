@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from cmt_dense.tasks.confusions import add_confusions
-from cmt_dense.tasks.objects.matches import Matches
-from cmt_dense.viz.report import Page
+from cmt_dense.evaluation.matching import Matches
+from cmt_dense.evaluation.scorer import add_confusions
+from cmt_dense.viz.pages import Page
 from tests.helpers import cli, edited_copy, metrics_of, quick_train, tiny_config
 
 MARKUP = '"><i id=name>R&D {{ 7 * 7 }} $x_'

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from cmt_dense.compat.checkpoint import read_checkpoint
-from cmt_dense.data.datasets.load_image import LoadImage
-from cmt_dense.engine.loop import loops
+from cmt_dense.data.mm.load_image import LoadImage
+from cmt_dense.runner import loops
 from cmt_dense.runs import work_dir
 from tests import mishaps
 from tests.helpers import cli, contents, last_weights, log_of, metrics_of, spoil, tiny_config

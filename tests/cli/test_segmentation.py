@@ -9,11 +9,11 @@ from mmengine.registry import DefaultScope
 from mmseg.registry import DATASETS
 from PIL import Image
 
-from cmt_dense.data.splits.choice import HoldoutOptions
-from cmt_dense.engine.options.data import set_data
-from cmt_dense.engine.options.setup import load_config
-from cmt_dense.flags.shared import RunOptions
+from cmt_dense.data.splitting import HoldoutOptions
+from cmt_dense.options.commands import RunOptions
 from cmt_dense.runs.record import Setup
+from cmt_dense.tasks.data import set_data
+from cmt_dense.tasks.setup import load_config
 from tests import exports
 from tests.helpers import (
     ODD_MASK_NAMES,

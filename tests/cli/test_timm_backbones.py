@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cmt_dense
-from cmt_dense.runs.safe_parts import first_unlisted
+from cmt_dense.runs.safety import first_unlisted
 from tests.helpers import cli, configured, last_weights, save_timm_model
 
 timm = pytest.importorskip("timm", reason="needs the pretrain extra")

@@ -10,8 +10,8 @@ from mmengine.registry import DATASETS
 from PIL import Image
 
 import cmt_dense
-from cmt_dense.data.datasets import load_image
-from cmt_dense.data.patch import Patch
+from cmt_dense.data.mm import load_image
+from cmt_dense.structures import Patch
 from cmt_dense.tasks.building import in_scope
 from tests import label_sets
 from tests.helpers import cli, configured, log_of, metrics_of, read, tiny_config

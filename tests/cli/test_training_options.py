@@ -12,11 +12,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from cmt_dense.compat.checkpoint import read_checkpoint
 from cmt_dense.data.shapes import write_shape_masks
-from cmt_dense.engine.loop import loops, time_budget
-from cmt_dense.flags.values import duration
 from cmt_dense.models.backbone.stem import Stem
+from cmt_dense.options.values import duration
+from cmt_dense.runner import loops, time_budget
 from cmt_dense.runs.work_dir import last_checkpoint
-from cmt_dense.viz.curves import plot_training
+from cmt_dense.viz.plots import plot_training
 from tests import exports, published
 from tests.helpers import (
     cli,
@@ -227,7 +227,7 @@ def test_a_crowded_image_gets_a_warning_and_one_option_raises_both_limits(shapes
 
 
 def test_a_run_leaves_its_best_weights_a_plot_and_tensorboard_events(shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr("cmt_dense.engine.loop.hooks.plot_training", plot_training)  # the real one
+    monkeypatch.setattr("cmt_dense.runner.hooks.plot_training", plot_training)  # the real one
     scores = iter([0.2, 0.5, 0.1])
     monkeypatch.setattr(
         "cmt_dense.CocoMetric.compute_metrics", lambda *_: {"bbox_mAP": next(scores)}

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from cmt_dense import UserError, check
-from cmt_dense.data.checks.leaks import look_alikes
+from cmt_dense.data.checks.images import look_alikes
 from tests import label_sets
 from tests.exports import write
 from tests.helpers import cli, read, table_row

@@ -7,8 +7,8 @@ from mmengine.registry import DefaultScope
 from pycocotools import mask as rle
 
 from cmt_dense import UserError
-from cmt_dense.data.datasets.objects import CocoDataset
-from cmt_dense.data.splits.finding import OBJECTS
+from cmt_dense.data.discovery import OBJECTS
+from cmt_dense.data.mm.objects import CocoDataset
 from tests.engine.test_coco_metric import score
 from tests.helpers import edited_copy, read_coco
 

@@ -11,13 +11,13 @@ from mmengine.registry import DefaultScope
 from PIL import Image
 
 from cmt_dense import UserError, check
-from cmt_dense.data.splits.drawing import HoldoutOptions
-from cmt_dense.data.splits.finding import OBJECTS
-from cmt_dense.engine.options.data import set_data
-from cmt_dense.engine.options.setup import load_config
-from cmt_dense.flags.shared import RunOptions
+from cmt_dense.data.discovery import OBJECTS
+from cmt_dense.data.splitting import HoldoutOptions
+from cmt_dense.evaluation.coco_metric import CocoMetric
+from cmt_dense.options.commands import RunOptions
 from cmt_dense.runs.record import Setup
-from cmt_dense.tasks.objects.metric import CocoMetric
+from cmt_dense.tasks.data import set_data
+from cmt_dense.tasks.setup import load_config
 from tests import exports
 from tests.engine.test_coco_metric import feed
 from tests.helpers import SHARED_DATA, contents, needs_real_data, quick_train, tiny_config

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cmt_dense.data.splits.groups import group_of
-from cmt_dense.data.splits.holdout import Holdout
+from cmt_dense.data.holdout import Holdout, group_of
 
 
 def draw(names, seed=0, share=0.2):

@@ -12,9 +12,9 @@ from mmengine.registry import DefaultScope
 from PIL import ExifTags, Image, ImageOps
 
 from cmt_dense import UserError, check
-from cmt_dense.data.datasets.objects import CocoDataset
 from cmt_dense.data.files import MAX_COCO_BYTES
-from cmt_dense.data.media.images import read_image
+from cmt_dense.data.mm.objects import CocoDataset
+from cmt_dense.media.images import read_image
 
 GREY = np.arange(0, 240, 6, dtype=np.uint8)[None].repeat(24, 0)
 RGB = np.dstack([GREY, GREY[:, ::-1], GREY // 2])

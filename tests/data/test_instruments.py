@@ -11,10 +11,10 @@ import tifffile
 from PIL import Image
 
 from cmt_dense import UserError
-from cmt_dense.data.checks.bands import measure_pixels, pixel_problems
-from cmt_dense.data.media.images import read_header, read_image, read_pages
-from cmt_dense.data.media.pixels import PLAIN, PixelRule
-from cmt_dense.data.media.video import Moment, VideoWriter, read_frames
+from cmt_dense.data.checks.scans import measure_pixels, pixel_problems
+from cmt_dense.media.images import read_header, read_image, read_pages
+from cmt_dense.media.pixels import PLAIN, PixelRule
+from cmt_dense.media.video import Moment, VideoWriter, read_frames
 
 CUBE = np.random.default_rng(0).integers(0, 4000, (24, 40, 5)).astype(np.uint16)
 FIRST = np.moveaxis(CUBE, 2, 0)

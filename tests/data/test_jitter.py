@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from mmengine.registry import DATASETS
 
-from cmt_dense.data.datasets import load_image
-from cmt_dense.data.patch import Patch
+from cmt_dense.data.mm import load_image
+from cmt_dense.structures import Patch
 from cmt_dense.tasks.building import in_scope
 from tests import label_sets
 from tests.cli.test_training_on_tiles import write_slides

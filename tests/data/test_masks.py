@@ -107,9 +107,7 @@ def test_ways_to_give_names(words, truth):
 )
 def test_the_log_says_how_the_masks_are_read(flags, reading, truth, monkeypatch):
     lines = []
-    monkeypatch.setattr(
-        "cmt_dense.data.datasets.masks.print_log", lambda text, _: lines.append(text)
-    )
+    monkeypatch.setattr("cmt_dense.data.mm.masks.print_log", lambda text, _: lines.append(text))
     read(**flags)
     assert reading in lines[0]
 

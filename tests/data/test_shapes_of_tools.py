@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from cmt_dense import UserError, check
-from cmt_dense.data.patch import Patch
-from cmt_dense.data.splits.finding import OBJECTS
+from cmt_dense.data.discovery import OBJECTS
+from cmt_dense.structures import Patch
 from tests import label_sets
 from tests.exports import write
 from tests.label_sets import Shot, messages, photograph, polygon, read_back, shots, studio_task

@@ -7,10 +7,10 @@ import torch
 from mmdet.models.task_modules import AnchorGenerator
 from torchvision.ops import box_iou
 
-from cmt_dense.engine.options.setup import load_config, load_setup
 from cmt_dense.runs.config_tree import dicts_in
 from cmt_dense.runs.record import Setup
-from cmt_dense.tasks.objects import anchors
+from cmt_dense.tasks import anchors
+from cmt_dense.tasks.setup import load_config, load_setup
 from tests.helpers import cli, edited_copy, log_of, quick_train, tiny_config
 
 

@@ -8,8 +8,8 @@ from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from cmt_dense.tasks.objects.metric import CocoMetric
-from cmt_dense.tasks.objects.sparse_evaluation import SparseEvaluation
+from cmt_dense.evaluation.coco_metric import CocoMetric
+from cmt_dense.evaluation.matching import SparseEvaluation
 from tests.helpers import SHARED_DATA, edited_copy, needs_real_data, read_coco
 
 

@@ -11,13 +11,13 @@ from mmengine.optim import build_optim_wrapper
 from mmengine.registry import DefaultScope
 
 from cmt_dense import UserError
-from cmt_dense.engine.loop.runner import build_runner
-from cmt_dense.engine.options.setup import load_config
 from cmt_dense.models import VARIANTS
+from cmt_dense.runner.runner import build_runner
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.config_tree import dicts_in
 from cmt_dense.shipped import config_names
 from cmt_dense.tasks import task_of
+from cmt_dense.tasks.setup import load_config
 from tests.helpers import configured
 
 FILES = {"ti": "cmt_tiny.pth", "xs": "cmt_xs.pth", "s": "cmt_small.pth", "b": "cmt_base.pth"}

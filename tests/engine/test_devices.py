@@ -15,15 +15,16 @@ from mmseg.models.losses import accuracy
 from torch.overrides import TorchFunctionMode
 
 from cmt_dense import CMT
-from cmt_dense.compat import unread_scalars
-from cmt_dense.compat.batch_transfer import send_without_waiting
+from cmt_dense.compat import devices as unread_scalars
 from cmt_dense.compat.checkpoint import read_checkpoint
-from cmt_dense.compat.device_choice import running_on
-from cmt_dense.compat.seg_accuracy import pixel_accuracy
-from cmt_dense.engine.loop import batches, cuda_settings, divergence, loops, runner
-from cmt_dense.engine.options.devices import device_for_run
-from cmt_dense.engine.options.setup import load_config
+from cmt_dense.compat.devices import running_on, send_without_waiting
+from cmt_dense.compat.mmseg_patches import pixel_accuracy
+from cmt_dense.runner import batches, loops, runner
+from cmt_dense.runner import runner as cuda_settings
+from cmt_dense.runner import steps as divergence
 from cmt_dense.shipped import config_names
+from cmt_dense.tasks.building import device_for_run
+from cmt_dense.tasks.setup import load_config
 from tests.helpers import TINY, cli, configured, metrics_of, quick_train, tiny_config
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parameters_to_vector as as_vector
 
-from cmt_dense.engine.loop.muon import Muon, orthogonalised
+from cmt_dense.training.optimizer import Muon, orthogonalised
 
 
 @pytest.mark.parametrize("shape", [(8, 40), (40, 8)])

@@ -1,7 +1,7 @@
 import pytest
 
-from cmt_dense.engine.options.overrides import idle_overrides
-from cmt_dense.engine.options.setup import load_config
+from cmt_dense.runs.overrides import idle_overrides
+from cmt_dense.tasks.setup import load_config
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@ import time
 
 from mmengine.registry import DefaultScope
 
-from cmt_dense.engine.loop.runner import build_runner
+from cmt_dense.runner.runner import build_runner
 from tests.helpers import configured, tiny_config
 
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from mmengine.registry import PARAM_SCHEDULERS
 
 from cmt_dense import UserError
-from cmt_dense.engine.options.schedule import fit_schedule
-from cmt_dense.engine.options.setup import load_config
+from cmt_dense.tasks.setup import load_config
+from cmt_dense.training.schedule import fit_schedule
 
 ONE_X = load_config("retinanet_cmt_s_coco").param_scheduler
 

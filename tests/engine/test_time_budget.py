@@ -1,6 +1,6 @@
 import pytest
 
-from cmt_dense.engine.loop.time_budget import TimeBudget
+from cmt_dense.runner.time_budget import TimeBudget
 
 
 def simulate(steps, seconds, step_seconds, evaluation_seconds=lambda now: 30):

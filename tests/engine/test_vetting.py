@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from cmt_dense.compat.checkpoint import read_checkpoint
-from cmt_dense.engine.options.setup import load_config
-from cmt_dense.runs.vetting import vet
+from cmt_dense.runs.safety import vet
 from cmt_dense.shipped import config_names
+from cmt_dense.tasks.setup import load_config
 from tests.helpers import cli, log_of
 
 MINE = """

@@ -77,7 +77,7 @@ def test_a_huge_image_keeps_its_size_though_its_masks_are_pasted_smaller(
         Image.open(shapes / "val/0001.png").resize((640, 640)),
     )
     exact = predictor(image)
-    monkeypatch.setattr("cmt_dense.tasks.objects.task._MOST_MASK_PIXELS", 640 * 640 * 9)
+    monkeypatch.setattr("cmt_dense.tasks.objects._MOST_MASK_PIXELS", 640 * 640 * 9)
     lean = predictor(image)
     np.testing.assert_allclose(lean.boxes, exact.boxes, atol=0.01)
     a, b = (np.stack([found.mask(n) for n in range(len(found))]) for found in (exact, lean))

@@ -10,11 +10,11 @@ import pytest
 from PIL import Image
 
 import cmt_dense
-from cmt_dense.data.converting.outlines import polygons
-from cmt_dense.data.media.video import Moment, VideoWriter
-from cmt_dense.data.patch import Patch
-from cmt_dense.data.splits.finding import OBJECTS
-from cmt_dense.viz.spreadsheets import write_csv
+from cmt_dense.data.discovery import OBJECTS
+from cmt_dense.data.writers import polygons
+from cmt_dense.media.video import Moment, VideoWriter
+from cmt_dense.structures import Patch
+from cmt_dense.viz.tables import write_csv
 from tests.helpers import cli, contents, read, rows_of
 
 

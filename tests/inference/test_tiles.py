@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from pycocotools import mask as rle
 
-from cmt_dense.data.patch import Patch
-from cmt_dense.data.predictions import Detections, Segmentation
+from cmt_dense.inference.tiling import Tiling
+from cmt_dense.structures import Detections, Patch, Segmentation
 from cmt_dense.tasks import task_named
-from cmt_dense.tasks.tiling import Tiling
 
 TILING = Tiling((64, 48), (1, 1), 0.25)
 seeded = settings(max_examples=60, derandomize=True, deadline=None)

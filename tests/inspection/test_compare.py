@@ -3,9 +3,9 @@ import pytest
 from PIL import Image
 
 import cmt_dense
-from cmt_dense.inspection.resampling import interval, resampled
+from cmt_dense.evaluation.compare import interval, resampled
+from cmt_dense.evaluation.suspects import Labelled
 from cmt_dense.tasks import task_named
-from cmt_dense.tasks.objects.suspects import Labelled
 from tests.helpers import cli, edited_copy, read
 from tests.inspection.test_suspects import CLASSES, GRID, objects
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import cmt_dense
-from cmt_dense.tasks.objects import mistakes
+from cmt_dense.evaluation import mistakes
 
 BOXES = [[40 * n, 0, 20, 20] for n in range(4)]
 OBJECTS = [

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from cmt_dense.data.patch import Patch
-from cmt_dense.data.predictions import Classification, Detections, Segmentation
+from cmt_dense.evaluation.suspects import Labelled
+from cmt_dense.structures import Classification, Detections, Patch, Segmentation
 from cmt_dense.tasks import task_named
-from cmt_dense.tasks.objects.suspects import Labelled
 
 CLASSES = ("a", "b")
 GRID = [[x, y, x + 20, y + 20] for x in (0, 40, 80) for y in (0, 40, 80)]

@@ -8,7 +8,7 @@ from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 
 from cmt_dense import DilatedConvHead, TransposedConvHead, UserError
-from cmt_dense.models.heads.upsampling import TransposedUpsample
+from cmt_dense.models.heads import TransposedUpsample
 from tests.helpers import TINY, WIDTHS
 
 HEADS = {
@@ -100,7 +100,7 @@ def test_rates_that_leave_holes_are_refused(monkeypatch):
     options = dict(dilations=(2, 4), num_classes=2, act_cfg=dict(type="Tanh"))
     with pytest.raises(UserError, match="leave holes"):
         DilatedConvHead(WIDTHS, 4, **options)
-    monkeypatch.setattr("cmt_dense.models.heads.dilated._check_no_holes", lambda rates: None)
+    monkeypatch.setattr("cmt_dense.models.heads._check_no_holes", lambda rates: None)
     assert not field_of(DilatedConvHead(WIDTHS, 4, **options).mixers[-1].eval(), 13, 4).all()
 
 

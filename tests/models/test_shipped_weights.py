@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from cmt_dense import CMT, LightHead, SumNeck, UserError, shipped
 from cmt_dense.compat.checkpoint import read_checkpoint
-from cmt_dense.data.media.images import read_image
+from cmt_dense.media.images import read_image
 from cmt_dense.models.normalization import PUBLISHED
 from cmt_dense.models.weights import pretrained_classes
 from tests.helpers import SHARED_DATA, configured, needs_real_data, read

@@ -13,14 +13,13 @@ from safetensors.torch import load_file, save_file
 
 import cmt_dense
 from cmt_dense import Predictor, UserError
-from cmt_dense.engine.options.recipes import choose_recipe
-from cmt_dense.engine.options.setup import load_config
-from cmt_dense.flags.commands import TrainOptions
-from cmt_dense.runs.model_card import ModelCard
-from cmt_dense.runs.model_file import model_file_bytes, read_model_file
+from cmt_dense.options.commands import TrainOptions
+from cmt_dense.runs.model_file import ModelCard, model_file_bytes, read_model_file
 from cmt_dense.runs.record import RunRecord
 from cmt_dense.shipped import config_names
 from cmt_dense.tasks import TASKS, task_of
+from cmt_dense.tasks.setup import load_config
+from cmt_dense.training.recipes import choose_recipe
 from tests.helpers import cli, last_weights, read
 from tests.plugin.stock import SWAPS, swapped
 

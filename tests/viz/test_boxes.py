@@ -1,6 +1,6 @@
 from PIL import Image
 
-from cmt_dense.viz.boxes import Box, contact_sheet, draw_boxes
+from cmt_dense.viz.drawing import Box, contact_sheet, draw_boxes
 
 BLACK = (0, 0, 0)
 

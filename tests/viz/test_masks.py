@@ -1,8 +1,7 @@
 import numpy as np
 from PIL import Image, ImageColor
 
-from cmt_dense.viz.colours import colour_of
-from cmt_dense.viz.masks import draw_masks, with_legend
+from cmt_dense.viz.drawing import colour_of, draw_masks, with_legend
 
 
 def test_a_small_mask_is_stretched_over_the_picture():

@@ -1,4 +1,4 @@
-from cmt_dense.viz import text
+from cmt_dense.viz import drawing as text
 
 
 def test_a_name_is_drawn_or_spelled_out_but_never_blank(monkeypatch):

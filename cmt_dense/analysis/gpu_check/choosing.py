@@ -17,9 +17,9 @@ from cmt_dense.analysis.speed import contenders
 from cmt_dense.analysis.speed.benchmark import timed
 from cmt_dense.analysis.speed.contenders import Step
 from cmt_dense.analysis.speed.settings import Settings
-from cmt_dense.engine.loop.muon import Muon
-from cmt_dense.failures import first_line
+from cmt_dense.errors import first_line
 from cmt_dense.kernels import candidates, library
+from cmt_dense.training.optimizer import Muon
 
 COMPILE = "--compile"
 # What each is timed on.

@@ -135,7 +135,7 @@ def _counted_as(name: str) -> str:
 
 
 def _macs(settings: Settings, name: str) -> int:
-    from cmt_dense.analysis.cost import model_cost  # slow to import, and --help needs none of it
+    from cmt_dense.analysis.cost import model_cost
 
     model = contenders.build(name, replace(settings, mode="inference"))
     one_image = model_cost(model, settings.image_size).total.macs

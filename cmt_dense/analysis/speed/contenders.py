@@ -44,8 +44,8 @@ def build(name: str, settings: Settings) -> Any:
 
 
 def _in_retinanet(backbone: Any, widths: Sequence[int]) -> Any:
-    from cmt_dense.engine.options.setup import load_config
     from cmt_dense.tasks.building import build_model, quietly
+    from cmt_dense.tasks.setup import load_config
 
     cfg = load_config("retinanet_cmt_s_coco", {"model.neck.in_channels": list(widths)})
     cfg.model.backbone = {"type": torch.nn.Identity}
@@ -108,9 +108,9 @@ def is_exported(name: str) -> bool:
 
 def onnx_file(name: str, settings: Settings) -> bytes:
     """As `export` writes it: for any image size or, if portable, for this one."""
+    from cmt_dense.inference.export.as_onnx import quantized
     from cmt_dense.inference.export.operators import trace
     from cmt_dense.inference.export.portable import portable_graph
-    from cmt_dense.inference.export.quantizing import quantized
 
     backbone = build(name, settings)
     if name.endswith(("portable-onnx", "openvino")):
@@ -124,7 +124,7 @@ def onnx_file(name: str, settings: Settings) -> bytes:
 
 
 def onnx_step(name: str, file: bytes, settings: Settings) -> Step:
-    from cmt_dense.runs.onnx_file import open_session
+    from cmt_dense.inference.onnx_model import open_session
 
     inputs = {"images": random_images(settings).numpy()}
     if name.endswith("openvino"):

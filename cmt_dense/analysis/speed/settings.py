@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cmt_dense.flags.declaring import flag, switch
-from cmt_dense.flags.values import positive_int
 from cmt_dense.models.variants import VARIANTS
+from cmt_dense.options.declaring import flag, switch
+from cmt_dense.options.values import positive_int
 
 PEERS = ("pvtv2-b2", "swin-t", "resnet-50")
 # Each with the modes that it applies to.

@@ -8,14 +8,14 @@ from itertools import chain, zip_longest
 from PIL import ImageOps
 
 from cmt_dense.data.checks.description import TILE, Description, Samples, photo, sheet_of, shuffled
-from cmt_dense.data.checks.leaks import leaks
+from cmt_dense.data.checks.images import leaks
 from cmt_dense.data.checks.scans import scan_images
 from cmt_dense.data.formats.class_folders import Example, in_label_order
-from cmt_dense.data.media.pixels import PixelRule
 from cmt_dense.data.names import common_spellings
 from cmt_dense.data.problems import Problem, printable
-from cmt_dense.data.splits.split import ListedSplit
+from cmt_dense.data.split import ListedSplit
 from cmt_dense.errors import UserError
+from cmt_dense.media.pixels import PixelRule
 from cmt_dense.viz.tables import table
 
 _UNSEEN = ("Classes with no image in train, which cannot be learned", "Classes that train lacks")

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from PIL import Image
 
 from cmt_dense.data.formats.base import Item
-from cmt_dense.data.media.header import Size
-from cmt_dense.data.media.images import read_image
-from cmt_dense.data.media.pixels import PixelRule
-from cmt_dense.data.predictions import backdrop
 from cmt_dense.data.problems import Problem
-from cmt_dense.viz.boxes import contact_sheet, titled
+from cmt_dense.media.header import Size
+from cmt_dense.media.images import read_image
+from cmt_dense.media.pixels import PixelRule
+from cmt_dense.structures import backdrop
+from cmt_dense.viz.drawing import contact_sheet, titled
 
 Samples = Iterator[tuple[Image.Image, str]]  # each with its labels drawn, and its title
 

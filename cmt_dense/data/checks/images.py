@@ -1,14 +1,94 @@
-"""Checks a data set's images: that they can be read, are of their labels' size, and are new."""
+"""Checks a data set's images: that they have their labels' size, and leak into no split."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from cmt_dense.data.checks.leaks import leaks
+import numpy as np
+from scipy.ndimage import morphological_gradient
+
 from cmt_dense.data.checks.scans import Scan, scan_images
-from cmt_dense.data.media.header import Size
+from cmt_dense.data.holdout import BY_VIDEO, group_of
 from cmt_dense.data.problems import Problem
+from cmt_dense.media.header import Size
+
+LEAK = "Images that are also in train, and so flatter the score"
+_SHARED_GROUP = "Videos or groups with images in train too, which flatter the score"
+
+_ALIKE = 6  # grey levels, at any cell of the thumbnail
+_SHIFT = 0.15  # of a cell, by which resizing may move an edge
+_FLAT = 4 * _ALIKE
+_STRETCH = 4096  # an image is compared with three such stretches, so the time stays linear
+_CANDIDATES, _SAMPLED, _CHUNK = 8, 2000, 512
 
 Sizes = dict[Path, Size]  # each image, with the size that it was labelled at
+
+
+def leaks(
+    train: Sequence[Path], others: Sequence[Path], scans: Mapping[Path, Scan]
+) -> list[Problem]:
+    """Those of `others` that look like a training image, even after resizing or saving again."""
+    train, others = ([file for file in files if file in scans] for files in (train, others))
+    if not train or not others:
+        return []
+    known, asked = (np.stack([scans[f].thumbnail for f in files]) for files in (train, others))
+    widths = [np.array([scans[f].header.stored[0] for f in files]) for files in (train, others)]
+    same, alike, problems = set(train), look_alikes(known, asked, widths), []
+    for row, file in enumerate(others):
+        if file in same:
+            problems.append(Problem(LEAK, f"{file}: is listed in both splits"))
+        elif row in alike:
+            problems.append(Problem(LEAK, f"{file}: looks the same as {train[alike[row]]}"))
+    return problems
+
+
+def shared_groups(train: Iterable[Path], val: Iterable[Path], pattern: str | None) -> list[Problem]:
+    trained = {group_of(file, pattern or BY_VIDEO): file for file in train}
+    held = {group_of(file, pattern or BY_VIDEO): file for file in val}
+    return [
+        Problem(_SHARED_GROUP, f"{file}: belongs to {group}, as {trained[group]} does")
+        for group, file in held.items()
+        if group and group in trained
+    ]
+
+
+def look_alikes(
+    known: np.ndarray, asked: np.ndarray, widths: Sequence[np.ndarray] = ()
+) -> dict[int, int]:
+    """For each thumbnail of `asked` that looks like one of `known`, the rows of the two.
+
+    `widths` are those of the two lists of images. A resized copy may differ more than the frames
+    of a fixed camera do, so that is allowed only where the widths differ.
+    """
+    if not (len(known) and len(asked)):
+        return {}
+    points, queries = (each.reshape(len(each), -1).astype(np.float32) for each in (known, asked))
+    points, queries = points - points.mean(axis=0), queries - points.mean(axis=0)
+    # Sorted along the axis on which they differ most, a copy lies near its original.
+    axis = np.linalg.svd(points[:: len(points) // _SAMPLED + 1], full_matrices=False)[2][0]
+    order, found = np.argsort(points @ axis), {}
+    places = np.searchsorted(points[order] @ axis, queries @ axis) // _STRETCH
+    for place in np.unique(places):
+        nearby = order[max(0, place - 1) * _STRETCH : (place + 2) * _STRETCH]
+        others, rows = points[nearby], np.flatnonzero(places == place)
+        for chunk in np.array_split(rows, len(rows) // _CHUNK + 1):
+            distances = (others**2).sum(axis=1) - 2 * queries[chunk] @ others.T
+            count = min(_CANDIDATES, len(nearby))
+            candidates = nearby[distances.argpartition(count - 1, axis=1)[:, :count]]
+            gaps = abs(known[candidates].astype(np.int16) - asked[chunk, None])
+            is_resized = widths[0][candidates] != widths[1][chunk, None] if widths else False
+            excess = (gaps - _allowed(asked[chunk], np.array(is_resized))).max(axis=(2, 3))
+            best = np.where(excess <= 0, gaps.sum(axis=(2, 3)), np.inf).argmin(axis=1)
+            for n in np.flatnonzero(excess.min(axis=1) <= 0):
+                found[int(chunk[n])] = int(candidates[n, best[n]])
+    return dict(sorted(found.items()))
+
+
+def _allowed(thumbnails: np.ndarray, is_resized: np.ndarray) -> np.ndarray:
+    """[thumbnails, candidates, rows, columns]: how far a copy's cell may be from its original's."""
+    contrast = morphological_gradient(thumbnails, size=(1, 3, 3))[:, None]
+    is_flat = np.ptp(thumbnails, axis=(1, 2)) <= _FLAT  # those all look alike
+    allowed = _ALIKE + _SHIFT * contrast * is_resized[..., None, None]
+    return np.where(is_flat[:, None, None, None], 0, allowed)
 
 
 def check_images(sizes: Mapping[str, Sizes]) -> list[Problem]:

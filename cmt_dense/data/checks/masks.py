@@ -8,24 +8,23 @@ import numpy as np
 
 from cmt_dense.data.checks.description import Description, Samples, photo, sheet_of, shuffled
 from cmt_dense.data.checks.images import Sizes, check_images
+from cmt_dense.data.discovery import TWO_READINGS
 from cmt_dense.data.formats.mask_folders import Pair
 from cmt_dense.data.labels.class_table import Classes
-from cmt_dense.data.labels.mask_classes import decide_labels, published_for
-from cmt_dense.data.labels.mask_labels import Labels, are_grey_levels
-from cmt_dense.data.labels.mask_survey import Survey, survey
-from cmt_dense.data.media.masks import IGNORED
-from cmt_dense.data.media.pixels import PixelRule
+from cmt_dense.data.labels.mask_classes import Survey, decide_labels, published_for, survey
+from cmt_dense.data.labels.mask_labels import MaskCoding, are_grey_levels
 from cmt_dense.data.names import match_class
 from cmt_dense.data.problems import Problem, printable
-from cmt_dense.data.splits.rivals import TWO_READINGS
-from cmt_dense.data.splits.split import ListedSplit
+from cmt_dense.data.split import ListedSplit
 from cmt_dense.errors import UserError
-from cmt_dense.viz.masks import draw_labels, with_legend
+from cmt_dense.media.masks import IGNORED
+from cmt_dense.media.pixels import PixelRule
+from cmt_dense.viz.drawing import draw_labels, with_legend
 from cmt_dense.viz.tables import table
 
 
 def check_masks(
-    splits: Mapping[str, ListedSplit[Pair]], labels: Labels | None, images: bool = True
+    splits: Mapping[str, ListedSplit[Pair]], labels: MaskCoding | None, images: bool = True
 ) -> list[Problem]:
     problems: list[Problem] = []
     sizes: dict[str, Sizes] = {}
@@ -80,7 +79,7 @@ def describe(
     return Description("semantic", list(labels.classes), counts, tables, problems, sheet)
 
 
-def _doubts(found: Survey, labels: Labels) -> list[Problem]:
+def _doubts(found: Survey, labels: MaskCoding) -> list[Problem]:
     values, problems = found.values(), []
     if labels.is_smoothed:
         kind = "Masks with smoothed edges, whose grey levels go to the nearer class"
@@ -97,7 +96,9 @@ def _doubts(found: Survey, labels: Labels) -> list[Problem]:
     return problems + [Problem("Classes that the model lacks, ignored", name) for name in lacking]
 
 
-def _absent_classes(folder: Path, surveys: Mapping[str, Survey], labels: Labels) -> list[Problem]:
+def _absent_classes(
+    folder: Path, surveys: Mapping[str, Survey], labels: MaskCoding
+) -> list[Problem]:
     names = dict(zip(labels.values, labels.classes, strict=True))
     held = {}
     for split in ("train", "val"):
@@ -117,7 +118,7 @@ def _absent_classes(folder: Path, surveys: Mapping[str, Survey], labels: Labels)
     return problems + [Problem(kind, f"{folder}: {name}") for name in unseen]
 
 
-def _mask_table(surveys: Mapping[str, Survey], labels: Labels) -> str:
+def _mask_table(surveys: Mapping[str, Survey], labels: MaskCoding) -> str:
     groups = [(name, [value]) for name, value in zip(labels.classes, labels.values, strict=True)]
     groups += [("(ignored)", list(labels.ignored))] if labels.ignored else []
     rows: list[list] = [["class", "value"], *([printable(n), labels.listed(v)] for n, v in groups)]
@@ -131,7 +132,9 @@ def _mask_table(surveys: Mapping[str, Survey], labels: Labels) -> str:
     return table(rows)
 
 
-def _mask_tiles(pairs: Sequence[Pair], labels: Labels, shown: set[int], rule: PixelRule) -> Samples:
+def _mask_tiles(
+    pairs: Sequence[Pair], labels: MaskCoding, shown: set[int], rule: PixelRule
+) -> Samples:
     for pair in shuffled(pairs):
         with suppress(UserError):  # the report names it
             numbers = labels.read(pair.mask)

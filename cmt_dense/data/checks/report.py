@@ -10,23 +10,22 @@ from typing import Any
 
 from PIL import Image
 
+from cmt_dense.data.cache import reading_once
 from cmt_dense.data.checks import classes, masks, objects
-from cmt_dense.data.checks.bands import measure_pixels, pixel_problems
 from cmt_dense.data.checks.description import Description
-from cmt_dense.data.checks.leaks import shared_groups
+from cmt_dense.data.checks.images import shared_groups
+from cmt_dense.data.checks.scans import measure_pixels, pixel_problems
+from cmt_dense.data.dataset import Reading, read_for_training
+from cmt_dense.data.discovery import CLASSES, MASKS, OBJECTS, LabelKind
 from cmt_dense.data.labels.class_table import read_classes
-from cmt_dense.data.media.pixels import PLAIN, PixelRule
-from cmt_dense.data.once import reading_once
 from cmt_dense.data.problems import Problem, printable, summarise
-from cmt_dense.data.splits.account import Unused, account
-from cmt_dense.data.splits.finding import CLASSES, MASKS, OBJECTS, LabelKind
-from cmt_dense.data.splits.reading import Reading, read_for_training
-from cmt_dense.data.splits.split import Split
+from cmt_dense.data.split import Split
+from cmt_dense.data.unused_files import Unused, unused_files
 from cmt_dense.errors import UserError
-from cmt_dense.flags.calling import takes
-from cmt_dense.flags.commands import CheckOptions
-from cmt_dense.flags.wording import worded
-from cmt_dense.writing import writing_to
+from cmt_dense.files import writing_to
+from cmt_dense.media.pixels import PLAIN, PixelRule
+from cmt_dense.options.commands import CheckOptions
+from cmt_dense.options.wording import takes, worded
 
 REPORT_FILE, JSON_FILE, SHEET_FILE = "report.txt", "report.json", "samples.png"
 _EXAMPLES_SHOWN = 20
@@ -112,7 +111,7 @@ def _report(options: CheckOptions) -> Report:
     except UserError as error:
         problems.append(Problem("Bands that cannot be used", str(error), fatal=True))
     found = _describer(reading, options)(splits, rule)
-    unused, leftovers = account(reading.kind, reading.kind.search(reading.data))
+    unused, leftovers = unused_files(reading.kind, reading.kind.search(reading.data))
     problems += found.problems + leftovers
     problems += shared_groups(files.get("train", ()), files.get("val", ()), options.group)
     formats = list(dict.fromkeys(b.format.name for s in splits.values() for b in s.batches))

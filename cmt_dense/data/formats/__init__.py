@@ -5,7 +5,6 @@ from cmt_dense.data.formats import (
     coco,
     csv_boxes,
     cvat,
-    drawn,
     kitti,
     label_studio,
     labelme,
@@ -14,6 +13,7 @@ from cmt_dense.data.formats import (
     yolo,
 )
 from cmt_dense.data.formats.base import Format, Listing
+from cmt_dense.data.formats.rasterize import as_masks
 from cmt_dense.data.labels.objects import CocoFile
 
 OBJECT_FORMATS: list[Format[CocoFile]] = [
@@ -28,6 +28,6 @@ OBJECT_FORMATS: list[Format[CocoFile]] = [
 ]
 MASK_FORMATS: list[Format[Listing[mask_folders.Pair]]] = [
     mask_folders.FORMAT,
-    *(drawn.as_masks(each) for each in OBJECT_FORMATS if each.has_masks),
+    *(as_masks(each) for each in OBJECT_FORMATS if each.has_masks),
 ]
 CLASS_FORMATS: list[Format[Listing[class_folders.Example]]] = [class_folders.FORMAT]

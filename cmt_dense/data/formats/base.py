@@ -1,20 +1,44 @@
-"""What a label format is."""
+"""What a label format is, and the searches that several formats share."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
+from xml.etree import ElementTree
 
-from cmt_dense.data.names import WHOLE
-from cmt_dense.data.once import once, reading_once
+from cmt_dense.data.cache import once, reading_once
+from cmt_dense.data.files import (
+    MAX_COCO_BYTES,
+    existing,
+    files_under,
+    is_image,
+    locate,
+    read_bytes,
+    read_lines,
+    tails,
+)
+from cmt_dense.data.labels.collector import Collector
+from cmt_dense.data.labels.objects import CocoFile
+from cmt_dense.data.names import SPLIT_NAMES, WHOLE, folded, split_named_in, split_of_path
 from cmt_dense.data.problems import Problem
 from cmt_dense.data.tree import Tree
 from cmt_dense.errors import UserError
 
 Contents = TypeVar("Contents")
 Item = TypeVar("Item")
+
+_PROBED_IMAGES = 200
+
+_LABEL_FOLDERS = ("annotations", "labels", "label_2")
+_LIST_FOLDERS = ("ImageSets/Main", "ImageSets", ".")
+# The last one that is there wins.
+_LIST_NAMES = {**SPLIT_NAMES, "train": ("trainval", *SPLIT_NAMES["train"])}
+_NO_PHOTOS = ("segmentation", "image_3", "prev_2", "prev_3")  # VOC's masks, and KITTI's other views
 
 
 @dataclass(frozen=True)
@@ -73,3 +97,197 @@ def _no_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def found_in(
+    tree: Tree,
+    file: Path,
+    names: Callable[[], Sequence[str]],
+    part: str | None = None,
+    sources: tuple[Path, ...] = (),
+) -> Found:
+    """`names` gives the images that `file` lists under `part`, which may name their split."""
+    hint = split_named_in(part or "") or tree.split_of(file)
+    images = file.parent
+    with suppress(UserError):  # whoever needs this split will be told
+        images = _image_folder(tree, file, part, hint, names()[:_PROBED_IMAGES])
+    split = WHOLE if tree.only and part is None else hint
+    return Found(Place(file, part, images), split, export_of(tree, file.parent), sources)
+
+
+def export_of(tree: Tree, folder: Path) -> Path:
+    """The folder above any that names a split."""
+    parts = tree.parts(folder)
+    named = [n for n, part in enumerate(parts) if split_named_in(part)]
+    return tree.root.joinpath(*parts[: named[-1]]) if named else folder
+
+
+def read_json(path: Path, limit: int = MAX_COCO_BYTES) -> Any:
+    try:
+        return json.loads(read_bytes(path, limit))
+    except UserError:
+        raise
+    except MemoryError:
+        raise UserError(
+            f"{path}: too large for the memory that is free. Reading takes about six times its size"
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}: not readable as JSON ({error})") from error
+
+
+def read_xml(path: Path, limit: int = MAX_COCO_BYTES) -> ElementTree.Element:
+    contents = read_bytes(path, limit)
+    try:
+        return ElementTree.fromstring(contents)
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise UserError(f"{path}: not readable as XML ({error})") from error
+
+
+def _image_folder(
+    tree: Tree, file: Path, part: str | None, split: str, names: Sequence[str]
+) -> Path:
+    """Of the places where tools put the images, takes the first that holds most of them."""
+    own = (part or file.stem.removeprefix("instances_"), *SPLIT_NAMES.get(split, ()))
+    home = file.parents[file.parent.name.lower() == "annotations"]
+    usual = [parent / name for name in own for parent in (home, home / "images")]
+    usual += [file.parent, *(home / name for name in ("images", "data", "JPEGImages")), home]
+    usual += [tree.root / "images", tree.root]
+    folders = [path for path in map(existing, dict.fromkeys(usual)) if path and path.is_dir()]
+
+    def held(folder: Path) -> int:
+        return sum(os.path.isfile(folder / name) for name in names)  # noqa: PTH113
+
+    def held_by_other_paths(folder: Path) -> int:
+        return sum(path is not None for path in locate(names, folder))
+
+    for count in (held, held_by_other_paths):
+        # Not simply the fullest: splits may use the same names, and one may have lost a few.
+        if best := next((path for path in folders if 2 * count(path) > len(names)), None):
+            return best
+    folders += _holders(tree, file, split, names)
+    counts = {folder: held_by_other_paths(folder) for folder in folders}
+    return max(counts, key=counts.__getitem__) if any(counts.values()) else home
+
+
+def _holders(tree: Tree, file: Path, split: str, names: Sequence[str]) -> list[Path]:
+    """The folders that hold such names, the nearest first. Another split's do not count."""
+    votes: Counter[Path] = Counter()
+    for paths in filter(None, (tails(folded(name)) for name in names)):
+        for image in tree.images.get(Path(paths[-1]).stem, ()):
+            tail = next((t for t in paths if folded(image.as_posix()).endswith(f"/{t}")), None)
+            if tail and (split == WHOLE or tree.split_of(image.parent) in (split, WHOLE)):
+                votes[image.parents[tail.count("/")]] += 1
+    nearest = sorted(votes, key=lambda folder: -len(os.path.commonpath([folder, file])))
+    return [folder for folder in nearest if 2 * votes[folder] >= max(votes.values())][:8]
+
+
+@dataclass(frozen=True)
+class PerImage:
+    """A place's path holds the images, and its part is a folder of label files, or a list."""
+
+    suffix: str
+    recognises: Callable[[Tree, Path], bool]
+    add: Callable[[Collector, Path, Tree], None]  # one file's image and objects
+
+    def find(self, tree: Tree) -> Iterator[Found]:
+        groups = defaultdict(list)
+        for file in [] if tree.only else tree.labels({self.suffix}):
+            if self._is_ours(tree, file):
+                groups[tree.batch_of(file.parent, _LABEL_FOLDERS)].append(file)
+        homes = {unit: _home(tree, unit, files) for unit, files in groups.items()}
+        for home in dict.fromkeys(homes.values()):
+            units = [unit for unit in homes if homes[unit] == home]
+            lists = split_lists(home)
+            for split, file in lists.items():
+                yield Found(Place(home, file.relative_to(home).as_posix(), home), split)
+            for unit in [] if lists else units:
+                split = tree.split_of(unit)
+                if not any(up in groups and tree.split_of(up) == split for up in unit.parents):
+                    place = Place(home, unit.relative_to(home).as_posix(), home)
+                    yield Found(place, split, export_of(tree, unit))
+
+    def read(self, place: Place) -> CocoFile:
+        tree, part = Tree.of(place.path), place.path / str(place.part)
+        collector = Collector(part, place.path)
+        if part.is_dir():
+            below = files_under(part, {self.suffix})
+            files = [f for f in below if split_of_path(f.parent.relative_to(part).parts) == WHOLE]
+            files = [file for file in files if self._is_ours(tree, file)]
+        else:
+            files = self._listed(tree, part, collector)
+        for file in files:
+            collector.sources.append(file)
+            with collector.reading(file):
+                self.add(collector, file, tree)
+        return collector.finish(sort_classes=True)
+
+    def _is_ours(self, tree: Tree, file: Path) -> bool:
+        return once((self, file), lambda: self.recognises(tree, file))
+
+    def _listed(self, tree: Tree, listing: Path, collector: Collector) -> list[Path]:
+        by_name: dict[str, Path] = {}
+        for file in tree.labels({self.suffix}):
+            if self._is_ours(tree, file):
+                for tail in tails(folded(file.relative_to(tree.root).with_suffix("").as_posix())):
+                    by_name.setdefault(tail, file)
+        collector.sources.append(listing)
+        files = []
+        for name in dict.fromkeys(filter(None, read_lines(listing))):
+            stem = folded(str(Path(name).with_suffix("")) if is_image(Path(name)) else name)
+            if found := next((by_name[tail] for tail in tails(stem) if tail in by_name), None):
+                files.append(found)
+            elif split_named_in(listing.stem) != "test":  # whose labels are often withheld
+                collector.fail(f"{listing}: lists {name}, which has no {self.suffix} file")
+        return files
+
+
+def split_lists(folder: Path) -> dict[str, Path]:
+    """Files such as train.txt, which name the images of a split."""
+    for place in _LIST_FOLDERS:
+        lists = {
+            split: file
+            for split, names in _LIST_NAMES.items()
+            for name in names
+            if (file := existing(folder / place / f"{name}.txt")) and file.stat().st_size
+        }
+        if lists:
+            return lists
+    return {}
+
+
+def image_of(file: Path, tree: Tree, written: str = "") -> Path:
+    """The file's own name comes first: the `written` one goes stale when people rename a pair."""
+    name, split = Path(*tails(written.strip())[-1:]), tree.split_of(file.parent)
+
+    def namesakes(stem: str) -> list[Path]:
+        return [
+            image
+            for image in tree.images.get(folded(stem), ())
+            if split == WHOLE or tree.split_of(image.parent) in (split, WHOLE)
+            if not any(part.lower().startswith(_NO_PHOTOS) for part in tree.parts(image.parent)[:2])
+        ]
+
+    def nearness(image: Path) -> tuple[bool, int, bool]:
+        shared = {*map(folded, image.parent.parts)} & {*map(folded, file.parent.parts)}
+        return image.parent == file.parent, len(shared), folded(image.name) == folded(name.name)
+
+    stem = Path(file.stem).stem if is_image(Path(file.stem)) else file.stem  # a.jpg.xml
+    if not (found := namesakes(file.stem) or namesakes(stem) or namesakes(name.stem)):
+        raise UserError(
+            f"{file}: has no image of its name{f', nor is {name} there' * bool(written)}"
+        )
+    first, *others = sorted(found, key=nearness, reverse=True)
+    if others and nearness(others[0]) == nearness(first):
+        raise UserError(f"{file}: could belong to {first} or to {others[0]}")
+    return first
+
+
+def _home(tree: Tree, unit: Path, files: Sequence[Path]) -> Path:
+    """The nearest folder that holds most of the images, or the split lists too."""
+    stems = [tree.images.get(folded(file.stem), ()) for file in files[:: len(files) // 50 + 1]]
+    above = [path for path in (unit, *unit.parents) if path.is_relative_to(tree.root)]
+    for folder, parent in zip(above, [*above[1:], None], strict=True):
+        inside = f"{folder}{os.sep}"
+        if 2 * sum(any(str(i).startswith(inside) for i in each) for each in stems) > len(stems):
+            return parent if parent and folder == unit and split_lists(parent) else folder
+    return tree.root

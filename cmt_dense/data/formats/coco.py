@@ -5,19 +5,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from cmt_dense.data.cache import once
 from cmt_dense.data.files import locate
-from cmt_dense.data.formats import foreign, labelme
-from cmt_dense.data.formats.base import Format, Found, Place
-from cmt_dense.data.formats.one_file import found_in, read_json
-from cmt_dense.data.labels.annotations import Record, number
-from cmt_dense.data.labels.geometry import box_around, turned_box
-from cmt_dense.data.labels.objects import CocoFile, from_document
-from cmt_dense.data.media.images import read_header
+from cmt_dense.data.formats import labelme
+from cmt_dense.data.formats.base import Format, Found, Place, found_in, read_json
+from cmt_dense.data.formats.unsupported import format_of, resembles_coco
+from cmt_dense.data.labels.collector import box_around, turned_box
+from cmt_dense.data.labels.objects import CocoFile, Record, from_document, number
 from cmt_dense.data.names import WHOLE
-from cmt_dense.data.once import once
 from cmt_dense.data.problems import Problem
 from cmt_dense.data.tree import HEAD_BYTES, Tree, head
 from cmt_dense.errors import UserError
+from cmt_dense.media.images import read_header
 
 # In an annotations/ folder, the first of these wins over any other file of its split.
 _USUAL = {"instances_{}2017.json": "{}2017", "instances_{}.json": "{}", "{}.json": "{}"}
@@ -49,10 +48,10 @@ def _is_coco(tree: Tree, file: Path) -> bool:
     start = head(file)
     if start.startswith("[") or labelme.is_labelme(tree, file):
         return False
-    if not _LISTS.search(start) and foreign.format_of(file):
+    if not _LISTS.search(start) and format_of(file):
         return False
     if _LISTS.search(start) or tree.only:
-        return not foreign.resembles_coco(start)
+        return not resembles_coco(start)
     if (
         start and file.stat().st_size > HEAD_BYTES
     ):  # licences or categories may fill all that is looked at

@@ -9,16 +9,19 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from cmt_dense.data.formats.base import Format, Found, Place
-from cmt_dense.data.formats.one_file import found_in, read_xml
-from cmt_dense.data.labels.annotations import number
-from cmt_dense.data.labels.collector import Collector
-from cmt_dense.data.labels.geometry import box_around, ellipse, placed_bitmap, turned_box
-from cmt_dense.data.labels.objects import CocoFile
-from cmt_dense.data.media.header import MAX_PIXELS
-from cmt_dense.data.once import once
+from cmt_dense.data.cache import once
+from cmt_dense.data.formats.base import Format, Found, Place, found_in, read_xml
+from cmt_dense.data.labels.collector import (
+    Collector,
+    box_around,
+    ellipse,
+    placed_bitmap,
+    turned_box,
+)
+from cmt_dense.data.labels.objects import CocoFile, number
 from cmt_dense.data.tree import Tree, head
 from cmt_dense.errors import UserError
+from cmt_dense.media.header import MAX_PIXELS
 
 _WITHOUT_AREA = ("points", "polyline", "skeleton", "cuboid", "tag")
 

@@ -3,14 +3,12 @@
 import re
 from pathlib import Path
 
+from cmt_dense.data.cache import once
 from cmt_dense.data.files import files_under, read_lines
-from cmt_dense.data.formats.base import Format
-from cmt_dense.data.formats.per_image import PerImage, image_of
-from cmt_dense.data.labels.annotations import number
-from cmt_dense.data.labels.collector import Collector
-from cmt_dense.data.labels.geometry import box_around
+from cmt_dense.data.formats.base import Format, PerImage, image_of
+from cmt_dense.data.labels.collector import Collector, box_around
+from cmt_dense.data.labels.objects import number
 from cmt_dense.data.names import folded
-from cmt_dense.data.once import once
 from cmt_dense.data.tree import Tree, head
 
 _VALUES = 14  # after the class. A result has its score too

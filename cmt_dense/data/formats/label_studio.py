@@ -10,18 +10,21 @@ from urllib.parse import unquote
 
 import numpy as np
 
+from cmt_dense.data.cache import once
 from cmt_dense.data.files import is_image, locate
-from cmt_dense.data.formats.base import Format, Found, Place
-from cmt_dense.data.formats.one_file import found_in, read_json
-from cmt_dense.data.labels.annotations import Record, number
-from cmt_dense.data.labels.collector import Collector
-from cmt_dense.data.labels.geometry import box_around, ellipse, placed_bitmap, turned_box
-from cmt_dense.data.labels.objects import CocoFile
-from cmt_dense.data.media.header import Size
-from cmt_dense.data.once import once
+from cmt_dense.data.formats.base import Format, Found, Place, found_in, read_json
+from cmt_dense.data.labels.collector import (
+    Collector,
+    box_around,
+    ellipse,
+    placed_bitmap,
+    turned_box,
+)
+from cmt_dense.data.labels.objects import CocoFile, Record, number
 from cmt_dense.data.problems import Problem
 from cmt_dense.data.tree import Tree, head
 from cmt_dense.errors import UserError
+from cmt_dense.media.header import Size
 
 MODEL_VERSION = "cmt-dense"  # marks the predictions of `predict --format labelstudio`
 _UPLOAD_MARK = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")  # put before an uploaded file's name

@@ -12,13 +12,15 @@ import numpy as np
 from PIL import Image
 
 from cmt_dense.data.files import MAX_TEXT_BYTES, existing
-from cmt_dense.data.formats.base import Format, Place
-from cmt_dense.data.formats.one_file import read_json
-from cmt_dense.data.formats.per_image import PerImage, image_of
-from cmt_dense.data.labels.annotations import number
-from cmt_dense.data.labels.collector import Collector
-from cmt_dense.data.labels.geometry import box_around, ellipse, placed_bitmap, turned_box
-from cmt_dense.data.labels.objects import CocoFile
+from cmt_dense.data.formats.base import Format, PerImage, Place, image_of, read_json
+from cmt_dense.data.labels.collector import (
+    Collector,
+    box_around,
+    ellipse,
+    placed_bitmap,
+    turned_box,
+)
+from cmt_dense.data.labels.objects import CocoFile, number
 from cmt_dense.data.names import folded
 from cmt_dense.data.tree import Tree, head
 from cmt_dense.errors import UserError

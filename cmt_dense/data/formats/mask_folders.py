@@ -7,12 +7,12 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from cmt_dense.data.cache import once
 from cmt_dense.data.files import IMAGE_SUFFIXES, existing, files_under, is_image, read_lines, walk
 from cmt_dense.data.formats.base import Format, Found, Listing, Place
 from cmt_dense.data.labels.class_table import table_file
 from cmt_dense.data.labels.named_masks import NamedMask
 from cmt_dense.data.names import SPLIT_NAMES, WHOLE, folded
-from cmt_dense.data.once import once
 from cmt_dense.data.problems import MISSING, Problem
 from cmt_dense.data.tree import Tree
 from cmt_dense.errors import UserError

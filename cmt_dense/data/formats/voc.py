@@ -5,12 +5,9 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from cmt_dense.data.files import MAX_TEXT_BYTES
-from cmt_dense.data.formats import foreign
-from cmt_dense.data.formats.base import Format
-from cmt_dense.data.formats.one_file import read_xml
-from cmt_dense.data.formats.per_image import PerImage, image_of
-from cmt_dense.data.labels.collector import Collector
-from cmt_dense.data.labels.geometry import box_around, turned_box
+from cmt_dense.data.formats.base import Format, PerImage, image_of, read_xml
+from cmt_dense.data.formats.unsupported import format_of
+from cmt_dense.data.labels.collector import Collector, box_around, turned_box
 from cmt_dense.data.names import folded
 from cmt_dense.data.tree import Tree, head
 
@@ -18,7 +15,7 @@ from cmt_dense.data.tree import Tree, head
 def _is_voc(tree: Tree, file: Path) -> bool:
     start = head(file)
     if re.search(r"<annotation[\s>/]", start):
-        return "<bndbox" in start or not foreign.format_of(file)
+        return "<bndbox" in start or not format_of(file)
     return not re.search(r"<\w", start) and folded(file.stem) in tree.images  # emptied, or damaged
 
 

@@ -1,30 +1,124 @@
-"""Decides how a folder's masks are read, from the flags, the model and the masks themselves."""
+"""Surveys a folder's masks, and decides which value is which class."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import count, islice
 from pathlib import Path
+from typing import Self
 
 from cmt_dense.console import warn
+from cmt_dense.data.cache import once
+from cmt_dense.data.files import each
 from cmt_dense.data.formats.mask_folders import Pair
 from cmt_dense.data.labels.class_table import Classes, ClassTable, find_table
 from cmt_dense.data.labels.mask_labels import (
     MOST_GUESSED_CLASSES,
-    Labels,
+    MaskCoding,
     choose_labels,
     published_labels,
 )
-from cmt_dense.data.labels.mask_survey import Survey
-from cmt_dense.data.media.masks import IGNORED, WHITE
+from cmt_dense.data.labels.named_masks import NamedMask
 from cmt_dense.data.names import common_spellings, match_class
+from cmt_dense.data.problems import Problem
 from cmt_dense.errors import UserError
+from cmt_dense.media.images import read_header
+from cmt_dense.media.masks import IGNORED, WHITE, Contents, read_contents
 
 _ASK_FOR_TABLE = "Pass --classes FILE, with a line such as `sky,70,130,180` for each class"
 
 
+@dataclass(frozen=True)
+class Survey:
+    masks: dict[Path | NamedMask, Contents]
+    problems: list[Problem]
+
+    @classmethod
+    def joined(cls, surveys: Iterable[Self]) -> Self:
+        whole = cls({}, [])
+        for part in surveys:
+            whole.masks.update(part.masks)
+            whole.problems.extend(part.problems)
+        return whole
+
+    @property
+    def files(self) -> dict[Path, Contents]:
+        """The masks that hold bare values."""
+        return {path: each for path, each in self.masks.items() if isinstance(path, Path)}
+
+    def named_classes(self) -> list[Sequence[str]]:
+        return list(dict.fromkeys(m.classes for m in self.masks if isinstance(m, NamedMask)))
+
+    def counts(self, labels: MaskCoding) -> Iterator[tuple[object, Counter[int] | None]]:
+        """Each mask's pixels by the values of `labels`, or None if it cannot be read so."""
+        for mask, contents in self.masks.items():
+            held = contents.colours if labels.as_colours else contents.indices
+            counts: Counter[int] = Counter()
+            for name, pixels in (contents.named or {}).items():
+                counts[labels.value_of(name)] += pixels
+            for value, pixels in (held or {}).items():
+                counts[labels.nearest(value)] += pixels
+            yield mask, counts or None
+
+    def solid_values(self) -> set[int]:
+        return {value for contents in self.files.values() for value in contents.solid}
+
+    def values(self, as_colours: bool = False) -> dict[int, Path]:
+        """Each value found, with the first mask that holds it."""
+        found: dict[int, Path] = {}
+        for path, contents in self.files.items():
+            for value in (contents.colours if as_colours else contents.indices) or ():
+                found.setdefault(value, path)
+        return found
+
+    def first_in_colour(self) -> Path | None:
+        return next((path for path, each in self.files.items() if each.indices is None), None)
+
+    def palette_clash(self) -> tuple[Path, Path] | None:
+        """Two masks that give one colour different indices, as PNG optimisers leave them."""
+        seen: dict[int, dict[int, Path]] = defaultdict(dict)
+        colours_of = defaultdict(set)
+        for path, contents in self.files.items():
+            for index, colour in contents.palette.items():
+                colours_of[index].add(colour)
+                seen[colour].setdefault(index, path)
+        for places in seen.values():
+            # A palette may repeat a colour. It is a clash only if those indices change colour.
+            if len(places) > 1 and any(len(colours_of[i]) > 1 for i in places):
+                first, second, *_ = places.values()
+                return first, second
+        return None
+
+
+def survey(pairs: Sequence[Pair]) -> Survey:
+    return once(tuple(pairs), lambda: _survey(pairs))
+
+
+def _survey(pairs: Sequence[Pair]) -> Survey:
+    found = Survey({}, [])
+    for pair, contents in each(_read_pair, pairs, "Reading masks"):
+        if isinstance(contents, UserError):
+            found.problems.append(Problem("Unusable masks", str(contents), fatal=True))
+        else:
+            found.masks[pair.mask] = contents
+    return found
+
+
+def _read_pair(pair: Pair) -> Contents:
+    mask, header = pair.mask, read_header(pair.image)
+    contents = mask.contents() if isinstance(mask, NamedMask) else read_contents(mask)
+    if contents.size not in (header.stored, header.displayed):
+        raise UserError(
+            "{}: is {} wide and {} high, but {} is {} wide and {} high".format(
+                pair.mask, *contents.size, pair.image.name, *header.displayed
+            )
+        )
+    return contents
+
+
 def published_for(
-    pair: Pair, classes: Classes | None, ignore: int | None, known: Labels | None
-) -> Labels | None:
+    pair: Pair, classes: Classes | None, ignore: int | None, known: MaskCoding | None
+) -> MaskCoding | None:
     """ADE20K's or Cityscapes' own labels, unless the flags or the model say otherwise."""
     published = published_labels(pair)
     fits_model = published and len((known or published).classes) == len(published.classes)
@@ -34,8 +128,12 @@ def published_for(
 
 
 def decide_labels(
-    folder: Path, found: Survey, classes: Classes | None, ignore: int | None, known: Labels | None
-) -> Labels:
+    folder: Path,
+    found: Survey,
+    classes: Classes | None,
+    ignore: int | None,
+    known: MaskCoding | None,
+) -> MaskCoding:
     """The flags come first, then the model's `known` labels, a table in `folder`, and the masks.
 
     `Labels.faults` then says whether each mask fits the result.
@@ -67,7 +165,7 @@ def _named(found: Survey, first: Sequence[str] = ()) -> list[str]:
     return list(dict.fromkeys(common_spellings([first, *found.named_classes()]).values()))
 
 
-def _from_names(found: Survey, given: Classes | None, ignore: int | None) -> Labels:
+def _from_names(found: Survey, given: Classes | None, ignore: int | None) -> MaskCoding:
     """For polygons, and for batches that each have a table. `given` chooses among their classes."""
     names = _named(found)
     if chosen := given.names if isinstance(given, ClassTable) else given:
@@ -81,10 +179,10 @@ def _from_names(found: Survey, given: Classes | None, ignore: int | None) -> Lab
     if not 2 <= len(values) <= IGNORED:
         raise UserError(f"{next(iter(found.masks))}: has {len(values)} classes, not 2 to {IGNORED}")
     ignored = (IGNORED,) if ignore is None else (ignore,)
-    return Labels(tuple(names[value] for value in values), tuple(values), ignored)
+    return MaskCoding(tuple(names[value] for value in values), tuple(values), ignored)
 
 
-def _with_named(labels: Labels, found: Survey) -> Labels:
+def _with_named(labels: MaskCoding, found: Survey) -> MaskCoding:
     """Adds the classes that only the other batches have."""
     if labels.classes in (
         ("background", "foreground"),
@@ -100,7 +198,7 @@ def _with_named(labels: Labels, found: Survey) -> Labels:
     return replace(labels, classes=(*labels.classes, *new), values=values)
 
 
-def _unsmoothed(found: Survey, classes: Sequence[str] | int | None) -> Labels | None:
+def _unsmoothed(found: Survey, classes: Sequence[str] | int | None) -> MaskCoding | None:
     """Resizing blends a mask's values along every edge, into levels that fill no area."""
     values, solid = found.values(), sorted(found.solid_values())
     blends = [value for value in values if value not in solid and value > len(values)]
@@ -115,10 +213,12 @@ def _unsmoothed(found: Survey, classes: Sequence[str] | int | None) -> Labels | 
             "resizing. If each level is a class, say how many there are with --classes"
         )
     names = classes if isinstance(classes, Sequence) else ("background", "foreground")
-    return Labels(tuple(names), ends, (), is_smoothed=True)
+    return MaskCoding(tuple(names), ends, (), is_smoothed=True)
 
 
-def _from_indices(found: Survey, classes: Sequence[str] | int | None, ignore: int | None) -> Labels:
+def _from_indices(
+    found: Survey, classes: Sequence[str] | int | None, ignore: int | None
+) -> MaskCoding:
     if clash := found.palette_clash():
         raise UserError(
             f"{clash[0]}: gives a colour another palette index than {clash[1]} does, so the "
@@ -136,7 +236,7 @@ def _from_indices(found: Survey, classes: Sequence[str] | int | None, ignore: in
     return labels
 
 
-def _from_table(table: ClassTable, found: Survey, ignore: int | None) -> Labels:
+def _from_table(table: ClassTable, found: Survey, ignore: int | None) -> MaskCoding:
     names = [name for row, name in enumerate(table.names) if row != ignore]
     seen = found.values(as_colours=True).keys()
     is_in_table = bool(seen) and seen <= {*(table.colours or ()), WHITE}
@@ -149,10 +249,10 @@ def _from_table(table: ClassTable, found: Survey, ignore: int | None) -> Labels:
     ignored = tuple(colour for colour in (*table.colours, WHITE) if colour not in values)
     if WHITE in seen and WHITE not in table.colours and len(seen) == 2:
         raise UserError(f"{table.path}: lacks white, which is one of the masks' two colours")
-    return Labels(tuple(names), values, tuple(dict.fromkeys(ignored)), as_colours=True)
+    return MaskCoding(tuple(names), values, tuple(dict.fromkeys(ignored)), as_colours=True)
 
 
-def _from_colours(example: Path, found: Survey, has_flags: bool) -> Labels:
+def _from_colours(example: Path, found: Survey, has_flags: bool) -> MaskCoding:
     colours = sorted(found.values(as_colours=True))
     names = tuple(f"#{colour:06x}" for colour in colours)
     if has_flags or not 2 <= len(colours) <= MOST_GUESSED_CLASSES:
@@ -160,4 +260,4 @@ def _from_colours(example: Path, found: Survey, has_flags: bool) -> Labels:
             f"{example}: holds colours, and nothing says which class each is. The masks hold "
             f"{len(colours)}: {', '.join(names[:12])}{', …' * (len(names) > 12)}. {_ASK_FOR_TABLE}"
         )
-    return Labels(names, tuple(colours), (), as_colours=True)
+    return MaskCoding(names, tuple(colours), (), as_colours=True)

@@ -12,10 +12,10 @@ import numpy as np
 
 from cmt_dense.data.formats.mask_folders import Pair
 from cmt_dense.data.labels.named_masks import NamedMask
-from cmt_dense.data.media.masks import IGNORED, read_mask
 from cmt_dense.data.names import match_class
 from cmt_dense.data.problems import Problem, require_none_fatal
 from cmt_dense.errors import UserError
+from cmt_dense.media.masks import IGNORED, read_mask
 
 _BLACK_AND_WHITE = {0, 255}
 MOST_GUESSED_CLASSES = 100
@@ -23,7 +23,7 @@ _LEAST_GREY_STEP = 8
 
 
 @dataclass(frozen=True)
-class Labels:
+class MaskCoding:
     classes: tuple[str, ...]
     values: tuple[int, ...]  # each class's value in the masks
     ignored: tuple[int, ...]
@@ -111,7 +111,7 @@ class Labels:
 
 
 @lru_cache(maxsize=2)
-def _lookup(labels: Labels) -> np.ndarray:
+def _lookup(labels: MaskCoding) -> np.ndarray:
     table = np.full(2**24 if labels.as_colours else 2**16, -1, np.int16)
     table[list(labels.ignored)] = IGNORED
     table[list(labels.values)] = range(len(labels.values))
@@ -120,19 +120,19 @@ def _lookup(labels: Labels) -> np.ndarray:
     return table
 
 
-def published_labels(pair: Pair) -> Labels | None:
+def published_labels(pair: Pair) -> MaskCoding | None:
     """The labels of ADE20K or Cityscapes, known by the names of their files."""
     if isinstance(pair.mask, NamedMask):
         return None
     if re.fullmatch(r"ADE_(train|val)_\d{8}", pair.mask.stem):
         classes = tuple(name.strip() for name in _names_in("ADE20KDataset"))
-        return Labels(classes, tuple(range(1, 151)), (0, IGNORED))
+        return MaskCoding(classes, tuple(range(1, 151)), (0, IGNORED))
     if pair.mask.stem.endswith("_gtFine_labelTrainIds"):
-        return Labels(_names_in("CityscapesDataset"), tuple(range(19)), (IGNORED,))
+        return MaskCoding(_names_in("CityscapesDataset"), tuple(range(19)), (IGNORED,))
     if pair.mask.stem.endswith("_gtFine_labelIds"):
         scored = (7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33)
         unscored = tuple(value for value in range(34) if value not in scored)
-        return Labels(_names_in("CityscapesDataset"), scored, unscored)
+        return MaskCoding(_names_in("CityscapesDataset"), scored, unscored)
     return None
 
 
@@ -144,7 +144,7 @@ def _names_in(dataset: str) -> tuple[str, ...]:
 
 def choose_labels(
     found: Mapping[int, Path], classes: Sequence[str] | int | None, ignore_index: int | None
-) -> Labels:
+) -> MaskCoding:
     """Given classes take the values from 0 up, skipping the ignored one; else each found is one."""
     size = classes if isinstance(classes, int | None) else len(classes)
     ignored: tuple[int, ...] = (IGNORED if ignore_index is None else ignore_index,)
@@ -166,7 +166,7 @@ def choose_labels(
         if len(levels) == size and are_grey_levels(levels):
             values, ignored = levels, tuple({*ignored} - {*levels})
     names = classes if isinstance(classes, Sequence) else map(str, values)
-    labels = Labels(tuple(names), tuple(values), ignored)
+    labels = MaskCoding(tuple(names), tuple(values), ignored)
     if len(values) < 2 and found.keys() != _BLACK_AND_WHITE:
         raise UserError(
             f"{next(iter(found.values())).parent}: the masks hold only {_listed(sorted(found))}, "

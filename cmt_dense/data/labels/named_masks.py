@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cmt_dense.data.labels.class_table import ClassTable
-from cmt_dense.data.media.header import Size
-from cmt_dense.data.media.images import read_header
-from cmt_dense.data.media.masks import IGNORED, WHITE, Contents, read_contents, read_mask
-from cmt_dense.data.patch import Patch
 from cmt_dense.errors import UserError
+from cmt_dense.media.header import Size
+from cmt_dense.media.images import read_header
+from cmt_dense.media.masks import IGNORED, WHITE, Contents, read_contents, read_mask
+from cmt_dense.structures import Patch
 
 BACKGROUND = "background"
 

@@ -1,37 +1,111 @@
-"""Traces a trained model, and puts the file in place once it has passed its check."""
+"""Traces a trained model to ONNX, checks the file against PyTorch, and quantises it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import cycle
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any
 
 import cv2
 import numpy as np
 import onnx
 import torch
+from onnxruntime.quantization import QuantType, quantize_static
 
-from cmt_dense.data.datasets.load_image import image_of
-from cmt_dense.data.media.header import Size
-from cmt_dense.data.media.pixels import PixelRule
-from cmt_dense.errors import UserError
-from cmt_dense.failures import first_line
-from cmt_dense.flags.commands import ExportOptions
-from cmt_dense.flags.declaring import StrPath
-from cmt_dense.inference.export.agreement import Agreement
-from cmt_dense.inference.export.checking import compare
-from cmt_dense.inference.export.graphs import INPUTS, PROBES, WholeModel
+from cmt_dense.data.mm.load_image import image_of
+from cmt_dense.errors import UserError, first_line
+from cmt_dense.files import replacing, writing_to
+from cmt_dense.inference.export import Agreement
+from cmt_dense.inference.export.graphs import INPUTS, PROBES, WholeModel, as_loaded, flattened
 from cmt_dense.inference.export.operators import trace
-from cmt_dense.inference.export.quantizing import quantized
+from cmt_dense.inference.model import Inputs, TrainedModel
+from cmt_dense.inference.onnx_model import open_session
 from cmt_dense.inference.sources import list_sources
-from cmt_dense.inference.trained import TrainedModel
+from cmt_dense.media.header import Size
+from cmt_dense.media.pixels import PixelRule
 from cmt_dense.models.backbone import fuse_backbones
-from cmt_dense.writing import replacing, writing_to
+from cmt_dense.options.commands import ExportOptions
+from cmt_dense.options.declaring import StrPath
+from cmt_dense.tasks.base import Arrays
+from cmt_dense.tasks.building import quietly
 
 _CHECKED_SIZES = ((640, 480), (333, 517), (224, 96))  # none of them is the traced one
 _TRACED_SIZE = (250, 190)
 _PHOTOS = 16
+
+
+def compare(
+    path: Path, trained: TrainedModel, images: Sequence[np.ndarray], resize: bool
+) -> Agreement:
+    run, rule = with_probes(path, PROBES), trained.setup.record.pixels
+    grey_levels, feature_errors, counts = [], [], []
+    for image in images:
+        found = run({"image": rule.restored(image)})
+        batch = trained.prepare(image, None if resize else (1.0, 1.0))
+        theirs, ours = (
+            batch["inputs"][0].float(),
+            as_loaded(torch.from_numpy(found["resized"][0]), rule),
+        )
+        grey_levels.append((theirs - ours).abs().mean().item())
+        # From the same pixels on, the two must agree closely.
+        sample, error = in_pytorch(trained, batch | {"inputs": [ours]}, found["features"])
+        feature_errors.append(error)
+        counts.append(trained.task.agreement(found, sample))
+    sizes = [(image.shape[1], image.shape[0]) for image in images]
+    agreed, compared = map(int, np.sum(counts, axis=0))
+    errors = float(np.max(grey_levels)), float(np.max(feature_errors))
+    return Agreement(sizes, *errors, agreed, compared, trained.task.unit)
+
+
+def with_probes(path: Path, probes: Iterable[str]) -> Callable[[Arrays], Arrays]:
+    model = onnx.load(path, format="protobuf")
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in probes)
+    session = open_session(model.SerializeToString())
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def in_pytorch(trained: TrainedModel, batch: Inputs, features: np.ndarray) -> tuple[Any, float]:
+    """PyTorch's prediction for one image, and how far `features` are from its own."""
+    with torch.no_grad():
+        prepared = trained.model.data_preprocessor(batch)
+        own = flattened(trained.model.extract_feat(prepared["inputs"])).numpy()
+        (sample,) = trained.model(**prepared, mode="predict")
+    return sample, float(np.linalg.norm(own - features) / np.linalg.norm(own))
+
+
+def quantized(
+    model: onnx.ModelProto, inputs: Iterable[Mapping[str, np.ndarray]]
+) -> onnx.ModelProto:
+    """Each layer's range is the one that it sees on `inputs`."""
+    with TemporaryDirectory() as folder, quietly(logging.WARNING):
+        source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+        onnx.save(model, source)
+        quantize_static(
+            source,
+            target,
+            SimpleNamespace(get_next=partial(next, iter(inputs), None)),
+            op_types_to_quantize=["Conv", "MatMul"],
+            nodes_to_quantize=[node.name for node in model.graph.node if _gains(node)],
+            per_channel=True,
+            reduce_range=True,  # or the sums would saturate on a CPU without VNNI
+            activation_type=QuantType.QUInt8,
+            extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+        )
+        return onnx.load(target)
+
+
+def _gains(node: onnx.NodeProto) -> bool:
+    if node.op_type == "MatMul":
+        return bool(re.search("/lmhsa/(q|k|v|proj)/", node.name))
+    is_dense = all(field.i == 1 for field in node.attribute if field.name == "group")
+    return node.op_type == "Conv" and is_dense and "/stem/" not in node.name
 
 
 def write_onnx(options: ExportOptions) -> Agreement:

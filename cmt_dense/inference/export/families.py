@@ -1,22 +1,161 @@
-"""The families of models that can be exported, and how each gets from features to its answer."""
+"""The families of models that can be exported, and how each gets its answer from features."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cmt_dense.errors import UserError
-from cmt_dense.inference.export.detectors import (
-    Frame,
-    anchors_of,
-    every_anchor,
-    nms_obstacle,
-    one_stage,
-    one_stage_with_masks,
-    two_stage,
-)
+from cmt_dense.inference.export.operators import AlignRegions, Suppress, sides
 from cmt_dense.tasks.base import Arrays
+
+Objects = tuple[Tensor, Tensor, Tensor]  # boxes, scores and labels
+
+
+class Frame:
+    """An image's sizes, as tensors, so that a trace does not take them for constants."""
+
+    def __init__(self, image: Tensor, resized: Tensor) -> None:
+        self.shapes = resized.shape[2:], image.shape[:2]
+        self.seen = sides(resized)  # (height, width), without the padding
+        self.original = torch._shape_as_tensor(image)[:2]
+
+    def clipped(self, boxes: Tensor) -> Tensor:
+        return torch.minimum(boxes.clamp(min=0), self.seen.flip(0).repeat(2).float())
+
+    @property
+    def to_original(self) -> Tensor:
+        return (self.original.float() / self.seen.float()).flip(0).repeat(2)
+
+
+def nms_obstacle(model: Any) -> str | None:
+    kind = model.test_cfg.get("rcnn", model.test_cfg).nms.get("type", "nms")
+    return None if kind == "nms" else f"export has plain NMS only, not {kind}"
+
+
+def one_stage(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Tensor, ...]:
+    boxes, scores, labels, _ = _candidates(model.bbox_head, model.bbox_head(features), frame)
+    return _best(boxes * frame.to_original, scores, labels, model.test_cfg)
+
+
+def one_stage_with_masks(
+    model: Any, features: Sequence[Tensor], frame: Frame
+) -> tuple[Tensor, ...]:
+    found = one_stage(model, features, frame)
+    return *found, _masks(model.bbox_head, features, found[0], found[2], frame)
+
+
+def every_anchor(model: Any, features: Sequence[Tensor], images: Tensor) -> tuple[Tensor, Tensor]:
+    """Boxes [batch, anchors, 4] and scores [batch, anchors, classes], at one fixed size."""
+    head, found = model.bbox_head, []
+    limits = torch.tensor([int(side) for side in images.shape[:1:-1]] * 2).float()
+    for level, (logits, deltas) in enumerate(zip(*head(features), strict=True)):
+        grid = [int(side) for side in logits.shape[2:]]
+        anchors = head.prior_generator.single_level_grid_priors(grid, level, device="cpu")
+        count = int(anchors.shape[0])
+        deltas = deltas.permute(0, 2, 3, 1).reshape(-1, count, 4)
+        boxes = head.bbox_coder.decode(anchors.expand(deltas.shape[0], -1, -1), deltas)
+        if head.bbox_coder.clip_border:
+            boxes = torch.minimum(boxes.clamp(min=0), limits)
+        found.append((boxes, logits.permute(0, 2, 3, 1).reshape(-1, count, head.cls_out_channels)))
+    boxes, logits = (torch.cat(column, dim=1) for column in zip(*found, strict=True))
+    return boxes, logits.sigmoid()
+
+
+def anchors_of(found: Arrays, sample: Any) -> Arrays:
+    """For each object that PyTorch kept, the anchor whose box and score are the most like it."""
+    kept, boxes, scores = sample.pred_instances.numpy(), found["boxes"], found["scores"]
+    rows = [
+        (abs(boxes - box).max(axis=1) + 100 * abs(scores[:, label] - score)).argmin()
+        for box, score, label in zip(kept.bboxes, kept.scores, kept.labels, strict=True)
+    ]
+    return {"boxes": boxes[rows], "scores": scores[rows, kept.labels], "labels": kept.labels}
+
+
+def two_stage(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Tensor, ...]:
+    boxes, scores, _, levels = _candidates(model.rpn_head, model.rpn_head(features), frame)
+    proposals = _best(boxes, scores, levels, model.test_cfg.rpn)[0]
+    boxes, scores, labels = _refined(model.roi_head, features, proposals, frame)
+    found = _best(boxes * frame.to_original, scores, labels, model.test_cfg.rcnn)
+    if not model.roi_head.with_mask:
+        return found
+    return *found, _masks(model.roi_head, features, found[0], found[2], frame)
+
+
+def _candidates(head: Any, outputs: Sequence[Any], frame: Frame) -> list[Tensor]:
+    """Each level's best-scoring anchors, decoded: boxes, scores, labels and levels."""
+    found, classes = [], head.cls_out_channels
+    for level, (logits, deltas) in enumerate(zip(*outputs, strict=True)):
+        anchors = head.prior_generator.single_level_grid_priors(
+            logits.shape[2:], level, device="cpu"
+        )
+        logits, deltas = (each.permute(0, 2, 3, 1).flatten() for each in (logits, deltas))
+        count: Any = torch._shape_as_tensor(logits)[0].clamp(max=head.test_cfg.nms_pre)
+        logits, places = logits.topk(count)
+        rows, labels = places // classes, places % classes
+        boxes = _decoded(head.bbox_coder, anchors[rows], deltas.view(-1, 4)[rows], frame)
+        found.append((boxes, logits.sigmoid(), labels, torch.full_like(labels, level)))
+    return [torch.cat(column) for column in zip(*found, strict=True)]
+
+
+def _decoded(coder: Any, priors: Tensor, deltas: Tensor, frame: Frame) -> Tensor:
+    boxes = coder.decode(priors[None], deltas[None])[0]
+    return frame.clipped(boxes) if coder.clip_border else boxes
+
+
+def _best(boxes: Tensor, scores: Tensor, groups: Tensor, cfg: Any) -> tuple[Tensor, ...]:
+    """NMS within each group."""
+    if (least := cfg.get("min_bbox_size", -1)) >= 0:
+        scores = torch.where((boxes[:, 2:] - boxes[:, :2]).amin(dim=1) > least, scores, -1.0)
+    apart = boxes + (groups * (boxes.max() + 1))[:, None]
+    limits = cfg.max_per_img, cfg.nms.iou_threshold, cfg.get("score_thr", 0)
+    kept = Suppress.apply(apart, scores, *limits)
+    return boxes[kept], scores[kept], groups[kept]
+
+
+def _refined(roi_head: Any, features: Sequence[Tensor], proposals: Tensor, frame: Frame) -> Objects:
+    """Each proposal once for each class."""
+    head, classes = roi_head.bbox_head, roi_head.bbox_head.num_classes
+    logits, deltas = head(_regions(roi_head.bbox_roi_extractor, features, proposals))
+    deltas = deltas.repeat(1, classes) if head.reg_class_agnostic else deltas
+    priors = proposals.repeat(1, classes).view(-1, 4)
+    boxes = _decoded(head.bbox_coder, priors, deltas.reshape(-1, 4), frame)
+    scores = logits.softmax(dim=1)[:, :-1]
+    return boxes, scores.flatten(), torch.arange(classes).expand_as(scores).flatten()
+
+
+def _regions(extractor: Any, features: Sequence[Tensor], boxes: Tensor) -> Tensor:
+    levels = extractor.map_roi_levels(F.pad(boxes, (1, 0)), extractor.num_inputs)
+    regions, order = [], []
+    for level, layer in enumerate(extractor.roi_layers):
+        rows = (levels == level).nonzero()[:, 0]
+        options = *layer.output_size, layer.spatial_scale, layer.sampling_ratio, layer.aligned
+        regions.append(AlignRegions.apply(features[level], boxes[rows], rows * 0, *options))
+        order.append(rows)
+    return torch.cat(regions)[torch.cat(order).argsort()]
+
+
+def _masks(
+    roi_head: Any, features: Sequence[Tensor], boxes: Tensor, labels: Tensor, frame: Frame
+) -> Tensor:
+    # A spare object spares the operators an empty batch.
+    boxes = torch.cat([boxes, torch.tensor([[0.0, 0, 1, 1]])])
+    labels = torch.cat([labels, torch.tensor([0])]) * int(not roi_head.mask_head.class_agnostic)
+    regions = _regions(roi_head.mask_roi_extractor, features, boxes / frame.to_original)
+    logits = roi_head.mask_head(regions)
+    chances = logits[torch.arange(logits.shape[0]), labels].sigmoid()
+    down = _spreading(boxes[:, 1], boxes[:, 3], frame.original[0], chances.shape[1])
+    across = _spreading(boxes[:, 0], boxes[:, 2], frame.original[1], chances.shape[2])
+    return (down @ chances @ across.transpose(1, 2) >= roi_head.test_cfg.mask_thr_binary)[:-1]
+
+
+def _spreading(starts: Tensor, ends: Tensor, pixels: Any, cells: int) -> Tensor:
+    """[objects, pixels, cells]: the bilinear weights that paste a mask's axis into its box."""
+    lengths = (ends - starts).clamp(min=1e-6)
+    places = (torch.arange(pixels) + 0.5 - starts[:, None]) / lengths[:, None] * cells - 0.5
+    return (1 - (places[:, :, None] - torch.arange(cells)).abs()).clamp(min=0)
 
 
 class PortableForm(NamedTuple):

@@ -164,3 +164,8 @@ class Resample(torch.autograd.Function):
         pillow = {"antialias_i": 1, "exclude_outside_i": 1, "cubic_coeff_a_f": -0.5}
         options = {"mode_s": mode.removeprefix("bi"), **(pillow if as_pillow else {})}
         return g.op("Resize", pixels, nothing, nothing, shape, **options)
+
+
+def sides(tensor: Tensor) -> Tensor:
+    """(height, width) of a map, as a tensor, so that a trace does not take them for constants."""
+    return torch._shape_as_tensor(tensor)[2:]

@@ -12,16 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from cmt_dense.errors import UserError
-from cmt_dense.flags.commands import ExportOptions
-from cmt_dense.inference.export import as_onnx
-from cmt_dense.inference.export.agreement import Agreement
-from cmt_dense.inference.export.checking import in_pytorch, with_probes
+from cmt_dense.inference.export import Agreement, as_onnx
+from cmt_dense.inference.export.as_onnx import in_pytorch, with_probes
 from cmt_dense.inference.export.families import PortableForm
-from cmt_dense.inference.export.graphs import PortableModel
-from cmt_dense.inference.export.intake import as_loaded
+from cmt_dense.inference.export.graphs import PortableModel, as_loaded
 from cmt_dense.inference.export.operators import trace
-from cmt_dense.inference.trained import TrainedModel
-from cmt_dense.runs.onnx_file import PORTABLE_INPUT
+from cmt_dense.inference.model import TrainedModel
+from cmt_dense.inference.onnx_model import PORTABLE_INPUT
+from cmt_dense.options.commands import ExportOptions
 
 _CHECKED_BATCH = 2
 _USUAL_PHOTO = (640, 480)

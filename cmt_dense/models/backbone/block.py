@@ -1,4 +1,4 @@
-"""The CMT block."""
+"""The CMT block, and its local perception unit."""
 
 import torch
 from mmcv.cnn.bricks import DropPath
@@ -7,9 +7,12 @@ from torch import Tensor, nn
 from cmt_dense.kernels.calling import takes
 from cmt_dense.models.backbone.irffn import IRFFN
 from cmt_dense.models.backbone.lmhsa import LMHSA
-from cmt_dense.models.backbone.lpu import LPU
 from cmt_dense.models.backbone.position_bias import BiasFactors
-from cmt_dense.models.layers import ChannelNorm, NormConfig, is_stock
+from cmt_dense.models.layers import ChannelNorm, Depthwise, NormConfig, is_stock
+
+
+class LPU(Depthwise):
+    """x + a depthwise 3×3 convolution of x."""
 
 
 class Block(nn.Module):

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import torch
 from mmengine.logging import print_log
@@ -20,7 +20,6 @@ from cmt_dense.errors import UserError
 from cmt_dense.kernels import candidates
 from cmt_dense.kernels.calling import is_watched
 from cmt_dense.models.backbone.block import Block
-from cmt_dense.models.backbone.feature_info import FeatureInfo
 from cmt_dense.models.backbone.irffn import IRFFN
 from cmt_dense.models.backbone.lmhsa import LMHSA
 from cmt_dense.models.backbone.position_bias import BIAS_RESIZES, PositionBias
@@ -38,6 +37,49 @@ from cmt_dense.models.weights import (
 )
 
 _VERSIONS_OF_A_BLOCK = 64
+
+
+class FeatureInfo:
+    """An item is one stage: its `num_chs`, its stride as `reduction`, and its `module`'s name.
+
+    Without a stage's index, the methods give a list for the stages that the backbone returns.
+    """
+
+    def __init__(self, widths: Sequence[int], out_indices: Sequence[int]) -> None:
+        self.out_indices = tuple(out_indices)
+        self.info = [
+            {"num_chs": widths[n], "reduction": STRIDES[n], "module": f"stages.{n}", "index": n}
+            for n in range(max(out_indices) + 1)
+        ]
+
+    def __len__(self) -> int:
+        return len(self.info)
+
+    def __getitem__(self, stage: int) -> dict[str, Any]:
+        return self.info[stage]
+
+    def get_dicts(self) -> list[dict[str, Any]]:
+        return [self[stage] for stage in self.out_indices]
+
+    def get(self, key: str, idx: int | None = None) -> Any:
+        return [each[key] for each in self.get_dicts()] if idx is None else self[idx][key]
+
+    @overload
+    def channels(self) -> list[int]: ...
+    @overload
+    def channels(self, idx: int) -> int: ...
+    def channels(self, idx: int | None = None) -> Any:
+        return self.get("num_chs", idx)
+
+    @overload
+    def reduction(self) -> list[int]: ...
+    @overload
+    def reduction(self, idx: int) -> int: ...
+    def reduction(self, idx: int | None = None) -> Any:
+        return self.get("reduction", idx)
+
+    def module_name(self, idx: int | None = None) -> Any:
+        return self.get("module", idx)
 
 
 @MODELS.register_module()

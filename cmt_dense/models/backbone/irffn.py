@@ -6,7 +6,13 @@ from torch import Tensor, nn
 from cmt_dense.kernels import irffn, linear
 from cmt_dense.kernels.batch_norm import Norm
 from cmt_dense.kernels.calling import takes
-from cmt_dense.models.backbone import merging, norms
+from cmt_dense.models.backbone import norms
+from cmt_dense.models.backbone.norms import (
+    is_fixed,
+    merge_norm_after,
+    merge_norm_before,
+    scale_and_shift,
+)
 from cmt_dense.models.backbone.recompute import activate_then
 from cmt_dense.models.layers import (
     Depthwise,
@@ -84,11 +90,11 @@ class IRFFN(nn.Module):
 
     def fuse(self) -> None:
         """`expand_norm` stays, since the convolution after it pads with zeros."""
-        if merging.is_fixed(self.project_norm):
-            merging.merge_norm_before(self.depthwise_norm, self.project)
-            merging.merge_norm_after(self.project, self.project_norm)
+        if is_fixed(self.project_norm):
+            merge_norm_before(self.depthwise_norm, self.project)
+            merge_norm_after(self.project, self.project_norm)
             self.depthwise_norm, self.project_norm = nn.Identity(), nn.Identity()
-            scale, shift = merging.scale_and_shift(self.expand_norm)
+            scale, shift = scale_and_shift(self.expand_norm)
             self.register_buffer("scale", scale.to(self.expand.weight)[:, None, None])
             self.register_buffer("shift", shift.to(self.expand.weight)[:, None, None])
             self.is_fused = True

@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
-from cmt_dense.models.backbone import merging
 from cmt_dense.models.backbone.attention import biased_attention
 from cmt_dense.models.backbone.key_pooling import pooled
+from cmt_dense.models.backbone.norms import is_fixed, merge_norm_after
 from cmt_dense.models.backbone.position_bias import BiasFactors
 from cmt_dense.models.backbone.recompute import keeping_one_map
 from cmt_dense.models.layers import (
@@ -53,8 +53,8 @@ class LMHSA(nn.Module):
         return keeping_one_map(project, self.proj, heads)
 
     def fuse(self) -> None:
-        if len(self.reduce) == 2 and merging.is_fixed(self.reduce[1]):
-            merging.merge_norm_after(self.reduce[0], self.reduce.pop(1))
+        if len(self.reduce) == 2 and is_fixed(self.reduce[1]):
+            merge_norm_after(self.reduce[0], self.reduce.pop(1))
 
     def _split_heads(self, tokens: Tensor) -> Tensor:
         """[B, H, W, C] to [B, heads, H·W, C / heads]."""

@@ -4,8 +4,7 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
-from cmt_dense.models.backbone.merging import is_fixed
-from cmt_dense.models.backbone.norms import normalized
+from cmt_dense.models.backbone.norms import is_fixed, normalized
 from cmt_dense.models.backbone.recompute import activate_then
 from cmt_dense.models.layers import (
     NormConfig,

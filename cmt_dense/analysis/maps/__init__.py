@@ -1,1 +1,0 @@
-"""Loads the model whose receptive fields or attention are drawn, and follows its maps."""

@@ -1,0 +1,49 @@
+"""Two patches of mmengine's Config."""
+
+import re
+from copy import deepcopy
+from importlib.util import find_spec
+from pathlib import Path
+
+from mmengine.config import Config
+
+_PACKAGES = ("mmdet", "mmseg", "mmpretrain")
+
+
+# Finds a base such as "mmdet::_base_/default_runtime.py" without reading the model zoo's index.
+#
+# For each such base, mmengine scans every installed package twice and parses a hundred YAML files,
+# which takes seconds. Can go when it looks for the file first.
+
+
+def speed_up_bases() -> None:
+    stock = Config._get_cfg_path
+
+    def find_base(cfg_path: str, filename: str) -> tuple[str, str | None]:
+        package, _, name = cfg_path.partition("::")
+        if package in _PACKAGES and (spec := find_spec(package)) and spec.origin:
+            path = Path(spec.origin).parent / ".mim" / "configs" / name
+            if path.is_file():
+                return str(path), package
+        return stock(cfg_path, filename)
+
+    Config._get_cfg_path = staticmethod(find_base)
+
+
+# Keeps text such as `{{fileDirname}}` as it is, in a config that is written out as Python.
+#
+# mmengine expands it on loading, even inside a string. Can go when `Config.dump` escapes it.
+
+
+class _LiteralConfig(Config):
+    @property
+    def pretty_text(self) -> str:
+        # Outside a string, two braces never meet: a dict cannot be a key.
+        return re.sub(r"\{(?=\{)", r"\\x7b", super().pretty_text)
+
+
+def literal(cfg: Config, formatted: bool = True) -> Config:
+    """A copy whose text loads as the same values. Formatting that text takes a second."""
+    copy: Config = _LiteralConfig.__new__(_LiteralConfig)
+    vars(copy).update(vars(deepcopy(cfg)), _format_python_code=formatted)
+    return copy

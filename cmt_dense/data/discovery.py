@@ -1,0 +1,248 @@
+"""Finds every export under the paths of --data, and chooses among duplicates."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+from cmt_dense.data.cache import once, reading_once
+from cmt_dense.data.formats import CLASS_FORMATS, MASK_FORMATS, OBJECT_FORMATS
+from cmt_dense.data.formats.base import Format, NoLabelsFound
+from cmt_dense.data.formats.class_folders import Example
+from cmt_dense.data.formats.mask_folders import EXPECTED, Pair
+from cmt_dense.data.formats.unsupported import format_of
+from cmt_dense.data.names import WHOLE, folded, split_called
+from cmt_dense.data.problems import Problem
+from cmt_dense.data.split import Batch, ListedSplit, ObjectSplit, Split
+from cmt_dense.data.tree import Tree
+from cmt_dense.errors import UserError
+
+TWO_READINGS = "Data that can be read in two ways"
+
+AnySplit = TypeVar("AnySplit", bound=Split)
+
+_PASSED_OVER = "Labels that are passed over"
+
+
+def without_duplicates(
+    batches: Sequence[Batch], kind: type[Split], preferred: str | None
+) -> tuple[list[Batch], dict[Path, str], list[Problem]]:
+    """The batches to read, in their order; the files of the others; and what to tell the user."""
+    splits = [batch.split for batch in batches]
+    is_plain = len({*splits}) == len(splits) and (WHOLE not in splits or len(splits) == 1)
+    if is_plain and len({batch.format for batch in batches}) == 1:
+        return list(batches), {}, []  # without reading any
+    formats = list(dict.fromkeys(batch.format for batch in batches))
+
+    def rank(number: int) -> tuple[bool, int, bool]:
+        batch = batches[number]
+        return batch.format.key != preferred, formats.index(batch.format), batch.split == WHOLE
+
+    kept: dict[int, int] = {}  # each with its number of images
+    owners: dict[object, list[int]] = defaultdict(list)
+    passed_over, problems = dict[Path, str](), []
+    for number in sorted(range(len(batches)), key=rank):
+        batch = batches[number]
+        try:
+            images = set(kind((batch,)).files(labelled=True) or kind((batch,)).files())
+        except UserError as error:
+            if any(_is_stale(batch, batches[n]) for n in kept):
+                passed_over[batch.place.path] = f"other labels are read in its place. {error}"
+                continue
+            images = set()  # it stays, so that whoever needs it is told
+        # An export whose images were moved into split folders has only their names in common.
+        keys = [image if image.is_file() else folded(image.name) for image in images]
+        shared = Counter(
+            n for key in keys for n in owners.get(key, ()) if _compete(batch, batches[n])
+        )
+        rival = next(
+            (n for n, count in shared.most_common(1) if 2 * count > min(kept[n], len(keys))), None
+        )
+        if rival is None:
+            kept[number] = len(keys)
+            for key in (*images, *{folded(image.name) for image in images}):
+                owners[key].append(number)
+            continue
+        winner = batches[rival]
+        _require_choosable(winner, batch)
+        reason = f"{winner.place.path} labels the same images, and is read in its place"
+        passed_over |= dict.fromkeys(kind((batch,)).sources(), reason)
+        if batch.format != winner.format and winner.format.key != preferred:
+            message = (
+                f"{winner} is read, as {winner.format.name}. {batch} labels the same images, as "
+                f"{batch.format.name}; to read that, pass --format {batch.format.key}"
+            )
+            problems.append(Problem(TWO_READINGS, message))
+    return [batches[number] for number in sorted(kept)], passed_over, problems
+
+
+def _is_stale(broken: Batch, whole: Batch) -> bool:
+    """As a data.yaml is, whose labels have since been converted."""
+    is_above = whole.place.path.is_relative_to(broken.place.path.parent)
+    return broken.format != whole.format and broken.place.path.is_file() and is_above
+
+
+def _compete(first: Batch, second: Batch) -> bool:
+    """An image in both train and val of one export is a leak, which the checks name."""
+    splits = {first.split, second.split}
+    return first.format != second.format or len(splits) == 1 or WHOLE in splits
+
+
+def _require_choosable(first: Batch, second: Batch) -> None:
+    one, other = first.place.path, second.place.path
+    is_tied = (first.format, first.split) == (second.format, second.split) and first.split != "test"
+    if is_tied and one != other and one.is_file() and other.is_file():
+        raise UserError(
+            f"{first.root}: both {one} and {other} could be its labels. Remove one, or name the "
+            f"right one: --data FILE{one.suffix}"
+        )
+
+
+class DataSource(NamedTuple):
+    """What the flags say about where the data is, and how to read it."""
+
+    paths: tuple[Path, ...]
+    format: str | None = None
+    classes: tuple[str, ...] = ()  # for objects whose labels only number them
+
+    def __str__(self) -> str:
+        return " + ".join(map(str, self.paths))
+
+
+@dataclass
+class Discovery(Generic[AnySplit]):
+    splits: dict[str, AnySplit]  # those of "train", "val", "test" and "all" that are there
+    trees: list[Tree]
+    sources: list[Path] = field(default_factory=list)  # the files that led to the splits
+    passed_over: dict[Path, str] = field(default_factory=dict)  # label files, with the reason
+    problems: list[Problem] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class LabelKind(Generic[AnySplit]):
+    noun: str  # completes "found no …"
+    expected: str  # completes "Expected …"
+    formats: Sequence[Format]
+    split: type[AnySplit]
+
+    def find(self, data: DataSource | Path) -> dict[str, AnySplit]:
+        return self.search(data).splits
+
+    def search(self, data: DataSource | Path) -> Discovery[AnySplit]:
+        given = DataSource((data,)) if isinstance(data, Path) else data
+        with reading_once():
+            return once((self, given), lambda: self._search(given))
+
+    def _search(self, data: DataSource) -> Discovery[AnySplit]:
+        for path in (path for path in data.paths if not path.exists()):
+            raise UserError(f"{path}: no such folder. --data takes {self.noun}: {self.expected}")
+        given = {path.resolve(): path for path in data.paths}
+        found, batches = Discovery[AnySplit]({}, list(map(Tree.of, given))), list[Batch]()
+        for (real, path), tree in zip(given.items(), found.trees, strict=True):
+            # As in --data train val
+            split = split_called(real.stem) if len(given) > 1 else None
+            if not (own := list(self._batches(tree, data, found, split))):
+                raise NoLabelsFound(self._refusal(path, tree, found))
+            batches += own
+        if data.format and all(batch.format.key != data.format for batch in batches):
+            names = ", ".join(dict.fromkeys(batch.format.name for batch in batches))
+            raise UserError(f"--format {data.format}: found no such labels in {data}, only {names}")
+        by_split = defaultdict(list)
+        kept, passed_over, problems = without_duplicates(batches, self.split, data.format)
+        found.passed_over |= passed_over
+        found.problems += problems
+        by_name = self is MASKS and len({batch.place.path for batch in kept}) > 1
+        for batch in kept:
+            by_split[batch.split].append(replace(batch, by_name=by_name))
+        found.splits = {name: self.split(tuple(listed)) for name, listed in by_split.items()}
+        return found
+
+    def _batches(
+        self, tree: Tree, data: DataSource, findings: Discovery[AnySplit], split: str | None
+    ) -> Iterator[Batch]:
+        for each in self.formats:
+            is_refined = str(data.format).startswith(f"{each.key}-")  # as yolo is by yolo-pose
+            if is_refined or (each.only_on_request and each.key != data.format):
+                continue
+            for found in each.find(tree):
+                path, export = found.place.path, found.export or found.place.path
+                findings.sources += found.sources
+                if found.passed_over and found.place.part is None:
+                    findings.passed_over[path] = found.passed_over
+                elif found.passed_over:
+                    findings.problems.append(Problem(_PASSED_OVER, f"{path}: {found.passed_over}"))
+                else:
+                    is_named = split and found.split == WHOLE
+                    name, export = (split, tree.root.parent) if is_named else (found.split, export)
+                    yield Batch(
+                        each,
+                        found.place,
+                        names=data.classes,
+                        split=str(name),
+                        export=export,
+                        root=tree.root,
+                    )
+
+    def _refusal(self, path: Path, tree: Tree, found: Discovery[AnySplit]) -> str:
+        files = [tree.only] if tree.only else [f for fs in tree.folders.values() for f in fs]
+        foreigners = ((file, name) for file in files if (name := format_of(file)))
+        causes = [f"{file.name} {reason}." for file, reason in found.passed_over.items()]
+        causes += [f"{problem.message}." for problem in found.problems]
+        causes += [f"{folder.name}: {reason}." for folder, reason in tree.closed.items()]
+        if first := next(foreigners, None):
+            causes = [f"{first[0].name} is in a format that cmt-dense does not read: {first[1]}."]
+        elif strays := tree.labels({".json", ".xml", ".csv"}):
+            causes += [f"{strays[0].name} holds none that can be read."]
+        return " ".join(
+            [f"{path}: found no {self.noun}.", *causes[:1], f"Expected {self.expected}"]
+        )
+
+
+_NAMES = [each.name for each in OBJECT_FORMATS if not each.only_on_request]
+OBJECTS = LabelKind(
+    "labelled objects", f"labels in one of {', '.join(_NAMES)}", OBJECT_FORMATS, ObjectSplit
+)
+MASKS = LabelKind[ListedSplit[Pair]](
+    "images and masks, which semantic segmentation needs",
+    f"{EXPECTED}; or objects with polygons",
+    MASK_FORMATS,
+    ListedSplit,
+)
+CLASSES = LabelKind[ListedSplit[Example]](
+    "folder for each class",
+    "cat/, dog/ and so on, either there or inside train/ and val/",
+    CLASS_FORMATS,
+    ListedSplit,
+)
+# By what --task takes. The tasks know this too, but importing them takes PyTorch.
+KINDS: dict[str, LabelKind] = {
+    **dict.fromkeys(("objects", "detection", "instance"), OBJECTS),
+    **dict.fromkeys(("masks", "semantic"), MASKS),
+    **dict.fromkeys(("classes", "classification"), CLASSES),
+}
+
+
+def find_any(data: DataSource, kinds: Sequence[LabelKind] = (OBJECTS, MASKS, CLASSES)) -> LabelKind:
+    """The first of `kinds` that every path of `data` holds."""
+    refusals: list[UserError] = []
+    for kind in kinds:
+        # Any folder of folders would pass as classes.
+        if kind is CLASSES and refusals and any(map(_holds_labels, data.paths)):
+            break
+        try:
+            kind.search(data)
+        except NoLabelsFound as error:
+            refusals.append(error)
+        else:
+            return kind
+    others = ". Nor does it hold images/ with masks/, or a folder for each class"
+    raise UserError(f"{refusals[0]}{others * (len(kinds) > 1)}")
+
+
+def _holds_labels(path: Path) -> bool:
+    tree = Tree.of(path.resolve())
+    if any(map(format_of, tree.labels({".json", ".xml", ".txt", ".csv"}))):
+        return True
+    formats: list[Format] = [*OBJECT_FORMATS, MASK_FORMATS[0]]
+    return any(list(each.find(tree)) for each in formats)

@@ -1,0 +1,1 @@
+"""The data sets and the augmentation that OpenMMLab's loaders use."""

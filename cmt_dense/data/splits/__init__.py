@@ -1,1 +1,0 @@
-"""Finds, chooses and holds out the splits of a data set."""

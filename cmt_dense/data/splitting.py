@@ -1,0 +1,154 @@
+"""Chooses what a command reads as each split, and draws holdouts where val is missing."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from cmt_dense.data.discovery import AnySplit
+from cmt_dense.data.holdout import BY_VIDEO, VAL_SHARE, Holdout, group_of, identical
+from cmt_dense.data.names import WHOLE
+from cmt_dense.data.split import Batch, Split
+from cmt_dense.errors import UserError
+
+
+@dataclass(frozen=True)
+class HoldoutOptions:
+    """None means the default, or what the `recorded` holdouts of a model have."""
+
+    seed: int | None = None
+    share: float | None = None
+    group: str | None = None
+    recorded: Sequence[Holdout] = ()
+
+    @property
+    def is_asked_for(self) -> bool:
+        return (self.seed, self.share, self.group) != (None, None, None)
+
+
+def draw_holdouts(
+    batches: Sequence[Split],
+    known: Sequence[Holdout | None],
+    named: Mapping[str, Split],
+    options: HoldoutOptions,
+) -> list[Holdout | None]:
+    """Fills the gaps of `known`. `named` are the splits that the data makes itself."""
+    if all(known):
+        return list(known)
+    first = next(filter(None, known), None)
+    seed, share = first.seed if first else options.seed or 0, options.share or VAL_SHARE
+    pattern = options.group or (first and first.group) or BY_VIDEO
+    files, labelled = ([batch.files(only) for batch in batches] for only in (False, True))
+    everything, all_labelled = ([f for each in lists for f in each] for lists in (files, labelled))
+    if options.group and not any(group_of(file, pattern) for file in everything):
+        raise UserError(f"--group {pattern}: matches no image in {batches[0].images}")
+    sides = {file: side for side, split in named.items() for file in split.files()}
+    for holdout, listed in zip(known, files, strict=True):
+        sides |= {file: holdout.side_of(file) for file in listed} if holdout else {}
+    twins = {file: copies for copies in identical([*sides, *everything]) for file in copies}
+
+    def one_by_one(group: str | None) -> list[Holdout]:
+        drawn, settled = [], _Settled(sides, twins, group)
+        for holdout, own, used in zip(known, files, labelled, strict=True):
+            drawn.append(holdout or Holdout.draw(own, used, seed, share, group, settled.among(own)))
+            settled.add({file: drawn[-1].side_of(file) for file in own})
+        return drawn
+
+    def pooled(group: str | None) -> list[Holdout]:
+        shared = Holdout.draw(everything, all_labelled, seed, share, group)
+        return [holdout or shared for holdout in known]
+
+    # Frames of a single video cannot stay together.
+    for group in (pattern,) if options.group else (pattern, None):
+        for draw in (one_by_one, pooled):
+            drawn = draw(group)
+            filled = {h.side_of(f) for h, used in zip(drawn, labelled, strict=True) for f in used}
+            if {*filled, *named} == {"train", "val"}:
+                return list(drawn)
+    units = f"groups of --group {pattern}" if options.group else "labelled images"
+    raise UserError(f"{batches[0].images}: too few distinct {units} to set some aside as val")
+
+
+class _Settled:
+    """The sides of the images so far, which their groups and their copies follow."""
+
+    def __init__(
+        self, sides: Mapping[Path, str], twins: Mapping[Path, list[Path]], pattern: str | None
+    ) -> None:
+        self._twins, self._pattern = twins, pattern
+        self._sides: dict[Path | str, str] = {}
+        self.add(sides)
+
+    def add(self, sides: Mapping[Path, str]) -> None:
+        for file, side in sides.items():
+            for key in self._keys(file):
+                self._sides.setdefault(key, side)
+
+    def among(self, files: Sequence[Path]) -> dict[Path, str]:
+        return {f: self._sides[key] for f in files for key in self._keys(f) if key in self._sides}
+
+    def _keys(self, file: Path) -> list[Path | str]:
+        group = None if self._pattern is None else group_of(file, self._pattern)
+        return [self._twins.get(file, [file])[0], *filter(None, [group])]
+
+
+def choose_splits(
+    data: object,
+    found: Mapping[str, AnySplit],
+    wanted: Collection[str],
+    options: HoldoutOptions,
+    is_training: bool,
+) -> dict[str, AnySplit]:
+    kind = type(next(iter(found.values())))
+    parts = {
+        name: list(found[name].batches) if name in found else []
+        for name in ("train", "val", "test", WHOLE)
+    }
+    unsplit = _unsplit(parts)
+    if (options.seed, options.share) != (None, None) and not unsplit:
+        raise UserError(f"{data}: has a val split, so --split-seed and --val-share do nothing")
+    parts["train"] += parts[WHOLE] if is_training else []
+    parts["train"] = [batch for batch in parts["train"] if batch not in unsplit]
+    holdouts: list[Holdout | None] = [None] * len(unsplit)
+    if unsplit and ("val" in wanted or not is_training):
+        if not options.is_asked_for:
+            holdouts = _recorded([kind((batch,)) for batch in unsplit], options.recorded)
+        if is_training:
+            settled = {side: kind(tuple(parts[side])) for side in ("train", "val") if parts[side]}
+            holdouts = draw_holdouts([kind((b,)) for b in unsplit], holdouts, settled, options)
+    unseen = []
+    for batch, holdout in zip(unsplit, holdouts, strict=True):
+        for side in ("train", "val") if holdout else ():
+            parts[side].append(replace(batch, holdout=holdout, side=side))
+        if holdout is None and (is_training or batch.split == "train"):
+            parts["train"].append(batch)
+        elif holdout is None:
+            unseen.append(batch)
+    parts["val"] += unseen
+    parts["test"] = parts["test"] or unseen
+    chosen = {name: kind(tuple(batches)) for name, batches in parts.items() if batches}
+    for name in wanted:
+        if name not in chosen:
+            hint = "" if is_training else ". Choose one with --split"
+            raise UserError(f"{data}: found no {name} split, only {', '.join(chosen)}{hint}")
+    return chosen
+
+
+def _unsplit(parts: Mapping[str, list[Batch]]) -> list[Batch]:
+    """Those that have no val of their own. A val that stands alone serves them all."""
+    trained, validated = ({batch.export for batch in parts[name]} for name in ("train", "val"))
+    if validated - trained:
+        return []
+    return [batch for batch in parts["train"] if batch.export not in validated] + parts[WHOLE]
+
+
+def _recorded(batches: Sequence[Split], recorded: Sequence[Holdout]) -> list[Holdout | None]:
+    """Each batch's own, or else that of another in its folder, to which it has been added."""
+    found: list[Holdout | None] = []
+    for number, batch in enumerate(batches):
+        files = batch.files() if recorded else []
+        in_place = [h for h in recorded[number : number + 1] if h.likeness(files) == 1]
+        best = max(in_place or recorded, key=lambda each: each.likeness(files), default=None)
+        found.append(best if best and best.likeness(files) else None)
+    roots = [batch.batches[0].root for batch in batches]
+    by_root = {root: each for root, each in zip(roots, found, strict=True) if each}
+    return [each or by_root.get(root) for root, each in zip(roots, found, strict=True)]

@@ -1,0 +1,129 @@
+"""Says of every image and label file that no split uses why that is."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from cmt_dense.data.discovery import CLASSES, MASKS, OBJECTS, TWO_READINGS, Discovery, LabelKind
+from cmt_dense.data.files import UNREAD_IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_image
+from cmt_dense.data.formats import mask_folders
+from cmt_dense.data.formats.unsupported import format_of
+from cmt_dense.data.formats.yolo import SETTINGS_SUFFIXES
+from cmt_dense.data.names import folded, split_called
+from cmt_dense.data.problems import Problem
+from cmt_dense.data.tree import Tree, head
+from cmt_dense.errors import UserError
+
+_LABEL_SUFFIXES = (".json", ".xml", ".csv", ".tsv", ".names", ".labels", *SETTINGS_SUFFIXES)
+# What tools write beside their labels.
+_COMPANIONS = ["notes.json", "labelmap.txt", "classes.txt", "_classes.csv", "dataset_meta.json"]
+
+
+_COMPANIONS += ["to_label.csv", "labeling_config.txt"]  # and `predict --format`
+_UNSURE = "it may belong to labels that could not be read"
+_UNLABELLED = {
+    OBJECTS: "no labels that were read name it",
+    MASKS: "it is no image or mask of a split's pairs",
+    CLASSES: "it is in no class's folder of a split",
+}
+
+
+class Unused(NamedTuple):
+    """A file, or a folder, that was passed over."""
+
+    path: Path
+    reason: str
+
+    @property
+    def problem(self) -> Problem:
+        noun = "Images" if is_image(self.path) else "Other files"
+        return Problem(f"{noun} that are not used", f"{self.path}: {self.reason}")
+
+
+def unused_files(kind: LabelKind, found: Discovery) -> tuple[list[Unused], list[Problem]]:
+    """The unused files, and the warnings: those, and what else the search has to tell."""
+    real_folder = cache(os.path.realpath)
+
+    def key(file: Path) -> tuple[str, str]:
+        return real_folder(file.parent), file.name
+
+    used, is_whole = set(map(key, found.sources)), True
+    for split in found.splits.values():
+        for batch in split.batches:
+            used.add(key(batch.place.path))
+            try:
+                alone = type(split)((batch,))
+                used.update(map(key, (*alone.files(), *alone.sources())))
+                faults = (problem for problem in batch.parse().problems if problem.fatal)
+                used.update(key(Path(each.message.partition(": ")[0])) for each in faults)
+            except UserError:  # which the checks report
+                is_whole = False
+    unused, problems = list[Unused](), list(found.problems)
+    for tree in (tree for tree in found.trees if not tree.only):
+        left = [file for files in tree.folders.values() for file in files if key(file) not in used]
+        masks = _other_reading(tree) if kind is OBJECTS and any(map(is_image, left)) else {}
+        reasons = found.passed_over | masks
+        for each in _explained(kind, tree, left, reasons):
+            is_sure = is_whole or each.path in reasons
+            unused.append(each if is_sure else each._replace(reason=_UNSURE))
+        unused += [Unused(*each) for each in tree.closed.items()]
+        if masks:
+            message = (
+                f"{tree.root}: is read as objects, and holds images with masks too. To read "
+                "those, pass --task semantic"
+            )
+            problems.append(Problem(TWO_READINGS, message))
+    unused = list(dict.fromkeys(unused))
+    return unused, problems + [each.problem for each in unused]
+
+
+def why_unreadable(file: Path) -> str | None:
+    """For a file that shows something, and is no image that can be read."""
+    if file.suffix.lower() in UNREAD_IMAGE_SUFFIXES:
+        return f"{file.suffix} images are not read. Save it as TIFF, PNG or JPEG"
+    return None
+
+
+def _explained(
+    kind: LabelKind, tree: Tree, files: list[Path], known: dict[Path, str]
+) -> Iterator[Unused]:
+    for file in files:
+        if is_image(file):
+            reason = known.get(file, _UNLABELLED[kind])
+        elif file.suffix.lower() in VIDEO_SUFFIXES:
+            reason = "training takes a video's frames as images, and not the video"
+        else:
+            reason = known.get(file) or why_unreadable(file) or _why_unread(tree, file) or ""
+        if reason:
+            yield Unused(file, reason)
+
+
+def _why_unread(tree: Tree, file: Path) -> str | None:
+    """None for a file that is no label file."""
+    suffix, has_image = file.suffix.lower(), folded(file.stem) in tree.images
+    if name := format_of(file):
+        return f"it is in a format that cmt-dense does not read: {name}"
+    if file.name.lower() in _COMPANIONS or suffix not in (*_LABEL_SUFFIXES, ".txt"):
+        return None
+    if has_image:
+        return "its image is in no split, or has other labels, or it is in no format that is read"
+    if "ImageSets" in file.parts:  # VOC's lists for its other tasks
+        return None
+    if suffix == ".txt" and split_called(file.stem):
+        return "it may list a split, but other files decide the splits" if head(file) else None
+    if suffix == ".txt":
+        is_labels = head(file)[:1].isdigit() or "label" in file.parent.name.lower()
+        return "it has no image of its name" if is_labels else None
+    return "it holds no labels that are read for this task"
+
+
+def _other_reading(tree: Tree) -> dict[Path, str]:
+    pairs = []
+    for found in mask_folders.FORMAT.find(tree):
+        with suppress(UserError):
+            pairs += mask_folders.FORMAT.parse(found.place).items
+    reason = "it belongs to the images and masks, which --task semantic reads"
+    return {file: reason for pair in pairs for file in pair if isinstance(file, Path)}

@@ -1,0 +1,327 @@
+"""Writes samples in each label format, and counts what that format cannot hold."""
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from io import BytesIO
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
+
+import cv2
+import numpy as np
+import tifffile
+import yaml
+from PIL import Image
+from scipy.spatial import KDTree
+
+from cmt_dense.console import progress
+from cmt_dense.data.formats.label_studio import MODEL_VERSION
+from cmt_dense.data.labels.objects import Record
+from cmt_dense.data.names import folded
+from cmt_dense.data.problems import Problem
+from cmt_dense.media.header import Size
+from cmt_dense.media.images import embedded_image, read_header, read_pages
+from cmt_dense.structures import Patch
+
+Lost = Counter[str]
+
+_SLACK = 0.015  # of a mask's side: how far a polygon may stray from its edge
+_TOLERANCES = (0.6, 2)  # the least and the most of that, in pixels
+
+_CONTROLS = {"rectanglelabels": "RectangleLabels", "polygonlabels": "PolygonLabels"}
+_NO_CROWDS = "{} cannot mark a crowd or a region to ignore, so those are left out"
+
+_COCO_FIELDS = ("bbox", "segmentation", "area", "iscrowd")
+
+
+@dataclass(frozen=True)
+class Scene:
+    image: Path
+    size: Size  # that it was labelled at
+    # As COCO has them, but with `category_id` as an index into the classes.
+    objects: Callable[[], list[Record]]
+    mask: Callable[[], tuple[Sequence[str], np.ndarray]]  # its classes, and each pixel's
+    stem: str | None = None  # of its copy, if not the image's own
+
+
+Scenes = dict[str, list[Scene]]  # by split
+
+
+class Source(NamedTuple):
+    classes: list[str]
+    scenes: Scenes
+    problems: list[Problem]
+
+
+def outline(mask: Any, size: Size) -> np.ndarray:
+    """[points, (x, y)]. Parts and holes are joined to the rest by seams of no width."""
+    if isinstance(mask, list):
+        rings = [np.reshape(polygon, (-1, 2)).astype(float) for polygon in mask]
+    else:
+        rings = _traced(Patch.from_coco(mask, size))
+    return _joined(rings)
+
+
+def polygons(patch: Patch) -> list[list[float]]:
+    """One for each part, with few enough points to edit. Holes are joined to their parts."""
+    tolerance = np.clip(_SLACK * np.sqrt(patch.bitmap.sum()), *_TOLERANCES)
+    contours, tree = _contours(patch, cv2.RETR_CCOMP)
+    parts: dict[int, list[np.ndarray]] = {}
+    for number, contour in enumerate(contours):
+        ring = (cv2.approxPolyDP(contour, 2 * tolerance, True)[:, 0] - 1.5) / 2 + patch[:2]
+        parent = int(tree[0, number, 3])
+        if len(ring) > 2 and (parent < 0 or parent in parts):
+            parts.setdefault(number if parent < 0 else parent, []).append(ring)
+    return [_joined(rings).ravel().tolist() for rings in parts.values()]
+
+
+def _joined(rings: list[np.ndarray]) -> np.ndarray:
+    whole, *others = rings or [np.empty((0, 2))]
+    for ring in others:
+        distances, nearest = KDTree(whole).query(ring)
+        start = int(np.argmin(distances))
+        at, ring = int(np.asarray(nearest)[start]), np.roll(ring, -start, axis=0)
+        whole = np.concatenate([whole[: at + 1], ring, ring[:1], whole[at:]])
+    return whole
+
+
+def _traced(patch: Patch) -> list[np.ndarray]:
+    """Along the pixels' edges."""
+    rings = []
+    for contour in _contours(patch, cv2.RETR_LIST)[0]:
+        corners = (contour[:, 0] - 1) // 2 + patch[:2]
+        rings.append(corners[(corners != np.roll(corners, 1, axis=0)).any(axis=1)].astype(float))
+    return [ring for ring in rings if len(ring) > 2]
+
+
+def _contours(patch: Patch, mode: int) -> Any:
+    """OpenCV goes through the pixels' centres, so the mask is doubled."""
+    doubled = np.pad(patch.bitmap.repeat(2, axis=0).repeat(2, axis=1), 2).astype(np.uint8)
+    return cv2.findContours(doubled, mode, cv2.CHAIN_APPROX_SIMPLE)
+
+
+def copied(scenes: Scenes, folder: Callable[[str], Path]) -> Iterator[tuple[str, Scene, Path]]:
+    """Each scene with its split, and with its image's copy in the `folder` of that split."""
+    taken: set[str] = set()
+    with progress("Converting", sum(map(len, scenes.values())), "image", delay=3) as bar:
+        for split, scene in ((split, each) for split, listed in scenes.items() for each in listed):
+            # Label files go by the stem, and batches may use the same names.
+            stem, number = (scene.stem or scene.image.stem).strip(), 1
+            while folded(name := stem if number == 1 else f"{stem}_{number}") in taken:
+                number += 1
+            taken.add(folded(name))
+            folder(split).mkdir(parents=True, exist_ok=True)
+            yield split, scene, _copy(scene, folder(split), name)
+            bar.update()
+
+
+def _copy(scene: Scene, folder: Path, stem: str) -> Path:
+    if read_header(scene.image).was_labelled_as_stored(scene.size):
+        # Without its EXIF rotation, which every other program would apply.
+        return save_pixels(next(read_pages(scene.image, scene.size)), folder, stem)
+    if held := embedded_image(scene.image):
+        kind = str(Image.open(BytesIO(held)).format).lower()
+        (path := folder / f"{stem}.{kind}").write_bytes(held)
+        return path
+    return Path(shutil.copyfile(scene.image, folder / f"{stem}{scene.image.suffix}"))
+
+
+def save_pixels(pixels: np.ndarray, folder: Path, stem: str, rgb_suffix: str = ".png") -> Path:
+    """As a TIFF, unless they are 8-bit RGB."""
+    if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
+        Image.fromarray(pixels).save(path := folder / f"{stem}{rgb_suffix}", quality=95)
+    else:
+        path = folder / f"{stem}.tif"
+        tifffile.imwrite(path, pixels.squeeze(), photometric="minisblack", planarconfig="contig")
+    return path
+
+
+def write_text(path: Path, text: str) -> None:
+    """Plainly, since the folder that holds it appears whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+
+
+def labelme(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None:
+    for _, scene, file in copied(scenes, out.joinpath):
+        shapes: list[Record] = []
+        for number, each in enumerate(_single(scene, "labelme", lost)):
+            (x, y, width, height), mask = each["bbox"], each.get("segmentation")
+            parts = [[part] for part in mask] if isinstance(mask, list) else [mask] * bool(mask)
+            drawn = [("polygon", outline(part, scene.size).tolist()) for part in parts]
+            for kind, points in drawn or [("rectangle", [[x, y], [x + width, y + height]])]:
+                group = number if len(drawn) > 1 else None
+                shape = {"label": classes[each["category_id"]], "points": points}
+                shapes.append(shape | {"group_id": group, "shape_type": kind, "flags": {}})
+        document: Record = {
+            "version": "5.0.0",
+            "flags": {},
+            "shapes": shapes,
+            "imagePath": file.name,
+        }
+        document |= {"imageData": None, "imageHeight": scene.size[1], "imageWidth": scene.size[0]}
+        write_text(file.with_suffix(".json"), json.dumps(document, indent=1))
+    write_text(out / "classes.txt", "\n".join(classes) + "\n")
+
+
+def label_studio(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None:
+    """A model's objects go in as predictions, so that their tasks are still to be done."""
+    tasks: dict[str, list[Record]] = {split: [] for split in scenes}
+    kinds = set[str]()
+    for split, scene, file in copied(scenes, out.joinpath):
+        results = list(_results(scene, classes, lost))
+        kinds.update(result["type"] for result in results)
+        task = {"data": {"image": f"/data/local-files/?d={quote(f'{split}/{file.name}')}"}}
+        predicted = [{"model_version": MODEL_VERSION, "result": results}]
+        tasks[split].append(task | {"predictions": predicted})
+    for split, listed in tasks.items():
+        write_text(out / f"{split}.json", json.dumps(listed, indent=1))
+    SubElement(view := Element("View"), "Image", name="image", value="$image")
+    for kind in sorted(kinds) or _CONTROLS:
+        control = SubElement(view, _CONTROLS[kind], name=kind, toName="image")
+        for name in classes:
+            SubElement(control, "Label", value=name)
+    indent(view)
+    ElementTree(view).write(out / "labeling_config.txt", "utf-8")
+
+
+def _results(scene: Scene, classes: Sequence[str], lost: Lost) -> Iterator[Record]:
+    percent = 100 / np.array(scene.size)
+    for number, each in enumerate(_single(scene, "Label Studio", lost)):
+        if mask := each.get("segmentation"):
+            kind, value = (
+                "polygonlabels",
+                {"points": (outline(mask, scene.size) * percent).clip(0, 100).tolist()},
+            )
+        else:
+            sides = (np.reshape(each["bbox"], (2, 2)) * percent).clip(0, 100).ravel().tolist()
+            kind, value = (
+                "rectanglelabels",
+                dict(zip(("x", "y", "width", "height"), sides, strict=True)),
+            )
+        yield {
+            "id": f"object{number}",
+            "type": kind,
+            "from_name": kind,
+            "to_name": "image",
+            "original_width": scene.size[0],
+            "original_height": scene.size[1],
+            "value": value | {kind: [classes[each["category_id"]]]},
+            **({"score": round(each["score"], 4)} if "score" in each else {}),
+        }
+
+
+def _single(scene: Scene, tool: str, lost: Lost) -> list[Record]:
+    objects = scene.objects()
+    lost[_NO_CROWDS.format(tool)] += sum(each["iscrowd"] for each in objects)
+    return [each for each in objects if not each["iscrowd"]]
+
+
+def _coco(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None:
+    categories = [{"id": number, "name": name} for number, name in enumerate(classes, 1)]
+    lists: dict[str, tuple[list[Record], list[Record]]] = {split: ([], []) for split in scenes}
+    for split, scene, file in copied(scenes, out.joinpath):
+        (images, objects), (width, height) = lists[split], scene.size
+        images.append(
+            {"id": len(images) + 1, "file_name": file.name, "width": width, "height": height}
+        )
+        for each in scene.objects():
+            ids = {"image_id": len(images), "category_id": each["category_id"] + 1}
+            objects.append(
+                {"id": len(objects) + 1, **ids, **{k: each.get(k, []) for k in _COCO_FIELDS}}
+            )
+    for split, (images, objects) in lists.items():
+        document = {"info": {}, "categories": categories, "images": images, "annotations": objects}
+        write_text(out / "annotations" / f"{split}.json", json.dumps(document))
+
+
+def _yolo(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None:
+    # Ultralytics takes boxes or polygons, and no mix of them.
+    everything = (
+        each for listed in scenes.values() for scene in listed for each in scene.objects()
+    )
+    before = lost.copy()
+    has_masks = all(each.get("segmentation") for each in everything if not each["iscrowd"])
+    lost.subtract(lost - before)  # that look is not to be counted
+    for split, scene, file in copied(scenes, (out / "images").joinpath):
+        text = "".join(_yolo_lines(scene, has_masks, lost))
+        write_text(out / "labels" / split / f"{file.stem}.txt", text)
+    settings: Record = {split.replace("all", "train"): f"images/{split}" for split in scenes}
+    settings |= {"task": "segment" if has_masks else "detect", "names": dict(enumerate(classes))}
+    write_text(out / "data.yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
+
+
+def _yolo_lines(scene: Scene, has_masks: bool, lost: Lost) -> Iterator[str]:
+    for each in scene.objects():
+        mask, (x, y, width, height) = each.get("segmentation"), each["bbox"]
+        if each["iscrowd"]:
+            lost["YOLO cannot mark a crowd or a region to ignore, so those are left out"] += 1
+            continue
+        if not has_masks:
+            lost["YOLO cannot mix boxes and masks, so these masks became boxes"] += bool(mask)
+            points = np.array([[x + width / 2, y + height / 2], [width, height]])
+        else:
+            is_one_polygon = isinstance(mask, list) and len(mask) == 1
+            lost[
+                "YOLO has one polygon to an object, so these were traced or joined"
+            ] += not is_one_polygon
+            points = outline(mask, scene.size)
+        values = (points / scene.size).clip(0, 1).ravel()
+        yield f"{each['category_id']} {' '.join(f'{value:.7f}' for value in values)}\n"
+
+
+def _voc(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None:
+    names: dict[str, list[str]] = {split: [] for split in scenes}
+    used = set()
+    for split, scene, file in copied(scenes, lambda _: out / "JPEGImages"):
+        root = Element("annotation")
+        _add(root, filename=file.name)
+        _add(SubElement(root, "size"), width=scene.size[0], height=scene.size[1], depth=3)
+        for each in scene.objects():
+            lost["VOC cannot hold masks, so these became boxes"] += bool(each.get("segmentation"))
+            lost["VOC has no crowds, so those are marked as difficult"] += each["iscrowd"]
+            used.add(name := classes[each["category_id"]])
+            _add(element := SubElement(root, "object"), name=name, difficult=each["iscrowd"])
+            x, y, width, height = each["bbox"]
+            corners = {"xmin": x, "ymin": y, "xmax": x + width, "ymax": y + height}
+            _add(
+                SubElement(element, "bndbox"),
+                **{k: f"{round(v, 3):.9g}" for k, v in corners.items()},
+            )
+        indent(root)
+        (out / "Annotations").mkdir(exist_ok=True)
+        ElementTree(root).write(out / "Annotations" / f"{file.stem}.xml", "utf-8")
+        names[split].append(file.stem)
+    lost["VOC has no list of classes, so those without objects are left out"] += len(
+        {*classes} - used
+    )
+    for split, stems in names.items():
+        write_text(out / "ImageSets" / "Main" / f"{split}.txt", "\n".join(stems) + "\n")
+
+
+def _masks(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None:
+    for split, scene, file in copied(scenes, (out / "images").joinpath):
+        classes, numbers = scene.mask()
+        (out / "masks" / split).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(numbers).save(out / "masks" / split / f"{file.stem}.png")
+    # Not a CSV, in which a spreadsheet would run a name that looks like a formula.
+    write_text(out / "class_names.txt", "\n".join(classes) + "\n")
+
+
+def _add(parent: Element, **children: object) -> None:
+    for tag, value in children.items():
+        SubElement(parent, tag).text = str(value)
+
+
+WRITERS: dict[str, Callable[[Path, Sequence[str], Scenes, Lost], None]] = {
+    "coco": _coco,
+    "yolo": _yolo,
+    "voc": _voc,
+    "labelme": labelme,
+    "labelstudio": label_studio,
+    "masks": _masks,
+}

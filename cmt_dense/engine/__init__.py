@@ -1,1 +1,0 @@
-"""From a config and options to a finished run."""

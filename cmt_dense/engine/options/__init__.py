@@ -1,1 +1,0 @@
-"""Applies a command's options to a config."""

@@ -1,0 +1,1 @@
+"""Holds trained models against labelled data: `test`, `review` and `compare`."""

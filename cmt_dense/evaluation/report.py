@@ -1,0 +1,98 @@
+"""Writes the report and the pictures of `test`."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmengine.dist import get_rank, get_world_size, is_main_process
+from mmengine.hooks import Hook
+
+from cmt_dense.data.files import IMAGE_SUFFIXES
+from cmt_dense.data.mm.load_image import rule_of
+from cmt_dense.files import write_atomically
+from cmt_dense.media.images import read_image
+from cmt_dense.runs.record import Note
+from cmt_dense.tasks import task_of
+from cmt_dense.viz.pages import Page, Table
+
+REPORT_FILE = "report.html"
+
+_VIEWABLE = IMAGE_SUFFIXES - {".avif", ".heic", ".heif"}
+_SIDES = (400, 1600)  # the least and most of an image's longer side
+
+
+class ReportHook(Hook):
+    """`threshold` is the score that did best on validation, if the run knows it."""
+
+    def __init__(self, notes: Sequence[Note], threshold: float | None) -> None:
+        self.notes, self.threshold = notes, threshold
+
+    def before_test(self, runner: Any) -> None:
+        self.evidence = task_of(runner.cfg).evidence(runner, self.threshold)
+
+    def after_test_epoch(self, runner: Any, metrics: Mapping[str, Any] | None = None) -> None:
+        if not is_main_process():
+            return
+        path = Path(runner.work_dir, REPORT_FILE)
+        path.unlink(missing_ok=True)  # an earlier test's
+        if not metrics:
+            return
+        page = Page(f"Evaluation of {Path(runner.cfg.filename).stem}", _facts(runner))
+        page.notes = [note.text for note in self.notes if note.level >= logging.WARNING]
+        figures = task_of(runner.cfg).figures_in(metrics)
+        page.headlines = {figure.title: figure.text(metrics) for figure in figures}
+        if self.evidence is not None:
+            self.evidence.describe(page)
+        else:
+            rows = [[key, f"{x:.4g}"] for key, x in metrics.items() if isinstance(x, Real)]
+            note = "Curves and the worst images need cmt_dense.CocoMetric, which --data sets."
+            page.tables.append(Table("Figures", note, ["Name", "Value"], rows))
+        write_atomically(path, page.render())
+
+
+def _facts(runner: Any) -> dict[str, str]:
+    cfg, task = runner.cfg, task_of(runner.cfg)
+    facts = {"Checkpoint": str(cfg.load_from)}
+    if split := task.split_of(cfg, "test"):
+        facts["Data"] = str(split)
+    facts["Images"] = f"{len(runner.test_dataloader.dataset):,}"
+    if size := task.image_size(cfg):
+        facts["Image size"] = "{} by {}".format(*size) + ", with --tta" * ("module" in cfg.model)
+    return facts
+
+
+# Each image's labels beside its predictions, for `test --show-dir`.
+#
+# The stock hooks read the image by themselves, wrongly for 16 bits and some EXIF rotations, and
+# their font lacks most scripts.
+
+
+class PicturesHook(Hook):
+    def __init__(self, folder: Path, threshold: float) -> None:
+        self.folder = folder
+        self.threshold = threshold
+        self._names: set[str] = set()
+
+    def after_test_iter(
+        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Sequence[Any] = ()
+    ) -> None:
+        dataset = runner.test_dataloader.dataset
+        classes = dataset.metainfo["classes"]
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for row, sample in enumerate(outputs):
+            path = Path(sample.img_path)
+            name = path.name
+            if name in self._names:  # of an image in another folder
+                number = (
+                    batch_idx * get_world_size() + get_rank()
+                ) * runner.test_dataloader.batch_size
+                name = f"{path.stem}_{number + row}{path.suffix}"
+            self._names.add(name)
+            size = (sample.ori_shape[1], sample.ori_shape[0])
+            image, side = read_image(path, size, rule_of(dataset)), int(np.clip(max(size), *_SIDES))
+            picture = task_of(runner.cfg).compare(sample, image, classes, side, self.threshold)
+            is_shown = path.suffix.lower() in _VIEWABLE
+            picture.save(self.folder / (name if is_shown else f"{name}.jpg"))

@@ -1,0 +1,124 @@
+"""Finds the labels that a detector disagrees with, and says how."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment
+from torchvision.ops import box_iou, nms
+
+from cmt_dense.evaluation.matching import as_coco, overlapping
+from cmt_dense.evaluation.scorer import Side, Suspect
+from cmt_dense.structures import Detections, Patch
+
+_SAME_OBJECT = 0.6  # the IoU from which two detections are readings of one object
+_NEAR, _MATCH, _WELL_PLACED = 0.15, 0.5, 0.8  # IoUs with a label
+_LEAST_THRESHOLD = 0.05
+_LIKELY_TOO = 0.25  # the score from which a label is listed under a second kind
+_LENIENCY = 2.5  # a faint detection still shows that there is something at a label
+
+
+class Labelled(NamedTuple):
+    objects: Detections
+    crowds: Detections  # and other regions in which nothing counts
+
+
+def sureness(found: Detections, leniency: float = 1) -> np.ndarray:
+    """Scores on one scale for any detector: a half at the threshold that did best."""
+    assert found.scores is not None
+    cubes = found.scores**3
+    return cubes / (cubes + (max(found.threshold, _LEAST_THRESHOLD) / leniency) ** 3)
+
+
+def suspects_in(pairs: Iterable[tuple[Labelled, Detections]]) -> Iterator[list[Suspect]]:
+    """That the model sees nothing at a label counts only as far as it finds the others.
+
+    Those are the labels of the same class, and those of the same image.
+    """
+    by_image, seen, labelled = [], Counter[str](), Counter[str]()
+    for truth, found in pairs:
+        options, unlabelled, is_seen = _examined(truth, found)
+        labelled.update(names := truth.objects.names)
+        seen.update(compress(names, is_seen))
+        by_image.append((names, options, unlabelled, (sum(is_seen) + 2) / (len(names) + 2)))
+    for names, options, unlabelled, share_seen in by_image:
+        chosen = []
+        for name, (spurious, *others) in zip(names, options, strict=True):
+            trust = (share_seen * (seen[name] + 1) / (labelled[name] + 1)) ** 0.5
+            spurious = spurious._replace(score=spurious.score * trust)
+            best, *rest = sorted([spurious, *others], key=lambda each: -each.score)
+            chosen += [best, *(each for each in rest if each.score >= _LIKELY_TOO)]
+        yield chosen + unlabelled
+
+
+def _examined(
+    truth: Labelled, found: Detections
+) -> tuple[list[list[Suspect]], list[Suspect], list[bool]]:
+    """How each label could be wrong, `spurious` first; what has no label; which were found."""
+    labels, sure, faint = truth.objects, sureness(found), sureness(found, _LENIENCY)
+    rows = nms(torch.tensor(found.boxes), torch.tensor(sure), _SAME_OBJECT).numpy()
+    ious = _ious(labels.boxes, found.boxes[rows])
+    is_own = labels.labels[:, None] == found.labels[rows]
+    # One to one, or a neighbour's detection would speak for a label in a crowd.
+    claims = ious * sure[rows] * np.where(is_own, ious >= _NEAR, 0.8 * (ious >= _MATCH))
+    matched = {a: b for a, b in zip(*linear_sum_assignment(-claims), strict=True) if claims[a, b]}
+    options = []
+    for label in range(len(labels)):
+        side = _side(labels, label)
+        if (column := matched.get(label)) is None:
+            options.append([Suspect("spurious", 1, side, None)])
+            continue
+        row, iou = rows[column], ious[label, column]
+        is_twin = _ious(found.boxes[[row]], found.boxes)[0] >= _SAME_OBJECT
+        own = sure[is_twin & (found.labels == labels.labels[label])].max(initial=0)
+        said = _side(found, row)
+        options.append(
+            [
+                Suspect("spurious", 1 - faint[row] * _ramp(iou, _NEAR, 0.4), side, None),
+                Suspect("class", sure[row] - own, side, said),
+                Suspect(
+                    "box", own * _ramp(iou, _WELL_PLACED, 0.45) * _ramp(iou, _NEAR, 0.3), side, said
+                ),
+            ]
+        )
+        if labels.patches is not None and found.patches is not None and iou >= _MATCH:
+            share, region = _difference(labels.patches[label], found.patches[row])
+            score = own * _ramp(share, _WELL_PLACED, 0.3)
+            options[-1].append(Suspect("region", score, side, said, region))
+
+    boxes, crowds = as_coco(found.boxes[rows]), as_coco(truth.crowds.boxes)
+    in_crowd = overlapping(boxes, crowds, [1] * len(crowds), _MATCH)
+    apart = _ramp(ious.max(axis=0, initial=0), _SAME_OBJECT, 0.25)
+    unlabelled = [
+        Suspect("missing", sure[row] * apart[column], None, _side(found, row))
+        for column, row in enumerate(rows)
+        if column not in matched.values() and not in_crowd[column]
+    ]
+    is_seen = [n in matched and sure[rows[matched[n]]] >= 0.5 for n in range(len(labels))]
+    return options, unlabelled, is_seen
+
+
+def _side(objects: Detections, row: int) -> Side:
+    return Side(objects.classes[objects.labels[row]], tuple(objects.boxes[row].tolist()))
+
+
+def _ious(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return (
+        box_iou(*(torch.tensor(x, dtype=torch.float32) for x in (first, second)))
+        .nan_to_num()
+        .numpy()
+    )
+
+
+def _ramp(value: np.ndarray | float, zero: float, one: float) -> np.ndarray:
+    return np.clip((value - zero) / (one - zero), 0, 1)
+
+
+def _difference(first: Patch, second: Patch) -> tuple[float, Patch]:
+    """Their IoU, and where they differ."""
+    box = Patch.joined([first, second]).box
+    one, other = first.within(box), second.within(box)
+    return (one & other).sum() / max(1, (one | other).sum()), Patch.of(one ^ other, *box[:2])

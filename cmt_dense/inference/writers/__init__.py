@@ -1,1 +1,0 @@
-"""Writes predictions into a folder."""

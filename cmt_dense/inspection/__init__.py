@@ -1,1 +1,0 @@
-"""Holds trained models against labelled data: `review` and `compare`."""

@@ -1,0 +1,121 @@
+"""Reads TIFF, in which instruments save any number of bands and pages, of any type."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tifffile
+from PIL import Image
+from tifffile import EXTRASAMPLE, PHOTOMETRIC
+
+from cmt_dense.errors import UserError
+from cmt_dense.media.header import UPRIGHT, Header, require_within_limit
+
+MOST_BANDS = 16
+_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_PLAIN_KINDS = ("generic", "uniform", "shaped")  # a slide's later series are its label and so on
+_PLAIN_COLOURS = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
+_ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
+
+
+# It remarks on every odd tag, and raises for what matters.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
+
+
+def is_tiff(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4) in _SIGNATURES
+    return False
+
+
+class Tiff:
+    """A page is one picture, with all its bands, however many directories hold it."""
+
+    def __init__(self, file: tifffile.TiffFile, path: Path) -> None:
+        self._file, self._path = file, path
+        first, *others = file.series
+        self._first = page = first.keyframe
+        others = [s for s in others if first.kind in _PLAIN_KINDS and not s.keyframe.is_reduced]
+        self._pages = [(s, row) for s in (first, *others) for row in _directories(s)]
+        sizes = dict(zip(_axes(first), first.shape, strict=True))
+        size, bands = (sizes.get("X", 1), sizes.get("Y", 1)), sizes.get("S", 1) * sizes.get("C", 1)
+        for each in (first, *others):
+            require_within_limit(path, (each.keyframe.imagewidth, each.keyframe.imagelength))
+        require_within_limit(path, size)
+        # A palette in a microscope's file only says how to show its values.
+        is_shown_so = page.photometric == PHOTOMETRIC.PALETTE and (bands > 1 or file.is_imagej)
+        is_jpeg = page.photometric == PHOTOMETRIC.YCBCR and page.compression in (6, 7, 33003)
+        self._needs_pillow = not (page.photometric in _PLAIN_COLOURS or is_shown_so or is_jpeg)
+        turn = page.tags.valueof("Orientation")
+        has_alpha = bands in (2, 4) and any(extra in _ALPHAS for extra in page.extrasamples)
+        self.header = Header(
+            size,
+            int(turn) if turn in UPRIGHT else None,
+            bands,
+            first.dtype not in (np.uint8, np.bool_),
+            bands - 1 if has_alpha else None,
+            len(self._pages),
+        )
+        if self._needs_pillow:  # which turns it too
+            self.header = Header(self.header.displayed, None, pages=len(self._pages))
+
+    @property
+    def no_data(self) -> float | None:
+        return float(self._first.nodata) if "GDAL_NODATA" in self._first.tags else None
+
+    def read(self, number: int = 0) -> np.ndarray:
+        """[height, width, bands], as stored."""
+        if self._needs_pillow:  # CMYK, Lab or a palette
+            with Image.open(self._path) as file:
+                file.seek(number)
+                return np.array(file.convert("RGB"))
+        series, directories = self._pages[number]
+        page = series.keyframe
+        if len(directories) == len(series.pages):
+            pixels, axes = series.asarray(), _axes(series)
+        else:
+            pixels = self._file.asarray(key=directories.tolist(), series=series)
+            pixels, axes = pixels.reshape(-1, *page.shape), "C" + page.axes
+        pixels = np.moveaxis(pixels, [axes.index("Y"), axes.index("X")], [0, 1])
+        pixels = pixels.reshape(*pixels.shape[:2], -1)
+        if pixels.dtype.kind not in "buif":
+            raise ValueError(f"its values are {pixels.dtype}")
+        if isinstance(page.bitspersample, int) and page.bitspersample < 8:
+            pixels = pixels.astype(np.uint8) * np.uint8(255 // (2**page.bitspersample - 1))
+        is_inverted = page.photometric == PHOTOMETRIC.MINISWHITE and pixels.dtype.kind == "u"
+        return ~pixels if is_inverted else pixels
+
+
+@contextmanager
+def opened_tiff(path: Path, what: str = "image") -> Iterator[Tiff]:
+    try:
+        with tifffile.TiffFile(path) as file:
+            yield Tiff(file, path)
+    except UserError:
+        raise
+    except MemoryError:
+        raise UserError(f"{path}: too large for the memory that is free") from None
+    except Exception as error:  # each of its codecs has an error of its own
+        raise UserError(f"{path}: not a readable {what} ({error})") from error
+
+
+def _axes(series: Any) -> str:
+    """Given [height, width, bands] and no hint, tifffile saves each row as a page."""
+    is_by_row = series.axes == "QYX" and series.shape[2] <= MOST_BANDS < series.shape[0]
+    return "YXC" if is_by_row else series.axes
+
+
+def _directories(series: Any) -> np.ndarray:
+    """For each page, the directories that hold its bands."""
+    axes = _axes(series)
+    if axes == "YXC":
+        return np.arange(len(series.pages))[None]
+    shape = series.shape[: max(0, len(axes) - series.keyframe.ndim)]
+    numbers = np.arange(math.prod(shape)).reshape(shape)
+    if "C" not in axes[: len(shape)]:
+        return numbers.reshape(-1, 1)
+    return np.moveaxis(numbers, axes.index("C"), -1).reshape(-1, shape[axes.index("C")])

@@ -1,1 +1,0 @@
-"""Teaches a backbone to give the feature maps of a trained model."""

@@ -1,1 +1,0 @@
-"""Losses that the recipes add to OpenMMLab's."""

@@ -1,0 +1,362 @@
+"""A labelled image, and what a model predicts for an image in each task."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import Any, NamedTuple, Self
+
+import cv2
+import numpy as np
+from PIL import Image
+from pycocotools import mask as rle
+
+from cmt_dense.data.labels.objects import compressed
+from cmt_dense.errors import UserError
+from cmt_dense.media.header import Size
+from cmt_dense.media.masks import IGNORED
+from cmt_dense.media.pixels import as_picture
+from cmt_dense.viz.drawing import Box, colour_of, draw_boxes, draw_labels, with_legend
+
+_SIDES = (640, 4096)  # the least and most of a picture's longer side
+_MOST_CAPTIONS = 200
+_PIXELS_PER_CAPTION = 5000  # in a denser crowd, a legend takes their place
+_WHOLE_LEGEND = 20  # with more classes, it names only those in the picture
+_MASK_OPACITY = 0.4
+
+
+class Patch(NamedTuple):
+    left: int
+    top: int
+    runs: dict[str, Any]  # COCO's RLE of the mask's bounding box alone
+
+    @classmethod
+    def of(cls, bitmap: np.ndarray, left: int = 0, top: int = 0) -> Self:
+        rows, columns = np.flatnonzero(bitmap.any(axis=1)), np.flatnonzero(bitmap.any(axis=0))
+        y, bottom, x, right = (*rows[[0, -1]], *columns[[0, -1]]) if len(rows) else (0, 0, 0, 0)
+        inside = np.asfortranarray(bitmap[y : bottom + 1, x : right + 1], np.uint8)
+        return cls(left + int(x), top + int(y), rle.encode(inside))
+
+    @classmethod
+    def from_coco(cls, mask: Any, size: Size) -> Self:
+        """The whole image, which may be huge, is never drawn."""
+        if not isinstance(mask, list):
+            return cls._from_runs(_run_lengths(mask["counts"]), mask["size"][0])
+        polygons = [np.reshape(polygon, (-1, 2)) for polygon in mask]
+        points = np.concatenate(polygons)
+        start = np.clip(np.floor(points.min(axis=0)) - 1, 0, np.subtract(size, 1)).astype(int)
+        end = np.clip(np.ceil(points.max(axis=0)) + 1, start + 1, size).astype(int)
+        moved = [(polygon - start).ravel().tolist() for polygon in polygons]
+        return cls.of(rle.decode(compressed(moved, (end - start).tolist())), *start.tolist())
+
+    @classmethod
+    def _from_runs(cls, runs: Sequence[int], height: int) -> Self:
+        """They go down each column in turn, and begin with the background."""
+        if len(runs) < 2:
+            return cls.of(np.zeros((1, 1), bool))
+        left, above = divmod(runs[0], height)
+        kept = [above, *runs[1 : len(runs) // 2 * 2]]
+        flat = np.repeat(np.arange(len(kept)) % 2 == 1, kept)
+        columns = np.pad(flat, (0, -len(flat) % height or height)).reshape(-1, height)
+        return cls.of(columns.T, left, 0)
+
+    @classmethod
+    def joined(cls, patches: Sequence["Patch"]) -> Self:
+        boxes = np.array([patch.box for patch in patches])
+        box = (*boxes[:, :2].min(axis=0).tolist(), *boxes[:, 2:].max(axis=0).tolist())
+        bitmap = np.zeros((box[3] - box[1], box[2] - box[0]), bool)
+        for patch in patches:
+            bitmap |= patch.within(box)
+        return cls.of(bitmap, *box[:2])
+
+    @property
+    def bitmap(self) -> np.ndarray:
+        """Of its own box."""
+        return rle.decode(self.runs).astype(bool)
+
+    @property
+    def box(self) -> tuple[int, int, int, int]:
+        height, width = self.runs["size"]
+        return self.left, self.top, self.left + width, self.top + height
+
+    def within(self, box: Sequence[int]) -> np.ndarray:
+        """The mask over any (left, top, right, bottom) of the image."""
+        canvas = np.zeros((box[3] - box[1], box[2] - box[0]), bool)
+        left, top = np.maximum(box[:2], self.box[:2])
+        right, bottom = np.minimum(box[2:], self.box[2:])
+        if left < right and top < bottom:
+            part = self.bitmap[top - self.top : bottom - self.top]
+            part = part[:, left - self.left : right - self.left]
+            canvas[top - box[1] : bottom - box[1], left - box[0] : right - box[0]] = part
+        return canvas
+
+    def moved(self, x: int, y: int) -> Self:
+        return self._replace(left=self.left + x, top=self.top + y)
+
+    def scaled(self, x: float, y: float) -> Self:
+        left, top = int(self.left * x), int(self.top * y)
+        size = (max(1, round(self.box[2] * x) - left), max(1, round(self.box[3] * y) - top))
+        return self.of(cv2.resize(self.bitmap.astype(np.uint8) * 255, size) > 127, left, top)
+
+    def to_coco(self, size: Size) -> dict[str, Any]:
+        """The RLE of the whole image, found without drawing it."""
+        width, height = size
+        padded = np.pad(self.bitmap, ((1, 1), (0, 0)))
+        columns, rows = np.nonzero((padded[1:] != padded[:-1]).T)
+        edges, uses = np.unique(
+            (columns + self.left) * height + rows + self.top, return_counts=True
+        )
+        # A run that goes on at the top of the next column has no edge there.
+        edges = edges[(uses == 1) & (edges < width * height)]
+        counts = np.diff([0, *edges, width * height]).tolist()
+        runs = rle.frPyObjects({"size": [height, width], "counts": counts}, height, width)
+        return {"size": [height, width], "counts": runs["counts"].decode()}
+
+
+def _run_lengths(counts: Sequence[int] | str | bytes) -> Sequence[int]:
+    """COCO packs each into letters of five bits, as a difference from the run before last."""
+    if not isinstance(counts, str | bytes):
+        return counts
+    runs, value, shift = list[int](), 0, 0
+    for letter in counts.encode() if isinstance(counts, str) else counts:
+        has_more, bits = divmod(letter - ord("0"), 32)
+        value, shift = value + (bits << shift), shift + 5
+        if not has_more:
+            value -= (bits >= 16) << shift
+            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
+            value = shift = 0
+    return runs
+
+
+class Tile(NamedTuple):
+    box: tuple[int, int, int, int]  # left, top, right, bottom
+    core: tuple[float, float, float, float]  # what no other tile has farther from its edges
+    overlap: tuple[float, float]  # the least that its neighbours share, across and down
+
+    def crop(self, image: np.ndarray) -> np.ndarray:
+        return image[self.box[1] : self.box[3], self.box[0] : self.box[2]]
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """Every object that the model kept, however unsure. Pictures show those above `threshold`."""
+
+    size: Size
+    classes: Sequence[str]
+    boxes: np.ndarray  # [objects, (left, top, right, bottom)], in the image's pixels
+    labels: np.ndarray  # indices into `classes`
+    scores: np.ndarray | None  # None for labelled objects
+    patches: Sequence[Patch] | None = None
+    mask_scores: np.ndarray | None = None  # of the few models that score masks apart from boxes
+    threshold: float = 0
+
+    @classmethod
+    def of(cls, instances: Any, size: Size, classes: Sequence[str]) -> Self:
+        """From mmdet's `pred_instances` or `gt_instances`."""
+        if instances is None or "labels" not in instances:
+            return cls(size, classes, np.empty((0, 4)), np.empty(0, int), None)
+        found = instances.cpu()
+        boxes = getattr(found.bboxes, "tensor", found.bboxes).double().numpy()
+        scores, mask_scores = (
+            found.get(name).double().numpy() if name in found else None
+            for name in ("scores", "mask_scores")
+        )
+        patches = None
+        if isinstance(found.get("masks"), list):
+            patches = [Patch.from_coco(mask, size) for mask in found.masks]
+        elif "masks" in found:
+            masks = found.masks
+            masks = masks.to_ndarray() if hasattr(masks, "to_ndarray") else masks.numpy()
+            patches = [Patch.of(mask) for mask in masks]
+        return cls(size, classes, boxes, found.labels.numpy(), scores, patches, mask_scores)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def names(self) -> list[str]:
+        return [self.classes[label] for label in self.labels]
+
+    def mask(self, index: int) -> np.ndarray:
+        """One object's, as booleans over the whole image."""
+        if self.patches is None:
+            raise ValueError("this model finds boxes, and no masks")
+        return self.patches[index].within((0, 0, *self.size))
+
+    def confident(self, threshold: float | None = None) -> Self:
+        """Those that score `threshold` or more, the surest first. By default, as in pictures."""
+        if self.scores is None:
+            return self
+        order = np.argsort(-self.scores, kind="stable")
+        return self.only(
+            order[self.scores[order] >= (self.threshold if threshold is None else threshold)]
+        )
+
+    def only(self, rows: np.ndarray) -> Self:
+        fields = ("boxes", "labels", "scores", "mask_scores")
+        arrays = {f: getattr(self, f)[rows] for f in fields if getattr(self, f) is not None}
+        patches = None if self.patches is None else [self.patches[row] for row in rows]
+        return replace(self, patches=patches, **arrays)
+
+    def rows(self, category_ids: Sequence[int]) -> Iterator[dict[str, Any]]:
+        """In COCO's format for results."""
+        assert self.scores is not None
+        for n, (left, top, right, bottom) in enumerate(self.boxes.tolist()):
+            row: dict[str, Any] = {
+                "category_id": category_ids[self.labels[n]],
+                "bbox": [left, top, right - left, bottom - top],
+                "score": float(self.scores[n]),
+            }
+            if self.patches is not None:
+                row["segmentation"] = self.patches[n].to_coco(self.size)
+            if self.mask_scores is not None:
+                row["mask_score"] = float(self.mask_scores[n])
+            yield row
+
+    def tally(self) -> dict[str, float]:
+        """How many of each class score `threshold` or more."""
+        return dict(Counter(self.confident().names))
+
+    def to_supervision(self, threshold: float | None = None) -> Any:
+        """The `confident` objects, as the `Detections` of the supervision package."""
+        if not find_spec("supervision"):
+            raise UserError(
+                "to_supervision needs supervision. Install it with: pip install supervision"
+            )
+        import supervision
+
+        sure, masks = self.confident(threshold), None
+        if sure.patches is not None:
+            masks = np.array(list(map(sure.mask, range(len(sure)))), bool)
+            masks = masks.reshape(len(sure), *self.size[::-1])
+        return supervision.Detections(
+            xyxy=sure.boxes.astype(np.float32),
+            mask=masks,
+            confidence=None if sure.scores is None else sure.scores.astype(np.float32),
+            class_id=sure.labels.astype(int),
+            data={"class_name": np.array(sure.names, str)},
+        )
+
+    def resized(self, size: Size) -> Self:
+        x, y = size[0] / self.size[0], size[1] / self.size[1]
+        patches = None if self.patches is None else [p.scaled(x, y) for p in self.patches]
+        return replace(self, size=size, boxes=self.boxes * [x, y, x, y], patches=patches)
+
+    def draw(self, image: np.ndarray, side: int | None = None) -> Image.Image:
+        """On the RGB `image`, scaled so that its longer side is `side`."""
+        picture = backdrop(image, side)
+        shown = self.confident().resized(picture.size)
+        for patch, label in zip(shown.patches or (), shown.labels, strict=False):
+            cover = Image.fromarray((patch.bitmap * 255 * _MASK_OPACITY).astype(np.uint8))
+            picture.paste(colour_of(label), patch.box, cover)
+        room = min(_MOST_CAPTIONS, picture.width * picture.height / _PIXELS_PER_CAPTION)
+        is_crowded, boxes = len(shown) > room, []
+        for row in reversed(range(len(shown))):  # so that the surest is drawn on top
+            (left, top, right, bottom), label = shown.boxes[row], int(shown.labels[row])
+            score = "" if shown.scores is None else f" {shown.scores[row]:.2f}"
+            caption = "" if is_crowded else self.classes[label] + score
+            boxes.append(Box((left, top, right - left, bottom - top), label, caption))
+        picture = draw_boxes(picture, boxes)
+        if not is_crowded:
+            return picture
+        counts = enumerate(np.bincount(shown.labels))
+        return with_legend(
+            picture, {n: f"{self.classes[n]}: {count}" for n, count in counts if count}
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Segmentation:
+    """A class for each pixel."""
+
+    classes: Sequence[str]
+    labels: np.ndarray  # [height, width], of indices into `classes`
+    certainty: np.ndarray | None = None  # each label's probability; kept for tiles alone
+    sureness: np.ndarray | None = None  # the same on a coarse grid; an ONNX file gives none
+
+    def tally(self) -> dict[str, float]:
+        """Each class's share of the pixels."""
+        areas = sum(np.bincount(row, minlength=len(self.classes)) for row in self.labels)
+        return _by_name(self.classes, areas / self.labels.size)
+
+    def draw(self, image: np.ndarray, side: int | None = None) -> Image.Image:
+        picture = self.paint(image, side)
+        return with_legend(picture, self.legend())
+
+    def paint(self, image: np.ndarray, side: int | None = None) -> Image.Image:
+        """Without the legend."""
+        picture = backdrop(image, side)
+        labels = shrunk_labels(self.labels, picture.size)
+        return draw_labels(picture, labels, ignored=-1 if len(self.classes) > IGNORED else IGNORED)
+
+    def legend(self, *others: "Segmentation") -> dict[int, str]:
+        names = dict(enumerate(self.classes))
+        if len(names) <= _WHOLE_LEGEND:
+            return names
+        shown = {int(label) for each in (self, *others) for label in np.unique(each.labels)}
+        return {label: name for label, name in names.items() if label in shown}
+
+
+@dataclass(frozen=True, eq=False)
+class Classification:
+    """Each class's probability for a whole image. `name` and `label` are the likeliest's."""
+
+    classes: Sequence[str]
+    scores: np.ndarray  # each class's probability
+
+    @property
+    def label(self) -> int:
+        return int(self.scores.argmax())
+
+    @property
+    def name(self) -> str:
+        return self.classes[self.label]
+
+    def top(self, count: int = 5) -> list[int]:
+        """The likeliest labels, in order."""
+        return np.argsort(-self.scores, kind="stable")[:count].tolist()
+
+    def tally(self) -> dict[str, float]:
+        """Each class's probability."""
+        return _by_name(self.classes, self.scores)
+
+    def rows(self, category_ids: Sequence[int]) -> Iterator[dict[str, Any]]:
+        """The one row of predictions.json."""
+        top = [
+            {
+                "category_id": category_ids[n],
+                "name": self.classes[n],
+                "score": float(self.scores[n]),
+            }
+            for n in self.top()
+        ]
+        yield {**top[0], "top": top}
+
+    def draw(self, image: np.ndarray, side: int | None = None) -> Image.Image:
+        likeliest = {n: f"{self.classes[n]} {self.scores[n]:.0%}" for n in self.top(3)}
+        return with_legend(backdrop(image, side or _SIDES[0]), likeliest)
+
+
+Prediction = Detections | Segmentation | Classification
+
+
+def _by_name(classes: Sequence[str], shares: Any) -> dict[str, float]:
+    rounded = (round(float(share), 6) for share in shares)
+    return {name: share for name, share in zip(classes, rounded, strict=False) if share}
+
+
+def backdrop(image: np.ndarray, side: int | None = None) -> Image.Image:
+    """Scaled before Pillow sees it, which would copy a huge image whole."""
+    longer = max(image.shape[:2])
+    ratio = (side or min(max(longer, _SIDES[0]), _SIDES[1])) / longer
+    size = [max(1, round(length * ratio)) for length in image.shape[1::-1]]
+    method = cv2.INTER_AREA if ratio < 1 else cv2.INTER_CUBIC
+    return Image.fromarray(cv2.resize(as_picture(image), size, interpolation=method))
+
+
+def shrunk_labels(labels: np.ndarray, size: Size) -> np.ndarray:
+    rows, columns = (
+        ((np.arange(new) + 0.5) * old / new).astype(int)
+        for old, new in zip(labels.shape, size[::-1], strict=True)
+    )
+    return labels[np.ix_(rows, columns)]

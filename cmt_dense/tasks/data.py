@@ -1,0 +1,154 @@
+"""Applies --data to a config, and checks the data that the config then reads."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from mmengine.config import Config
+
+from cmt_dense.data.checks.images import LEAK, shared_groups
+from cmt_dense.data.checks.scans import pixel_problems
+from cmt_dense.data.dataset import data_for
+from cmt_dense.data.discovery import DataSource
+from cmt_dense.data.problems import Problem, require_none_fatal, summarise
+from cmt_dense.data.splitting import HoldoutOptions
+from cmt_dense.data.unused_files import unused_files
+from cmt_dense.errors import UserError
+from cmt_dense.files import write_atomically
+from cmt_dense.options.commands import RunOptions
+from cmt_dense.runs.config_tree import LOADERS, datasets_in
+from cmt_dense.runs.record import Note, Setup
+from cmt_dense.tasks import task_of
+from cmt_dense.tasks.wiring import DataRequest, Metainfo
+
+SPLIT_FILE = "split.json"
+
+
+LEAKED = Note(
+    "The model was trained on some val images, so these figures are too good", is_caveat=True
+)
+
+
+def set_data(
+    setup: Setup,
+    options: RunOptions,
+    splits: Mapping[str, str],
+    holdout: HoldoutOptions,
+    trained_on: Metainfo | None = None,
+    needs_data: str | None = None,
+) -> None:
+    """As for a `DataRequest`. `needs_data` names a flag for which the data must be found anew."""
+    cfg, task, trained_on = setup.cfg, task_of(setup.cfg), trained_on or {}
+    splits = {phase: split for phase, split in splits.items() if cfg.get(f"{phase}_dataloader")}
+    if (data := _data_to_read(setup, options, holdout, needs_data)) is None:
+        if (folder := task.without_data(cfg, list(splits), trained_on)) is None:
+            return
+        data = DataSource((folder,))
+    request = DataRequest(data, splits, options, trained_on, holdout)
+    task.use_data(cfg, request)
+    setup.record.set_data(data, request.drawn)
+    is_thorough = request.was_searched and not options.skip_image_check
+    if leftovers := is_thorough and unused_files(task.labels, task.labels.search(data))[1]:
+        setup.notes.append(Note(f"Not all of the data is used.\n{summarise(leftovers)}"))
+
+
+def _data_to_read(
+    setup: Setup, options: RunOptions, holdout: HoldoutOptions, needs_data: str | None
+) -> DataSource | None:
+    """That of --data, or the run's own if another flag changes how it is read."""
+    stored, kind = setup.record.data, task_of(setup.cfg).labels
+    if options.paths:
+        return data_for(kind, options.paths, options)
+    flags = {
+        "--classes or --ignore-index": (options.classes, options.ignore_index) != (None, None),
+        "--split-seed, --val-share or --group": holdout.is_asked_for,
+        "--format": options.format is not None,
+        needs_data: needs_data is not None,
+    }
+    if (flag := next((name for name, is_given in flags.items() if is_given), None)) is None:
+        return None
+    if stored is None:
+        raise UserError(f"{flag} needs --data")
+    asked = data_for(kind, stored.paths, options)
+    return DataSource(stored.paths, asked.format or stored.format, asked.classes or stored.classes)
+
+
+def forget_classes(setup: Setup) -> None:
+    """Those that an earlier run's --data put into its config."""
+    if setup.record.data_folder:
+        for dataset in datasets_in([setup.cfg.get(loader) for loader in LOADERS]):
+            dataset.pop("metainfo", None)
+
+
+def require_data(setup: Setup, phases: Sequence[str]) -> None:
+    """mmengine would build the model first, and then fail with a traceback."""
+    cfg, data = setup.cfg, setup.record.data
+    for path in (path for path in (data.paths if data else ()) if not path.exists()):
+        raise UserError(f"{path}: the run's data is no longer there. Pass --data DIR")
+    for dataset in datasets_in([cfg.get(f"{phase}_dataloader") for phase in phases]):
+        root = str(dataset.get("data_root") or "")
+        is_local = "://" not in root and not dataset.get("backend_args")
+        if is_local and not Path(root).is_dir() and not dataset.get("download"):
+            raise UserError(
+                f"{root}: no such folder, and {Path(cfg.filename).name} reads its data there. "
+                "Pass --data DIR"
+            )
+
+
+def set_workers(cfg: Config, count: int) -> None:
+    cfg.default_workers = None  # so that the number stays, on CUDA too
+    for loader in filter(None, map(cfg.get, LOADERS)):
+        loader["num_workers"] = count
+
+
+def check_config_data(setup: Setup, phases: Sequence[str], images: bool = True) -> None:
+    """Raises for what would stop the run, or spoil it. Stock data sets are left to themselves."""
+    require_data(setup, phases)
+    task = task_of(setup.cfg)
+    splits = {phase: split for phase in phases if (split := task.split_of(setup.cfg, phase))}
+    problems = task.check(setup, splits, images) if splits else []
+    require_none_fatal(problems)
+    holdouts = [each for split in splits.values() for each in split.holdouts]
+    if splits.keys() >= {"train", "val"}:
+        pattern = holdouts[0].group if holdouts else None
+        problems += shared_groups(splits["train"].files(), splits["val"].files(), pattern)
+    _note(setup, problems)
+    if any(problem.kind == LEAK for problem in problems):
+        setup.notes.append(LEAKED)
+    if holdouts:
+        text = (
+            "The data has no val split, so some images are set aside for it, by seed "
+            f"{holdouts[0].seed}. The run's {SPLIT_FILE} lists them"
+        )
+        setup.notes.append(Note(text, logging.INFO))
+
+
+def check_pixels(setup: Setup, phases: Sequence[str], images: bool) -> None:
+    """Holds the images to the bands and the intensity range of the run."""
+    splits = filter(None, (task_of(setup.cfg).split_of(setup.cfg, phase) for phase in phases))
+    files = [file for split in splits for file in split.files()] if images else []
+    require_none_fatal(problems := pixel_problems(setup.record.pixels, files))
+    _note(setup, problems)
+
+
+def _note(setup: Setup, problems: Sequence[Problem]) -> None:
+    if problems:
+        setup.notes.append(Note(f"The data needs a look.\n{summarise(problems)}"))
+
+
+def write_split(setup: Setup, folder: Path) -> None:
+    """For people. The commands go by the holdout in the record."""
+    cfg, record = setup.cfg, setup.record
+    splits = {phase: task_of(cfg).split_of(cfg, phase) for phase in ("train", "val")}
+    if record.holdout and record.data and all(splits.values()):
+        root = Path(os.path.commonpath(record.data.paths))
+        root = root if root.is_dir() else root.parent
+        names = {
+            phase: [str(file).removeprefix(f"{root}/") for file in split.files()]
+            for phase, split in splits.items()
+            if split
+        }
+        document = {"seed": record.holdout.seed, **names}
+        write_atomically(folder / SPLIT_FILE, json.dumps(document, indent=1) + "\n")

@@ -1,0 +1,1 @@
+"""From data, a config and options to a finished run."""

@@ -1,0 +1,331 @@
+"""Applies the options of `train` to a config."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.device import get_device
+
+from cmt_dense import shipped
+from cmt_dense.data.checks.scans import measure_pixels, scan_images
+from cmt_dense.data.splitting import HoldoutOptions
+from cmt_dense.errors import UserError
+from cmt_dense.media.pixels import PLAIN
+from cmt_dense.models.timm_models import LOCAL_DIR, TimmBackbone, settings_of
+from cmt_dense.models.variants import STRIDES, resolve_arch
+from cmt_dense.models.weights import PUBLISHED_FILES
+from cmt_dense.options.commands import TrainOptions
+from cmt_dense.options.wording import has_command_line
+from cmt_dense.runner.runner import has_stock_loop
+from cmt_dense.runs import work_dir
+from cmt_dense.runs.config_tree import datasets_in, dicts_in, type_name
+from cmt_dense.runs.model_file import is_model_file
+from cmt_dense.runs.record import Note, RunRecord, Setup
+from cmt_dense.tasks import task_named, task_of
+from cmt_dense.tasks.building import forget_pretrained
+from cmt_dense.tasks.data import forget_classes, set_data, set_workers
+from cmt_dense.tasks.image_size import set_crop_size
+from cmt_dense.tasks.setup import load_setup
+from cmt_dense.tasks.wiring import retype, set_backbone_widths, use_pixels
+from cmt_dense.training.recipes import choose_recipe
+from cmt_dense.training.weights import PUBLISHED, is_scratch, set_finetune, set_pretrained
+
+_IMAGENET_LR_MULT = 0.05
+
+_CACHE = ".windows"  # in the work directory
+_LEAST_SIDE = 32
+_WIDEST = 2  # beyond this ratio, an image size bounds only the short side, as in 2048×512
+_MUCH_SHRUNK = 8
+
+
+def load_for_training(options: TrainOptions) -> Setup:
+    """With only the options that say where the run starts and writes."""
+    source = options.config
+    setup = load_setup(source, options.cfg_options) if source else choose_recipe(options)
+    cfg = setup.cfg
+    if not cfg.get("train_cfg"):
+        advice = ". To go on from it, pass it as --finetune" if is_model_file(source or "") else ""
+        raise UserError(f"{source}: has no train_cfg, so it cannot train{advice}")
+    if work_dir.has_stored_features(cfg):
+        raise UserError(
+            f"{source}: is a pretraining of release 0.1. Repeat its `pretrain` command, with "
+            "--resume, or start from its backbone with --pretrained"
+        )
+    if task_named(options.task) not in (None, task_of(cfg)):
+        raise UserError(
+            f"--task {options.task}: {source or options.finetune} is for {task_of(cfg).name}"
+        )
+    default = Path("work_dirs", Path(cfg.filename).stem)
+    # A notebook's cell is run again and again, where a repeated command is most likely a mistake.
+    if not (has_command_line() or options.resume) and options.launcher == "none":
+        default = work_dir.unused(default)
+    cfg.update(
+        launcher=options.launcher, work_dir=str(options.work_dir or cfg.get("work_dir") or default)
+    )
+    if options.finetune is not None:
+        if options.pretrained is not None:
+            raise UserError("--finetune gives the backbone its weights, so leave out --pretrained")
+        set_finetune(cfg, os.fspath(options.finetune))
+        setup.record.fills_time = None  # its length was planned for other data
+    return setup
+
+
+def apply_options(setup: Setup, options: TrainOptions, start: RunRecord) -> None:
+    """All but the schedule's. `start` is of the checkpoint that the run starts from."""
+    cfg, record, task = setup.cfg, setup.record, task_of(setup.cfg)
+    if options.finetune is not None and options.data is not None:
+        forget_classes(setup)
+    holdout = HoldoutOptions(
+        options.split_seed, options.val_share, options.group, start.holdouts or record.holdouts
+    )
+    set_data(setup, options, {"train": "train", "val": "val", "test": "val"}, holdout)
+    if options.backbone is not None:
+        if options.arch or options.finetune or not is_scratch(options.pretrained or "none"):
+            raise UserError(
+                "--backbone brings its own weights, so leave out --arch, --finetune and "
+                "--pretrained, unless that is none"
+            )
+        set_timm_backbone(cfg, options.backbone)
+    if options.arch is not None:
+        if options.pretrained is not None:
+            forget_pretrained(cfg)
+        set_arch(cfg, options.arch)
+    if options.pretrained is not None:
+        set_pretrained(cfg, os.fspath(options.pretrained))
+    if options.backbone or options.pretrained == PUBLISHED:
+        _slow_imagenet_backbone(cfg, options)
+    if options.batch_size is not None:
+        cfg.train_dataloader.batch_size = options.batch_size
+    if options.workers is not None:
+        set_workers(cfg, options.workers)
+    if options.lr is not None:
+        _set_learning_rate(cfg, options.lr)
+    if options.accumulate is not None:
+        _set_accumulate(setup, options.accumulate)
+    if options.max_time is not None:
+        record.max_time = float(options.max_time)
+    if options.max_objects is not None:
+        task.set_max_objects(cfg, options.max_objects)
+    if options.size is not None:
+        task.set_image_size(cfg, options.size)
+    set_tile(setup, options)
+    if options.crop_size is not None:
+        set_crop_size(cfg, options.crop_size)
+    if options.seed is not None:
+        cfg.randomness = {**cfg.get("randomness", {}), "seed": options.seed}
+    if options.amp:
+        set_amp(cfg, str(options.amp))
+    require_usable_precision(cfg)
+    if options.auto_scale_lr:
+        _enable_lr_scaling(cfg)
+    if any("anchor_generator" in key for key in options.cfg_options or ()):
+        cfg.fit_anchors = False
+    else:
+        task.restore(setup, start)
+    if (record.max_time or record.accumulate) and not has_stock_loop(cfg):
+        raise UserError("--max-time and --accumulate need one of mmengine's two training loops")
+
+
+def _slow_imagenet_backbone(cfg: Config, options: TrainOptions) -> None:
+    """A config's own factor suits the shipped weights, whose short training leaves less to lose."""
+    rules = cfg.optim_wrapper.get("paramwise_cfg") or {}
+    is_given = any("backbone_lr_mult" in key for key in options.cfg_options or ())
+    if "backbone_lr_mult" in rules and not is_given:
+        rules["backbone_lr_mult"] = _IMAGENET_LR_MULT
+
+
+def _set_accumulate(setup: Setup, parts: int) -> None:
+    cfg = setup.cfg
+    size = cfg.train_dataloader.get("batch_size", 1)
+    if parts > size:
+        raise UserError(
+            f"--accumulate {parts}: splits each batch, which has only {size} image(s). For a "
+            f"larger batch at the same memory, pass --batch-size {size * parts} too"
+        )
+    if parts > 1 and cfg.optim_wrapper.get("accumulative_counts", 1) > 1:
+        raise UserError("--accumulate: the config's accumulative_counts already joins batches")
+    setup.record.accumulate = parts
+
+
+def _enable_lr_scaling(cfg: Config) -> None:
+    if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
+        raise UserError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config")
+    cfg.auto_scale_lr.enable = True
+
+
+def set_patience(setup: Setup, options: TrainOptions) -> None:
+    cfg = setup.cfg
+    if cfg.get("val_cfg") is None or not has_stock_loop(cfg):
+        raise UserError("--patience needs a config that evaluates, in one of mmengine's two loops")
+    setup.record.patience = options.patience
+    if "max_epochs" in cfg.train_cfg and "train_cfg.val_interval" not in (
+        options.cfg_options or ()
+    ):
+        cfg.train_cfg.val_interval = 1
+
+
+def _set_learning_rate(cfg: Config, rate: float) -> None:
+    optimizer = cfg.optim_wrapper.get("optimizer") or {}
+    if not optimizer.get("lr"):
+        raise UserError("--lr needs optim_wrapper.optimizer.lr in the config")
+    for scheduler in dicts_in(cfg.get("param_scheduler")):
+        if scheduler.get("eta_min") and type_name(scheduler).endswith("LR"):
+            scheduler["eta_min"] *= rate / optimizer["lr"]  # so that the curve keeps its shape
+    optimizer["lr"] = rate
+
+
+def set_arch(cfg: Config, arch: str) -> None:
+    """The parts that read the backbone are sized to match, and published weights follow."""
+    backbone = _cmt_of(cfg, f"--arch {arch}")
+    old, start = _widths(backbone), (backbone.get("init_cfg") or {}).get("checkpoint")
+    backbone["arch"] = arch
+    set_backbone_widths(cfg.model, old, _widths(backbone))
+    if start in PUBLISHED_FILES.values() or (start == shipped.WEIGHTS and arch != shipped.ARCH):
+        if arch not in PUBLISHED_FILES:
+            # The shipped weights never follow: they have seen some of COCO's val images.
+            choices = "shipped or none" if arch == shipped.ARCH else "none"
+            raise UserError(
+                f"--arch {arch}: has no published weights. Pass --pretrained {choices} too"
+            )
+        forget_pretrained(cfg)
+        backbone["init_cfg"] = {"type": "Pretrained", "checkpoint": PUBLISHED_FILES[arch]}
+
+
+def set_timm_backbone(cfg: Config, name: str) -> None:
+    """It gives the strides that CMT gave, and the images are normalised as its weights need."""
+    if type_name(cfg.model.get("backbone", {})) == "TimmBackbone":  # as in a stored run
+        return
+    cmt, settings = _cmt_of(cfg, f"--backbone {name}"), settings_of("--backbone", name)
+    is_local = name.startswith(LOCAL_DIR)
+    model_name = settings["architecture"] if is_local else name.removeprefix("timm/")
+    strides = [STRIDES[index] for index in cmt.get("out_indices", range(4))]
+    set_backbone_widths(cfg.model, _widths(cmt), TimmBackbone(model_name, strides).out_channels)
+    forget_pretrained(cfg)
+    cfg.model.backbone = {
+        "type": "cmt_dense.TimmBackbone",
+        "model_name": model_name,
+        "strides": strides,
+        "pretrained": name if is_local else True,
+        "norm_eval": cmt.get("norm_eval", False),
+    }
+    for part in filter(None, (cfg.model.get("data_preprocessor"), cfg.get("data_preprocessor"))):
+        part.update({key: [round(255 * x, 3) for x in settings[key]] for key in ("mean", "std")})
+        part["to_rgb" if "to_rgb" in part else "bgr_to_rgb"] = True
+
+
+def _cmt_of(cfg: Config, asked: str) -> dict:
+    if type_name(backbone := cfg.model.get("backbone", {})) != "CMT":
+        raise UserError(f"{asked}: the backbone of {cfg.filename} is not CMT")
+    return backbone
+
+
+def _widths(cmt: dict) -> list[int]:
+    widths = resolve_arch(cmt.get("arch", "s")).widths
+    return [widths[index] for index in cmt.get("out_indices", range(4))]
+
+
+def set_amp(cfg: Config, precision: str) -> None:
+    """`precision` is "fp16", "bf16", or "auto": fp16 on CUDA, as in mmdet, and bf16 on a CPU."""
+    has_cuda = get_device() == "cuda"
+    if precision == "fp16" and not has_cuda:
+        raise UserError("--amp fp16 needs a CUDA device. On a CPU, use --amp bf16")
+    wrapper = cfg.optim_wrapper
+    if precision == "bf16" or not has_cuda:
+        wrapper.type = "cmt_dense.BFloat16OptimWrapper"
+        for name in ("loss_scale", "dtype"):
+            wrapper.pop(name, None)
+    else:
+        wrapper.update(type="AmpOptimWrapper", loss_scale="dynamic", dtype="float16")
+    retype(cfg.model, ["SingleRoIExtractor"], "cmt_dense.Float32RoIExtractor")
+
+
+def require_usable_precision(cfg: Config) -> None:
+    if type_name(cfg.optim_wrapper) == "AmpOptimWrapper" and get_device() in ("cpu", "mps"):
+        raise UserError(
+            f"{Path(cfg.filename).name}: its AmpOptimWrapper needs CUDA. Here, pass --amp bf16"
+        )
+
+
+def set_tile(setup: Setup, options: TrainOptions) -> None:
+    """Call it once --image-size has been applied."""
+    cfg, record, task = setup.cfg, setup.record, task_of(setup.cfg)
+    tile: Any = options.tile
+    if not (tile or record.tile):
+        return
+    if not task.is_dense:
+        raise UserError("--tile: a classifier gives one answer for a whole image")
+    if task.split_of(cfg, "train") is None:
+        raise UserError("--tile needs --data")
+    if isinstance(tile, list):
+        if len(tile) > 2 or min(tile) < _LEAST_SIDE:
+            raise UserError(
+                f"--tile takes a side, or a width and a height, of {_LEAST_SIDE} or more"
+            )
+        record.tile = (tile[0], tile[-1])
+        if options.size is None:
+            task.set_image_size(cfg, record.tile)
+    elif tile and (options.size or not record.tile):
+        if (size := task.image_size(cfg)) is None:
+            raise UserError("--tile needs a test pipeline with Resize(scale=(width, height))")
+        record.tile = (size[0], size[1]) if max(size) <= _WIDEST * min(size) else (min(size),) * 2
+    for dataset in datasets_in(cfg.train_dataloader):
+        dataset["windows"] = {"size": record.tile, "cache": str(_cache(setup))}
+
+
+@contextmanager
+def holding_windows(setup: Setup) -> Iterator[None]:
+    """The decoded images last for one start of a run, since the files may change in between."""
+    shutil.rmtree(_cache(setup), ignore_errors=True)
+    try:
+        yield
+    finally:
+        shutil.rmtree(_cache(setup), ignore_errors=True)
+
+
+def shrinking_notes(setup: Setup) -> list[Note]:
+    task = task_of(setup.cfg)
+    split, size = task.split_of(setup.cfg, "train"), task.image_size(setup.cfg)
+    if setup.record.tile or not (task.is_dense and split and size):
+        return []
+    sizes = {file: scan.header.displayed for file, scan in scan_images(split.files())[0].items()}
+    factors = {file: max(max(s) / max(size), min(s) / min(size)) for file, s in sizes.items()}
+    if not (shrunk := [file for file in factors if factors[file] >= _MUCH_SHRUNK]):
+        return []
+    worst = max(shrunk, key=factors.__getitem__)
+    text = (
+        f"{len(shrunk)} training image(s) are shrunk {_MUCH_SHRUNK} times or more. {worst} is "
+        f"{sizes[worst][0]} by {sizes[worst][1]}, and is shrunk {factors[worst]:.0f} times. If "
+        "small things in them matter, pass --tile to learn from windows at full resolution"
+    )
+    return [Note(text)]
+
+
+def _cache(setup: Setup) -> Path:
+    return Path(setup.cfg.work_dir).resolve() / _CACHE
+
+
+def fit_pixels(setup: Setup, options: TrainOptions, start: RunRecord, is_resumed: bool) -> None:
+    """`start` is of the checkpoint that the run starts from."""
+    cfg, record = setup.cfg, setup.record
+    split, earlier = task_of(cfg).split_of(cfg, "train"), start.over(record).pixels
+    if split is None and options.bands:
+        raise UserError("--bands needs --data")
+    if is_resumed or split is None or (earlier != PLAIN and not (options.data or options.bands)):
+        picked = tuple(number - 1 for number in options.bands or ())
+        record.pixels = replace(earlier, bands=picked or earlier.bands)
+    else:
+        # Weights know only the bands that they were trained on.
+        numbers = options.bands or [band + 1 for band in earlier.bands]
+        record.pixels = measure_pixels(split.files(), numbers, not options.skip_image_check)
+    if earlier.channels not in (3, record.pixels.channels):
+        raise UserError(f"--bands: the model that the run starts from takes {earlier.channels}")
+    dropped = use_pixels(cfg, record.pixels)
+    if record.pixels != PLAIN:
+        without = f". {', '.join(dropped)} is left out, since it needs RGB" * bool(dropped)
+        setup.notes.append(Note(record.pixels.describe() + without, logging.INFO))

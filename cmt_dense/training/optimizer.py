@@ -1,0 +1,129 @@
+"""The Muon optimizer, and the grouping of any optimizer's parameters."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from itertools import count
+from typing import Any
+
+import torch
+from mmengine.optim import DefaultOptimWrapperConstructor
+from torch import Tensor, nn
+
+from cmt_dense.kernels import candidates
+
+_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Jordan et al., 2024
+_ITERATIONS = 5
+_ADAMW_RMS = 0.2  # of a typical update (Liu et al., 2025), so that one rate serves both rules
+_FEWEST_INPUTS = 4  # leaves out depthwise kernels, and the one that reads the image
+
+
+class Muon(torch.optim.AdamW):
+    """Orthogonalised momentum for the weights that mix channels, and AdamW for all the rest.
+
+    It takes AdamW's arguments, and a parameter group with `muon=False` uses AdamW alone.
+    `torch.optim.Muon` takes neither convolutions nor the other parameters.
+
+    Orthogonalising can take a third of a CPU's step, while the momentum turns only slowly. With an
+    `interval` of n, the matrices take turns, and each moves n times as far on every nth step.
+    """
+
+    def __init__(self, params: Any, *args: Any, interval: int = 1, **options: Any) -> None:
+        super().__init__(params, *args, **options)
+        self.interval = interval
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure is not None else None
+        held, turns = {}, count()
+        for group in self.param_groups:
+            weights = filter(_mixes_channels, group["params"] if group.get("muon", True) else ())
+            for batch in _batches(weights):
+                self._update(batch, group, next(turns))
+                for weight in batch:
+                    held[weight], weight.grad = weight.grad, None  # so that AdamW skips it
+        super().step()
+        for weight, gradient in held.items():
+            weight.grad = gradient
+        return loss
+
+    @torch.no_grad()
+    def _update(self, weights: list[Any], group: dict[str, Any], turn: int) -> None:
+        """Of weights that have one shape."""
+        states, beta = [self.state[weight] for weight in weights], group["betas"][0]
+        for weight, state in zip(weights, states, strict=True):
+            if not state:  # AdamW's loader expects a step
+                state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))
+            state["step"] += 1
+        gradients, averages = [w.grad for w in weights], [state["exp_avg"] for state in states]
+        torch._foreach_lerp_(averages, gradients, 1 - beta)
+        if (int(states[0]["step"]) + turn) % self.interval:
+            return
+        ahead = torch.stack(torch._foreach_lerp(gradients, averages, beta))
+        directions = orthogonalised(ahead.flatten(2).squeeze(0)).reshape(ahead.shape).to(ahead)
+        rate, size = group["lr"] * self.interval, max(ahead.flatten(2).shape[1:])
+        torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
+        torch._foreach_add_(weights, directions.unbind(), alpha=-rate * _ADAMW_RMS * size**0.5)
+
+
+def _mixes_channels(weight: Tensor) -> bool:
+    return weight.ndim > 1 and weight.shape[1] >= _FEWEST_INPUTS and weight.grad is not None
+
+
+def _batches(weights: Iterable[Tensor]) -> list[list[Tensor]]:
+    """In float32, a CPU does best with one matrix at a time, in its cache.
+
+    In bfloat16 each product is costly to start, and a GPU may prefer few launches too.
+    """
+    weights = list(weights)
+    if not (candidates.is_on("batched-muon") or all(map(_has_fast_bfloat16, weights))):
+        return [[weight] for weight in weights]
+    by_kind = defaultdict(list)
+    for weight in weights:
+        by_kind[weight.shape, weight.dtype, weight.device].append(weight)
+    return list(by_kind.values())
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """The matrix, or each of a batch, with its singular values moved close to 1."""
+    if matrix.shape[-2] > matrix.shape[-1]:
+        return orthogonalised(matrix.mT).mT
+    x = matrix / (torch.linalg.matrix_norm(matrix, keepdim=True) + 1e-7)
+    x = x.to(torch.bfloat16 if _has_fast_bfloat16(matrix) else torch.float32)
+    add_product = torch.addmm if matrix.ndim == 2 else torch.baddbmm
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = add_product(x, add_product(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _has_fast_bfloat16(tensor: Tensor) -> bool:
+    """It is three times as fast on a CPU that has it, and far slower on one that does not."""
+    return tensor.is_cpu and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
+    """Follows `paramwise_cfg` as mmengine does, then merges the groups of equal settings.
+
+    mmengine gives each tensor a group of its own. CMT has hundreds of small tensors, and PyTorch's
+    batched optimizer kernels work within a group only.
+
+    `paramwise_cfg` may also hold `backbone_lr_mult`. Unlike a custom key, which overrides every
+    other rule, it changes only the rate.
+    """
+
+    def add_params(
+        self, params: list[dict[str, Any]], module: nn.Module, prefix: str = "", **options: Any
+    ) -> None:
+        super().add_params(params, module, prefix=prefix, **options)
+        if prefix:  # a recursive call, for a submodule
+            return
+        factor = self.paramwise_cfg.get("backbone_lr_mult", 1)
+        slowed = set() if factor == 1 else set(module.get_submodule("backbone").parameters())
+        merged: dict[str, dict[str, Any]] = {}
+        for group in params:
+            tensors = group.pop("params")
+            if tensors[0] in slowed:
+                group["lr"] = group.get("lr", self.base_lr) * factor
+            key = repr(sorted(group.items()))
+            merged.setdefault(key, {**group, "params": []})["params"].extend(tensors)
+        params[:] = merged.values()

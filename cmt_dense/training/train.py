@@ -1,0 +1,235 @@
+"""Trains a config."""
+
+import errno
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cmt_dense.compat.checkpoint import is_url
+from cmt_dense.data.cache import reading_once
+from cmt_dense.errors import UserError, first_line, is_out_of_memory
+from cmt_dense.options.commands import TrainOptions
+from cmt_dense.options.wording import has_command_line, invocation, takes, worded
+from cmt_dense.runner.checkpoints import take_over_checkpoints
+from cmt_dense.runner.distributed import from_rank_zero
+from cmt_dense.runner.hooks import MetricsFileHook, PlotHook, headline_scores
+from cmt_dense.runner.loops import ResumableLoop
+from cmt_dense.runner.runner import Runner, has_stock_loop
+from cmt_dense.runner.scope import RunScope, conclude
+from cmt_dense.runner.steps import keeping_freed_memory
+from cmt_dense.runner.time_budget import TimeBudget, describe_left_out
+from cmt_dense.runner.whole_images import TiledScoringHook
+from cmt_dense.runs import work_dir
+from cmt_dense.runs.record import RunSize, Setup
+from cmt_dense.runs.run import CheckpointInfo, Progress
+from cmt_dense.runs.stored_config import dump_config
+from cmt_dense.tasks import task_of
+from cmt_dense.tasks.building import forget_pretrained
+from cmt_dense.tasks.data import check_config_data, check_pixels, write_split
+from cmt_dense.tasks.lineage import check_lineage, write_lineage
+from cmt_dense.training.configure import (
+    apply_options,
+    fit_pixels,
+    holding_windows,
+    load_for_training,
+    set_patience,
+    shrinking_notes,
+)
+from cmt_dense.training.plan import filled_in
+from cmt_dense.training.recipes import is_automatic
+from cmt_dense.training.resuming import checkpoint_to_resume, read_resumable, require_same_run
+from cmt_dense.training.schedule import fit_runner_schedule, length_of_schedule, set_epochs
+from cmt_dense.training.weights import FineTuneHook
+
+_MOST_START_UP_SECONDS = 10
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished training. Pass it wherever a work directory is taken."""
+
+    work_dir: Path
+    metrics: dict[str, float]  # of the last evaluation, as in metrics.json
+    warnings: list[str]  # what a reader of those figures must know
+
+    @property
+    def best_checkpoint(self) -> Path | None:
+        """The weights that scored best on validation, which may be earlier than the last."""
+        path = self.work_dir / work_dir.BEST_FILE
+        return path if path.is_file() else None
+
+    def __fspath__(self) -> str:
+        return str(self.work_dir)
+
+
+class _Plan(NamedTuple):
+    """What the first process decides for all of them."""
+
+    setup: Setup
+    stock_length: dict[str, Any]  # the train_cfg that the config's schedule was written for
+    start: CheckpointInfo
+    is_resumed: bool
+
+
+@takes(TrainOptions)
+def train(options: TrainOptions) -> Run:
+    """Trains a model, as `cmt-dense train` does. The keywords are that command's flags.
+
+    `config` is a config file, the name of a shipped config, or a work directory to resume. Without
+    one, `data` tells the task, and the model and its schedule are chosen to suit the data, the
+    device and `max_time`. Without `work_dir`, each
+    call gets a new folder under work_dirs/.
+    """
+    return run_training(options, start_of_command())
+
+
+def start_of_command() -> float:
+    # In a new process, the processor time so far is what the imports took.
+    start_up = min(time.process_time(), _MOST_START_UP_SECONDS) if has_command_line() else 0
+    return time.monotonic() - start_up
+
+
+def run_training(options: TrainOptions, started: float, next_step: str | None = None) -> Run:
+    """--max-time counts from `started`. `next_step` is the command to suggest at the end."""
+    with RunScope(options) as scope:
+        with reading_once():
+            setup = load_for_training(options)
+            scope.enter_context(_explaining_shortage(Path(setup.cfg.work_dir)))
+            scope.join(setup.cfg)
+            if is_automatic(options):
+                options = from_rank_zero(partial(filled_in, setup, options, started))
+            plan = from_rank_zero(lambda: _plan(setup, options, scope))
+            runner = _build(plan, options, scope, started)
+        metrics, plot = MetricsFileHook(), PlotHook()
+        for hook in (metrics, plot):
+            runner.register_hook(hook, priority="LOWEST")
+        scope.report(runner, plan.setup.notes)
+        try:
+            with keeping_freed_memory():
+                runner.train()
+        finally:
+            plot.draw(runner)
+        return _finish(runner, plan.setup, metrics.latest, next_step)
+
+
+def _finish(runner: Runner, setup: Setup, metrics: dict[str, Any], next_step: str | None) -> Run:
+    loop, lines = runner.train_loop, []
+    caveats = [note.text for note in dict.fromkeys(setup.notes) if note.is_caveat]
+    if (left_out := getattr(loop, "left_out", 0)) and not setup.record.fills_time:
+        caveats.append(describe_left_out(left_out, runner.max_iters))
+    run = Run(Path(setup.cfg.work_dir), metrics, list(map(worded, caveats)))
+    if isinstance(loop, ResumableLoop) and loop.is_out_of_patience():
+        lines.append(f"Stopped early, after {loop.patience} evaluation(s) without a better score")
+        runner.logger.info(lines[-1])
+    scores = headline_scores(runner)
+    best = run.best_checkpoint if scores and max(scores) > scores[-1] else None
+    if best:
+        lines.append(f"An earlier evaluation scored better, {max(scores):.3f}: see {best}")
+    lines += [
+        f"Results are in {run.work_dir}",
+        f"Next: {next_step or invocation('test', best or run)}",
+    ]
+    conclude(setup.cfg, metrics, caveats, lines)
+    return run
+
+
+def _plan(setup: Setup, options: TrainOptions, held: ExitStack) -> _Plan:
+    cfg = setup.cfg
+    checkpoint, source = checkpoint_to_resume(cfg, options.resume), cfg.get("load_from")
+    # mmengine resolves sources such as open-mmlab:// by itself.
+    is_readable = source and ("://" not in str(source) or is_url(source))
+    if checkpoint is not None:
+        start = read_resumable(checkpoint)
+    else:
+        start = CheckpointInfo.of(source) if is_readable else CheckpointInfo()
+    stock_length = dict(cfg.train_cfg) if checkpoint else length_of_schedule(setup)
+    apply_options(setup, options, start.record)
+    if cfg.get("randomness", {}).get("seed") is None:
+        seed = start.meta.get("seed") if checkpoint else None
+        seed = secrets.randbelow(2**31) if seed is None else int(seed)
+        cfg.randomness = {**cfg.get("randomness", {}), "seed": seed}
+    if options.epochs is not None:
+        set_epochs(cfg, options.epochs)
+    if options.patience is not None:
+        set_patience(setup, options)
+    check_config_data(setup, ["train", "val"], images=not options.skip_image_check)
+    fit_pixels(setup, options, start.record, is_resumed=checkpoint is not None)
+    check_pixels(setup, ["train", "val"], images=not options.skip_image_check)
+    if not options.skip_image_check:
+        setup.notes += shrinking_notes(setup) + check_lineage(cfg, start)
+    task_of(cfg).fit_to_data(setup, is_resumed=checkpoint is not None)
+    held.enter_context(work_dir.claimed(Path(cfg.work_dir)))
+    if checkpoint_to_resume(cfg, options.resume) != checkpoint:
+        raise UserError(f"{cfg.work_dir}: another training has just written there")
+    held.enter_context(holding_windows(setup))
+    return _Plan(setup, stock_length, start, checkpoint is not None)
+
+
+def _build(plan: _Plan, options: TrainOptions, scope: RunScope, started: float) -> Runner:
+    setup, stock_length, start, is_resumed = plan
+    cfg, record, folder = setup.cfg, setup.record, Path(setup.cfg.work_dir)
+    # A copy for this one start. The stored config stays that of the whole run.
+    now = deepcopy(cfg)
+    now.update(resume=is_resumed, load_from=start.source or cfg.get("load_from"))
+    if now.load_from:
+        forget_pretrained(now)  # the checkpoint has the weights, so fetch nothing
+    checkpoints = take_over_checkpoints(now) if has_stock_loop(cfg) else None
+    runner = scope.build_runner(now)
+    loop = runner.train_loop
+    if "max_epochs" in cfg.train_cfg and (options.epochs is not None or options.data is not None):
+        cfg.param_scheduler = fit_runner_schedule(runner, stock_length)
+    record.run_size = RunSize(images=len(loop.dataloader.dataset), processes=runner.world_size)
+    task_of(cfg).record_facts(setup, loop.dataloader.dataset)
+    if is_resumed:
+        require_same_run(setup, record.run_size, start)
+    elif now.load_from:
+        runner.register_hook(FineTuneHook(now.load_from, start.metainfo.get("classes")))
+    runner.val_loop  # noqa: B018 (built now, while the annotations are still parsed)
+    if record.tile and runner.val_loop is not None:
+        runner.register_hook(TiledScoringHook(record.tile, "val"), priority="LOWEST")
+    if checkpoints is not None:
+        runner.register_hook(checkpoints)
+    if isinstance(loop, ResumableLoop):
+        progress = start.progress if is_resumed else Progress()
+        loop.checkpoints, loop.position = checkpoints, progress.get("position", 0)
+        loop.saved = Path(start.source) if is_resumed else None
+        loop.left_out, loop.parts = progress.get("left_out", 0), record.accumulate or 1
+        loop.device, loop.patience = options.device, record.patience
+        if record.max_time:
+            loop.budget = TimeBudget(record.max_time, started - progress.get("seconds", 0))
+    stored = setup.stored()
+    runner.stored_config = dump_config(stored, folder)
+    if runner.rank == 0:
+        work_dir.write_run_config(folder, stored)
+        write_split(setup, folder)
+        if not options.skip_image_check:
+            write_lineage(cfg, start)
+    return runner
+
+
+@contextmanager
+def _explaining_shortage(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error) and not isinstance(error, UserError):
+            raise UserError(
+                "the device ran out of memory. Split each batch with --accumulate N, or try --amp, "
+                "a smaller --image-size or --cfg-options model.backbone.with_cp=True "
+                f"({first_line(error)})"
+            ) from error
+        if not isinstance(error, OSError) or error.errno not in _FULL_DISK:
+            raise
+        has_run = work_dir.holds_run(folder)
+        kept = f"{work_dir.last_checkpoint(folder)} is intact. " if has_run else ""
+        raise UserError(
+            f"{folder}: cannot be written ({error.strerror}). {kept}Free some space, and repeat "
+            "the command with --resume"
+        ) from error

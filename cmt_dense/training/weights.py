@@ -1,0 +1,153 @@
+"""Applies --pretrained and --finetune, which choose a run's starting weights."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.hooks import Hook
+from mmengine.model import is_model_wrapper
+from mmengine.registry import MODELS
+from torch import Tensor
+
+from cmt_dense import shipped
+from cmt_dense.checkpoint_files import starting_weights
+from cmt_dense.compat.checkpoint import read_checkpoint
+from cmt_dense.errors import UserError
+from cmt_dense.models.weights import (
+    PUBLISHED_FILES,
+    describe_mismatch,
+    pretrained_classes,
+    variant_in,
+    whole_model_weights,
+    with_adapted_stem,
+)
+from cmt_dense.options.declaring import StrPath
+from cmt_dense.runs import work_dir
+from cmt_dense.runs.config_tree import dicts_in
+from cmt_dense.runs.model_file import is_model_file
+from cmt_dense.runs.run import CheckpointInfo
+from cmt_dense.tasks.building import forget_pretrained
+from cmt_dense.tasks.wiring import size_heads, takes_weights
+
+PUBLISHED, SHIPPED, NONE = "published", "shipped", "none"
+
+
+def is_scratch(source: StrPath | None) -> bool:
+    return os.fspath(source or "").lower() == NONE
+
+
+def set_pretrained(cfg: Config, source: str) -> None:
+    backbone = cfg.model.backbone
+    forget_pretrained(cfg)
+    if is_scratch(source):
+        # Random weights have no statistics worth keeping, and no stage worth freezing.
+        for name, value in (("norm_eval", False), ("frozen_stages", -1)):
+            if name in backbone:
+                backbone[name] = value
+        ((cfg.get("optim_wrapper") or {}).get("paramwise_cfg") or {}).pop("backbone_lr_mult", None)
+        return
+    file = weights_at(source, backbone.get("arch"))
+    has_detector = is_model_file(file) or file == shipped.WEIGHTS
+    has_detector = has_detector and pretrained_classes(read_checkpoint(file)) is not None
+    parts = filter(takes_weights, cfg.model.values()) if has_detector else ()
+    for part in (backbone, *parts):
+        part["init_cfg"] = {"type": "Pretrained", "checkpoint": file}
+
+
+def weights_at(source: str, arch: object = None) -> str:
+    """The file or URL that --pretrained stands for."""
+    if source == PUBLISHED:
+        if not isinstance(arch, str) or arch not in PUBLISHED_FILES:
+            raise UserError(
+                f"--pretrained published: only {', '.join(PUBLISHED_FILES)} have such weights"
+            )
+        return PUBLISHED_FILES[arch]
+    if source == SHIPPED:
+        if arch not in (None, shipped.ARCH):
+            raise UserError(f"--pretrained shipped: those weights need --arch {shipped.ARCH}")
+        return shipped.WEIGHTS
+    if "://" in source:
+        return source
+    if not (path := Path(source).expanduser()).exists():
+        raise UserError(
+            f"--pretrained {source}: no such file. It takes a file, a work directory, a URL, "
+            "shipped, published or none"
+        )
+    return str((starting_weights(path) if path.is_dir() else path).resolve())
+
+
+def variant_at(source: StrPath) -> str | None:
+    """The variant whose weights --pretrained names. `none` and `published` fit more than one."""
+    if is_scratch(source) or source == PUBLISHED:
+        return None
+    file = weights_at(os.fspath(source))
+    return variant_in(read_checkpoint(file), file, "Name a config that fits it")
+
+
+def set_finetune(cfg: Config, source: str) -> None:
+    path = Path(source).expanduser()
+    if "://" not in source:
+        if not path.exists():
+            raise UserError(f"--finetune {source}: no such checkpoint or work directory")
+        source = str((work_dir.last_checkpoint(path) if path.is_dir() else path).resolve())
+    cfg.load_from = source
+
+
+class FineTuneHook(Hook):
+    """mmengine would keep class layers whose size happens to fit, and only log a wrong backbone."""
+
+    priority = "HIGHEST"  # so that an EMA starts from the same weights
+
+    def __init__(self, source: str, classes: Sequence[str] | None) -> None:
+        self.source, self.classes = source, classes
+
+    def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+        model = runner.model.module if is_model_wrapper(runner.model) else runner.model
+        wanted, found = model.state_dict(), whole_model_weights(model, checkpoint, self.source)
+        found = with_adapted_stem(found, wanted)
+        if mismatch := describe_mismatch(_backbone(wanted), _backbone(found)):
+            raise UserError(f"{self.source}: does not fit the config's backbone: {mismatch}")
+
+        old = self.classes or CheckpointInfo.within(checkpoint, self.source).metainfo.get("classes")
+        new = runner.train_dataloader.dataset.metainfo.get("classes") or ()
+        unfit = {n for n in wanted if n not in found or found[n].shape != wanted[n].shape}
+        unfit = {name for name in unfit if not name.endswith("num_batches_tracked")}
+        has_other_classes = bool(unfit) if old is None else list(old) != list(new)
+        fresh = _class_layers(runner.cfg, wanted) if has_other_classes else set()
+        kept = {n: found[n] for n in wanted if n in found and n not in fresh | unfit}
+        message = f"Fine-tuning from {self.source}: kept {len(kept)} of {len(wanted)} tensors"
+        if fresh:
+            message += (
+                f". Its classes ({_some(old or ['unknown'])}) are not this data's ({_some(new)}), "
+                f"so the class layers start anew: {_layers(fresh)}"
+            )
+        runner.logger.info(message)
+        if others := unfit - fresh:
+            runner.logger.warning(
+                f"{self.source} is another model than the config's. These layers are missing "
+                f"from it or of another shape, and start anew too: {_layers(others)}"
+            )
+        checkpoint["state_dict"] = {**wanted, **kept}
+
+
+def _backbone(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in state.items() if name.startswith("backbone.")}
+
+
+def _class_layers(cfg: Config, state: Mapping[str, Tensor]) -> set[str]:
+    """The tensors whose shape changes with the number of classes, in whatever model."""
+    other = deepcopy(cfg)
+    size_heads(other, 1 + max(part.get("num_classes", 0) for part in dicts_in(other.model)))
+    shapes = MODELS.build(other.model).state_dict()
+    return {name for name in state if name not in shapes or shapes[name].shape != state[name].shape}
+
+
+def _layers(tensors: Collection[str]) -> str:
+    return _some(sorted({name.rpartition(".")[0] for name in tensors}), 12)
+
+
+def _some(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + ", …" * (len(names) > most)

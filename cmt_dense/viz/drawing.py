@@ -1,0 +1,189 @@
+"""Draws boxes, masks and captions, and lays pictures out on a sheet."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from colorsys import hsv_to_rgb
+from functools import cache
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib import font_manager
+from PIL import Image, ImageDraw, ImageFont
+
+# Okabe and Ito's colours, which stay distinct under colour blindness.
+_COLOURS: tuple[str, ...] = ("#E69F00", "#56B4E9", "#F0E442", "#009E73", "#CC79A7", "#D55E00")
+
+_STYLED = re.compile("bold|black|italic|oblique|light|thin|emoji", re.IGNORECASE)
+
+
+_GAP = 4
+_LARGEST_FONT = 36
+_TITLE_HEIGHT = 18
+
+
+_LINE_HEIGHT = 28
+
+
+# Then a dozen more that differ from those, and from each other.
+_COLOURS += ("#8A6BFF", "#7CFC5A", "#FF3355", "#22FFF0", "#FF4DFF", "#F5F5F5")
+_COLOURS += ("#9C7A4A", "#FFC2B0", "#8A9A1E", "#3F7BFF", "#8C8C96", "#D5C2FF")
+
+
+def colour_of(label: int) -> str:
+    if label < len(_COLOURS):
+        return _COLOURS[label]
+    # Steps of the golden angle keep neighbours apart. All are light enough for black text.
+    saturation, value = ((0.75, 1.0), (0.35, 0.95), (0.6, 0.75))[label % 3]
+    levels = hsv_to_rgb(label * 0.618034 % 1, saturation, value)
+    return "#" + bytes(round(255 * level) for level in levels).hex().upper()
+
+
+def lettering(text: str, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
+    """The text to draw, and its font. Characters that no installed font has are spelled U+4E09."""
+    needed = {*map(ord, text)}
+    path = next((path for path in _font_files() if needed <= _characters(path)), None)
+    if path is None or not text.isprintable():
+        path = _font_files()[0]
+        drawn = _characters(path)
+        text = "".join(
+            c if ord(c) in drawn and c.isprintable() else f"U+{ord(c):04X} " for c in text
+        )
+    return text.rstrip(), _font(path, size)
+
+
+@cache
+def _font_files() -> list[str]:
+    """DejaVu Sans, which matplotlib ships, and then the system's fonts."""
+    own = font_manager.findfont("DejaVu Sans")
+    # Asked anew, since matplotlib's own list misses fonts installed after its first use.
+    others = sorted(font_manager.findSystemFonts(), key=lambda f: (bool(_STYLED.search(f)), f))
+    # Last Resort has every character, each as an empty box.
+    return [str(own), *(file for file in others if "lastresort" not in file.lower())]
+
+
+@cache
+def _characters(path: str) -> frozenset[int]:
+    try:
+        return frozenset(font_manager.get_font(path).get_charmap())
+    except (OSError, RuntimeError):  # a kind that FreeType cannot load
+        return frozenset()
+
+
+@cache
+def _font(path: str, size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(path, size)
+
+
+class Box(NamedTuple):
+    xywh: Sequence[float]
+    label: int
+    caption: str
+
+
+def draw_boxes(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
+    """On a copy of `image`."""
+    picture = image.convert("RGB")
+    canvas = ImageDraw.Draw(picture)
+    # Captions must not bury small objects.
+    usual_side = median([max(box.xywh[2:]) for box in boxes] or [0])
+    font_size = int(min(max(11, min(min(picture.size) / 32, usual_side / 4)), _LARGEST_FONT))
+    captions = []
+    for box in boxes:
+        x, y, width, height = box.xywh
+        # Thick enough for a large picture, without filling a small box.
+        line_width = round(max(2, min(font_size / 8, width / 30, height / 30)))
+        colour = colour_of(box.label)
+        canvas.rectangle((x, y, x + width, y + height), outline=colour, width=line_width)
+        if box.caption:
+            captions.append((x, y, y + height, colour, box.caption))
+    # After all the outlines, so that none strikes through a caption. Later boxes choose first.
+    taken: list[tuple[float, float, float, float]] = []
+    for x, y, bottom, colour, caption in reversed(captions):
+        caption, font = lettering(caption, font_size)
+        _, _, text_width, text_height = canvas.textbbox((2, 2), caption, font)
+        left = max(0, min(x, picture.width - text_width - 2))
+        # Above the box, inside it or below it. In a crowd it is left out, and the colour tells.
+        for top in (y - text_height, y, bottom):
+            top = max(0, min(top, picture.height - text_height))
+            place = (left, top, left + text_width + 2, top + text_height)
+            if not any(_overlap(place, other) for other in taken):
+                canvas.rectangle(place, fill=colour)
+                canvas.text((left + 2, top), caption, fill="black", font=font)
+                taken.append(place)
+                break
+    return picture
+
+
+def fitted(image: Image.Image, side: int) -> Image.Image:
+    """Scaled up or down, so that its longer side is `side`."""
+    width, height = (max(1, round(length * side / max(image.size))) for length in image.size)
+    return image.resize((width, height), reducing_gap=3)
+
+
+def titled(picture: Image.Image, title: str) -> Image.Image:
+    sheet = Image.new("RGB", (picture.width, picture.height + _TITLE_HEIGHT), "white")
+    sheet.paste(picture, (0, _TITLE_HEIGHT))
+    title, font = lettering(title, 12)
+    ImageDraw.Draw(sheet).text((2, _TITLE_HEIGHT // 2), title, "black", font, anchor="lm")
+    return sheet
+
+
+def side_by_side(pictures: Mapping[str, Image.Image]) -> Image.Image:
+    return contact_sheet([titled(pictures[title], title) for title in pictures], len(pictures))
+
+
+def contact_sheet(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
+    rows = [pictures[start : start + columns] for start in range(0, len(pictures), columns)]
+    width = max(picture.width for picture in pictures) + _GAP
+    heights = [max(picture.height for picture in row) + _GAP for row in rows]
+    sheet = Image.new("RGB", (columns * width - _GAP, sum(heights) - _GAP), "white")
+    for number, row in enumerate(rows):
+        for column, picture in enumerate(row):
+            sheet.paste(picture, (column * width, sum(heights[:number])))
+    return sheet
+
+
+def _overlap(a: Sequence[float], b: Sequence[float]) -> bool:
+    return a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]
+
+
+def draw_masks(
+    image: Image.Image, masks: Iterable[tuple[np.ndarray, int]], opacity: float = 0.6
+) -> Image.Image:
+    """A copy of `image`, with each (boolean mask, label) pair painted on."""
+    picture = image.convert("RGB")
+    for mask, label in masks:
+        cover = Image.fromarray((mask * 255 * opacity).astype(np.uint8))
+        picture.paste(colour_of(label), mask=cover.resize(picture.size, Image.Resampling.NEAREST))
+    return picture
+
+
+def draw_labels(
+    image: Image.Image, labels: np.ndarray, opacity: float = 0.6, ignored: int = 255
+) -> Image.Image:
+    """A copy of `image` with a label for each pixel painted on. `labels` may be of any size."""
+    resized = Image.fromarray(labels.astype(np.int32)).resize(image.size, Image.Resampling.NEAREST)
+    labels = np.array(resized)
+    present = (int(label) for label in np.unique(labels) if label != ignored)
+    return draw_masks(image, ((labels == label, label) for label in present), opacity)
+
+
+def with_legend(picture: Image.Image, names: Mapping[int, str]) -> Image.Image:
+    """`picture` above as many lines as it takes to name the colour of each label."""
+    entries: list[tuple] = []
+    left, line = 8.0, 0
+    for label, name in names.items():
+        name, font = lettering(name, 15)
+        length = font.getlength(name) + 22
+        if entries and left + length > picture.width:
+            left, line = 8.0, line + 1
+        entries.append((left, picture.height + (line + 0.5) * _LINE_HEIGHT, label, name, font))
+        left += length + 20
+    sheet = Image.new("RGB", (picture.width, picture.height + (line + 1) * _LINE_HEIGHT), "white")
+    sheet.paste(picture)
+    canvas = ImageDraw.Draw(sheet)
+    for left, middle, label, name, font in entries:
+        canvas.rectangle((left, middle - 8, left + 16, middle + 8), fill=colour_of(label))
+        canvas.text((left + 22, middle), name, fill="black", font=font, anchor="lm")
+    return sheet
