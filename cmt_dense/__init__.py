@@ -133,6 +133,7 @@ if TYPE_CHECKING:
     from cmt_dense.models.heads import TransposedConvHead as TransposedConvHead
     from cmt_dense.models.timm_models import TimmBackbone as TimmBackbone
     from cmt_dense.runner.hooks import ProgressHook as ProgressHook
+    from cmt_dense.runs.run import Run
     from cmt_dense.structures import Classification, Detections, Segmentation
     from cmt_dense.training.optimizer import (
         GroupedOptimWrapperConstructor as GroupedOptimWrapperConstructor,
@@ -140,7 +141,7 @@ if TYPE_CHECKING:
     from cmt_dense.training.optimizer import Muon as Muon
     from cmt_dense.training.pretrain import FitTargetsHook as FitTargetsHook
     from cmt_dense.training.pretrain import pretrain
-    from cmt_dense.training.train import Run, train
+    from cmt_dense.training.train import train
 else:
 
     def __getattr__(name: str) -> Any:

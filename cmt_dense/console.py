@@ -1,17 +1,24 @@
 """What a command shows while it works, and how a user stops it."""
 
+import logging
 import math
 import os
+import re
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
 
 from tqdm import tqdm
 
 from cmt_dense.options.wording import worded
+
+FILE_ONLY = {"is_file_only": True}  # the `extra` of a warning that the console gets another way
 
 _SECONDS_BETWEEN_LINES = 30  # where a bar cannot be redrawn
 _LINE = "{desc}: {percentage:.0f}%, {n_fmt} of {total_fmt} {unit}s, {remaining} left{postfix}"
@@ -91,3 +98,54 @@ class StopRequest:
             # Not print, which may be what the signal interrupted.
             notice = b"\nSaving after this step. Ctrl-C again quits without saving.\n"
             os.write(2, notice)
+
+
+_LIBRARIES = (
+    "mmengine",
+    "mmcv",
+    "mmdet",
+    "mmseg",
+    "mmpretrain",
+    "torch",
+    "torchvision",
+    "numpy",
+    "pycocotools",
+    "matplotlib",
+    "scipy",
+    "onnx",
+    "onnxruntime",
+)
+
+
+_ACTIONABLE = re.compile(r"worker processes in total|CUDA capability|CUDA initialization|NVIDIA")
+
+
+class LibraryWarnings:
+    """While entered, it keeps other libraries' Python warnings off the console, for a log."""
+
+    def __init__(self) -> None:
+        self._held: list[str] = []
+        self._keep: Callable[[str], None] = self._held.append
+
+    def __enter__(self) -> Self:
+        self._show, warnings.showwarning = warnings.showwarning, self._sort
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        warnings.showwarning = self._show
+
+    def send_to(self, logger: logging.Logger) -> None:
+        self._keep = partial(logger.warning, extra=FILE_ONLY)
+        for text in self._held:
+            self._keep(text)
+
+    def _sort(
+        self, message: Any, category: Any, filename: str, lineno: int, *rest: Any, **more: Any
+    ) -> None:
+        folders = (sys.modules[name].__path__[0] for name in _LIBRARIES if name in sys.modules)
+        if any(map(Path(filename).is_relative_to, folders)) and not _ACTIONABLE.search(
+            str(message)
+        ):
+            self._keep(f"{filename}:{lineno}: {category.__name__}: {message}")
+        else:
+            self._show(message, category, filename, lineno, *rest, **more)

@@ -11,9 +11,10 @@ from cmt_dense.inference.predictor import Predictor
 from cmt_dense.media.images import read_image
 from cmt_dense.options.commands import TrainOptions as TrainOptions
 from cmt_dense.runs import work_dir
+from cmt_dense.runs.run import Run
 from cmt_dense.tasks.building import device_for_run
 from cmt_dense.tasks.setup import load_config
-from cmt_dense.training.train import Run, train
+from cmt_dense.training.train import train
 from cmt_dense.viz.drawing import contact_sheet
 from cmt_dense.viz.drawing import with_legend as with_legend
 

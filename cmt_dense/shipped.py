@@ -10,6 +10,7 @@ CONFIG_DIR = (
     _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 )
 WEIGHTS_SCHEME = "cmt_dense://"  # in a config, as OpenMMLab has torchvision://
+PUBLISHED_URL = "https://github.com/ggjy/CMT.pytorch/releases/"  # of the authors' weights
 ARCH = "micro"  # the variant that has them
 WEIGHTS = WEIGHTS_SCHEME + ARCH
 

@@ -1,23 +1,29 @@
 """A labelled image, and what a model predicts for an image in each task."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import cv2
 import numpy as np
 from PIL import Image
 from pycocotools import mask as rle
+from scipy.special import entr
 
-from cmt_dense.data.labels.objects import compressed
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
 from cmt_dense.media.masks import IGNORED
 from cmt_dense.media.pixels import as_picture
 from cmt_dense.viz.drawing import Box, colour_of, draw_boxes, draw_labels, with_legend
 
+Record = dict[str, Any]  # an image, an object or a result, as COCO's files have them
+
+USUAL_THRESHOLD = 0.3  # mmdet's, for a model that has none of its own
+_LEAST_THRESHOLD = 0.05
+_FAINT = 0.1  # a confidence; a detector keeps many such guesses, whose doubts would add up
 _SIDES = (640, 4096)  # the least and most of a picture's longer side
 _MOST_CAPTIONS = 200
 _PIXELS_PER_CAPTION = 5000  # in a denser crowd, a legend takes their place
@@ -25,7 +31,16 @@ _WHOLE_LEGEND = 20  # with more classes, it names only those in the picture
 _MASK_OPACITY = 0.4
 
 
+def compressed(mask: Any, size: Sequence[int] = ()) -> Any:
+    """From RLE of either kind, or from polygons in an image of this (width, height)."""
+    if isinstance(mask, list):
+        return rle.merge(rle.frPyObjects(mask, *size[::-1]))
+    return rle.frPyObjects(mask, *mask["size"]) if isinstance(mask["counts"], list) else mask
+
+
 class Patch(NamedTuple):
+    """An object's mask, in memory that follows the object's size and not the image's."""
+
     left: int
     top: int
     runs: dict[str, Any]  # COCO's RLE of the mask's bounding box alone
@@ -152,23 +167,45 @@ class Detections:
 
     @classmethod
     def of(cls, instances: Any, size: Size, classes: Sequence[str]) -> Self:
-        """From mmdet's `pred_instances` or `gt_instances`."""
+        """Converts mmdet's `pred_instances` or `gt_instances`, or a dict of their fields."""
         if instances is None or "labels" not in instances:
             return cls(size, classes, np.empty((0, 4)), np.empty(0, int), None)
-        found = instances.cpu()
-        boxes = getattr(found.bboxes, "tensor", found.bboxes).double().numpy()
-        scores, mask_scores = (
-            found.get(name).double().numpy() if name in found else None
-            for name in ("scores", "mask_scores")
-        )
+
+        def floats(name: str) -> Any:
+            values = instances.get(name)
+            values = getattr(values, "tensor", values)  # of mmdet's box types
+            return None if values is None else values.cpu().double().numpy()
+
+        masks = instances.get("masks")
         patches = None
-        if isinstance(found.get("masks"), list):
-            patches = [Patch.from_coco(mask, size) for mask in found.masks]
-        elif "masks" in found:
-            masks = found.masks
-            masks = masks.to_ndarray() if hasattr(masks, "to_ndarray") else masks.numpy()
-            patches = [Patch.of(mask) for mask in masks]
-        return cls(size, classes, boxes, found.labels.numpy(), scores, patches, mask_scores)
+        if isinstance(masks, list):
+            patches = [Patch.from_coco(mask, size) for mask in masks]
+        elif masks is not None:
+            bitmaps = masks.to_ndarray() if hasattr(masks, "to_ndarray") else masks.cpu().numpy()
+            patches = [Patch.of(bitmap) for bitmap in bitmaps]
+        labels = instances["labels"].long().cpu().numpy()
+        return cls(
+            size,
+            classes,
+            floats("bboxes"),
+            labels,
+            floats("scores"),
+            patches,
+            floats("mask_scores"),
+        )
+
+    @classmethod
+    def of_records(
+        cls, objects: Sequence[Record], size: Size, classes: Sequence[str], with_masks: bool
+    ) -> Self:
+        """Converts a sample's labelled objects."""
+        boxes = np.array([each["bbox"] for each in objects], float).reshape(-1, 4)
+        boxes[:, 2:] += boxes[:, :2]
+        labels = np.array([each["category_id"] for each in objects], int)
+        patches = None
+        if with_masks:
+            patches = [Patch.from_coco(each["segmentation"], size) for each in objects]
+        return cls(size, classes, boxes, labels, None, patches)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -216,6 +253,21 @@ class Detections:
     def tally(self) -> dict[str, float]:
         """How many of each class score `threshold` or more."""
         return dict(Counter(self.confident().names))
+
+    def at_threshold(self, threshold: float) -> Self:
+        return replace(self, threshold=threshold)
+
+    def confidence(self, leniency: float = 1) -> np.ndarray:
+        """Returns the scores on one scale for any detector, on which `threshold` is a half."""
+        assert self.scores is not None
+        cubes = self.scores**3
+        return cubes / (cubes + (max(self.threshold, _LEAST_THRESHOLD) / leniency) ** 3)
+
+    def uncertainty(self) -> float:
+        """Adds up the bits of doubt about whether each detection is an object."""
+        confidence = self.confidence()
+        entropy = entr(confidence) + entr(1 - confidence)
+        return float(entropy[confidence >= _FAINT].sum() / np.log(2))
 
     def to_supervision(self, threshold: float | None = None) -> Any:
         """The `confident` objects, as the `Detections` of the supervision package."""
@@ -272,12 +324,20 @@ class Segmentation:
     classes: Sequence[str]
     labels: np.ndarray  # [height, width], of indices into `classes`
     certainty: np.ndarray | None = None  # each label's probability; kept for tiles alone
-    sureness: np.ndarray | None = None  # the same on a coarse grid; an ONNX file gives none
+    confidence: np.ndarray | None = None  # the same on a coarse grid; an ONNX file gives none
 
     def tally(self) -> dict[str, float]:
         """Each class's share of the pixels."""
         areas = sum(np.bincount(row, minlength=len(self.classes)) for row in self.labels)
         return _by_name(self.classes, areas / self.labels.size)
+
+    def at_threshold(self, threshold: float) -> Self:
+        """Changes nothing, since no part of it is hidden."""
+        return self
+
+    def uncertainty(self) -> float | None:
+        """Returns the share of the pixels that the model itself expects to have wrong."""
+        return None if self.confidence is None else 1 - float(self.confidence.mean())
 
     def draw(self, image: np.ndarray, side: int | None = None) -> Image.Image:
         picture = self.paint(image, side)
@@ -320,6 +380,14 @@ class Classification:
         """Each class's probability."""
         return _by_name(self.classes, self.scores)
 
+    def at_threshold(self, threshold: float) -> Self:
+        """Changes nothing, since no part of it is hidden."""
+        return self
+
+    def uncertainty(self) -> float:
+        """Returns one minus the lead of the likeliest class over the next."""
+        return 1 - float(np.ptp(np.sort(np.append(self.scores, 0))[-2:]))
+
     def rows(self, category_ids: Sequence[int]) -> Iterator[dict[str, Any]]:
         """The one row of predictions.json."""
         top = [
@@ -338,6 +406,27 @@ class Classification:
 
 
 Prediction = Detections | Segmentation | Classification
+
+
+def _no_mask() -> Segmentation:
+    raise ValueError("this sample has no mask")
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One image with its labels, whatever format they came from.
+
+    Objects and masks are functions, so that a whole data set of samples fits in memory.
+    """
+
+    image: Path
+    size: Size  # that it was labelled at, which can overrule an EXIF rotation
+    # As COCO has them, with `category_id` as an index into the classes.
+    objects: Callable[[], list[Record]] = list
+    mask: Callable[[], Segmentation] = _no_mask
+    label: int | None = None  # the class of the whole image
+    stem: str | None = None  # for a copy of the image, if that is not to have the same name
+    index: int | None = None  # its place in a data set that has no files, such as CIFAR
 
 
 def _by_name(classes: Sequence[str], shares: Any) -> dict[str, float]:

@@ -19,11 +19,14 @@ from PIL import Image
 from cmt_dense.cli import main
 from cmt_dense.compat.checkpoint import read_checkpoint
 from cmt_dense.data.split import ObjectSplit
+from cmt_dense.data.splitting import HoldoutOptions
 from cmt_dense.kernels import library
-from cmt_dense.options.commands import TrainOptions
-from cmt_dense.runs.record import RunRecord
-from cmt_dense.runs.work_dir import last_checkpoint
-from cmt_dense.training.configure import apply_options, load_for_training
+from cmt_dense.options.commands import RunOptions, TrainOptions
+from cmt_dense.run_files import last_checkpoint
+from cmt_dense.runs.record import RunRecord, Setup
+from cmt_dense.tasks.data import dataset_for, use_dataset
+from cmt_dense.training.configure import apply_options, training_data
+from cmt_dense.training.recipes import load_for_training
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
@@ -143,8 +146,14 @@ def last_weights(work_dir):
 def configured(config, **flags):
     """What `train` makes of a config and its flags, but for --epochs and --resume."""
     setup = load_for_training(options := TrainOptions(config, **flags))
-    apply_options(setup, options, RunRecord())
+    apply_options(setup, options, training_data(setup, options, RunRecord()), RunRecord())
     return setup
+
+
+def point_at(cfg, data, phases):
+    """Does to a config what --data does."""
+    setup = Setup.of(cfg)
+    use_dataset(setup, dataset_for(setup, RunOptions(data=data), phases, HoldoutOptions()), {})
 
 
 def read_coco(path, masks=False):

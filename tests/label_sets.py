@@ -11,7 +11,8 @@ from xml.sax.saxutils import escape, quoteattr
 import numpy as np
 from PIL import Image
 
-from cmt_dense.data.discovery import OBJECTS, DataSource
+from cmt_dense.data.discovery import OBJECTS
+from cmt_dense.data.files import DataSource
 from tests.exports import write
 
 

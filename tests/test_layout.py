@@ -1,22 +1,18 @@
 import ast
 import re
 
+import pytest
+
 from cmt_dense.tasks import TASKS
 from tests.helpers import ROOT
 
-ORDER = [
-    "errors",
-    "failures",
-    "shipped",
-    "writing",
-    "checkpoint_files",
-    "compat",
-    "flags",
-    "console",
-    "viz",
-]
-ORDER += ["kernels", "models", "data", "runs", "tasks", "engine", "inference", "analysis"]
-ORDER += ["inspection", "demo", "cli"]
+ORDER = ["errors", "shipped", "files", "run_files", "compat", "options", "console", "media", "viz"]
+ORDER += ["structures", "kernels", "models", "data", "runs", "tasks", "inference", "runner"]
+ORDER += ["training", "analysis", "evaluation", "demo", "cli"]
+# Tasks are told apart here, and the kinds of labels, which `check` needs without PyTorch.
+MAY_ASK = ("tasks/", "data/discovery.py")
+NAMES = {task.name for task in TASKS} | {type(task).__name__ for task in TASKS}
+NAMES |= {task.prediction.__name__ for task in TASKS} | {"OBJECTS", "MASKS", "CLASSES"}
 
 
 def imported_parts(path):
@@ -35,7 +31,7 @@ def test_imports_run_one_way():
         for path in (*ROOT.glob(f"cmt_dense/{part}/**/*.py"), *ROOT.glob(f"cmt_dense/{part}.py"))
         for imported in imported_parts(path)
     }
-    assert {("engine", "data"), ("shipped", "errors")} <= edges
+    assert {("training", "data"), ("shipped", "errors")} <= edges
     assert not {(a, b) for a, b in edges if ORDER.index(b) > ORDER.index(a)}
 
 
@@ -44,15 +40,44 @@ def test_every_part_has_a_place_in_the_order():
     assert {part for part in parts if not part.startswith(("_", "py"))} == {*ORDER}
 
 
+def branches_on_the_task(source):
+    """The lines whose condition names a task, or reads a plain attribute of one."""
+    for node in ast.walk(ast.parse(source)):
+        conditions = [getattr(node, "test", None), getattr(node, "subject", None)]
+        conditions += getattr(node, "ifs", [])
+        is_isinstance = getattr(getattr(node, "func", None), "id", None) == "isinstance"
+        if isinstance(node, ast.Compare | ast.BoolOp) or is_isinstance:
+            conditions.append(node)
+        for text in map(ast.unparse, filter(None, conditions)):
+            # Two models' kinds of labels may be compared with each other.
+            attribute = re.search(r"\btask(_of\([\w.]+\))?\.(?!labels\b)\w+\b(?!\()", text)
+            if attribute or NAMES & {*re.findall(r"(?<![.\w])\w+", text)}:
+                yield node.lineno if hasattr(node, "lineno") else node.target.lineno
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "if task.is_dense: pass",
+        "x = 1 if self.trained.task.writes_masks else 2",
+        "x = [y for y in z if task_of(cfg).has_threshold]",
+        "x = kind is MASKS",
+        "x = name == 'semantic'",
+        "x = isinstance(found, Segmentation)",
+    ],
+)
+def test_a_branch_on_the_task_is_seen(source):
+    assert list(branches_on_the_task(source))
+
+
 def test_nothing_outside_the_tasks_asks_which_task_it_has():
-    names = {task.name for task in TASKS} | {type(task).__name__ for task in TASKS}
-    asking = [
-        f"{path}:{node.lineno}"
-        for path in (ROOT / "cmt_dense").rglob("*.py")
-        if "tasks" not in path.relative_to(ROOT).parts
-        for node in ast.walk(ast.parse(path.read_bytes()))
-        if isinstance(node, ast.Compare | ast.Match)
-        or getattr(getattr(node, "func", 0), "id", 0) == "isinstance"
-        if names & {*re.findall(r"\w+", ast.unparse(node))}
-    ]
-    assert asking == []
+    package = ROOT / "cmt_dense"
+    asking = {
+        f"{path}:{line}"
+        for path in package.rglob("*.py")
+        if not path.relative_to(package).as_posix().startswith(MAY_ASK)
+        for line in branches_on_the_task(path.read_bytes())
+    }
+    assert asking == set()
+    # A switch on a task would be read somewhere, as a factor or an index if not in a condition.
+    assert not [name for task in TASKS for name in dir(task) if type(getattr(task, name)) is bool]

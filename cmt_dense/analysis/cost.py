@@ -12,7 +12,7 @@ import torch
 from mmengine.config import Config
 from torch import nn
 
-from cmt_dense.analysis.mac_counter import Tally, counting, run_inference
+from cmt_dense.analysis.mac_counter import MacCount, counting, run_inference
 from cmt_dense.analysis.sizes import usual_size, windows
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import MAX_PIXELS, Size
@@ -153,7 +153,7 @@ def model_cost(model: nn.Module, image_size: Sequence[int]) -> Breakdown:
     return Breakdown((width, height), parts, list(_blocks(model, tally)), notes)
 
 
-def _count(model: nn.Module, size: Size) -> tuple[Tally, list[str]]:
+def _count(model: nn.Module, size: Size) -> tuple[MacCount, list[str]]:
     # A model that looks at its values, as DINO and Mask2Former do, needs tensors with storage.
     # Those are also the quicker way through a small model and image.
     is_small = size[0] * size[1] <= _FEW_PIXELS and sum(map(torch.numel, model.parameters())) < 1e8
@@ -183,7 +183,7 @@ def _copy_to(model: nn.Module, device: str) -> nn.Module:
     return deepcopy(model, moved)
 
 
-def _parts(model: nn.Module, tally: Tally, passes: int) -> dict[Part, Cost]:
+def _parts(model: nn.Module, tally: MacCount, passes: int) -> dict[Part, Cost]:
     costs = chain(
         ((name, Cost(tensor.numel())) for name, tensor in model.named_parameters()),
         (
@@ -222,7 +222,7 @@ def _is_head(part: Part) -> bool:
     return part[-1].endswith("head")
 
 
-def _blocks(model: nn.Module, tally: Tally) -> Iterator[BlockCost]:
+def _blocks(model: nn.Module, tally: MacCount) -> Iterator[BlockCost]:
     backbone = getattr(model, "backbone", model)
     if not isinstance(backbone, CMT):
         return

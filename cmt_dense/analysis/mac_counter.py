@@ -51,7 +51,7 @@ _MACS: dict[Any, Callable[..., int]] = {
 
 
 @dataclass
-class Tally:
+class MacCount:
     """By the name of the innermost running module."""
 
     macs: Counter[str] = field(default_factory=Counter)
@@ -60,7 +60,7 @@ class Tally:
 
 
 @contextmanager
-def counting(model: nn.Module) -> Iterator[Tally]:
+def counting(model: nn.Module) -> Iterator[MacCount]:
     """For a model on the CPU or the meta device. What is counted is not computed: it gives 0."""
     watcher = _Watcher()
     with ExitStack() as stack:
@@ -80,7 +80,7 @@ def counting(model: nn.Module) -> Iterator[Tally]:
 class _Watcher(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.tally = Tally()
+        self.tally = MacCount()
         self.running: list[tuple[str, nn.Module | None]] = [("", None)]
 
     def run(self, name: str, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -19,8 +19,8 @@ from cmt_dense.errors import UserError
 from cmt_dense.files import write_atomically, writing_to
 from cmt_dense.models import CMT, VARIANTS, Arch
 from cmt_dense.models.variants import STRIDES, resolve_arch
+from cmt_dense.run_files import RUN_FILE
 from cmt_dense.runs.config_tree import type_name
-from cmt_dense.runs.work_dir import RUN_FILE
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.setup import load_config
 from cmt_dense.tasks.wiring import set_backbone_widths
@@ -186,13 +186,12 @@ def _scale_config(cfg: Config, phi: float, source: str | Path) -> Scaled:
     stages = backbone.get("out_indices", range(4))
     set_backbone_widths(cfg.model, *([a.widths[i] for i in stages] for a in (base, arch)))
     set_pretrained(cfg, "none")
+    (cfg.get("optim_wrapper") or {}).get("paramwise_cfg", {}).pop("backbone_lr_mult", None)
     cfg.update({name: None for name in _OF_THE_BASE_ALONE if cfg.get(name)})
     if cfg.model.get("init_cfg") and type_name(cfg.model.init_cfg) == "Pretrained":
         cfg.model.init_cfg = None
-    # A detector's or a segmenter's image size is set by its data, and not by its backbone.
-    if not task_of(cfg).is_dense and (size := usual_size(cfg)):
-        ratio = arch.native_size / base.native_size
-        task_of(cfg).set_image_size(cfg, [round(side * ratio) for side in size])
+    if size := usual_size(cfg):
+        task_of(cfg).scale_with_backbone(cfg, size, arch.native_size / base.native_size)
     return Scaled(phi, base, arch)
 
 

@@ -26,9 +26,10 @@ from cmt_dense.models.weights import (
     weights_in,
 )
 from cmt_dense.options.commands import ModelOptions
+from cmt_dense.run_files import RUN_FILE
 from cmt_dense.runs.config_tree import dicts_in, type_name
 from cmt_dense.runs.model_file import is_model_file
-from cmt_dense.runs.work_dir import RUN_FILE
+from cmt_dense.runs.run import Run
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.building import quietly, usable_device
 from cmt_dense.tasks.setup import load_config
@@ -118,7 +119,7 @@ def load_subject(
             return _with_backbone_weights(subject, checkpoint)
     options = ModelOptions(checkpoint=checkpoint, image_size=image_size, cfg_options=cfg_options)
     with quietly():
-        trained = TrainedModel(source, options, device)
+        trained = TrainedModel(Run.open(source, checkpoint), options, device)
     return Subject(trained.model, str(trained.checkpoint), host=trained)
 
 
@@ -134,7 +135,7 @@ def _holds_only_a_backbone(checkpoint: str | Path, cfg: Config) -> bool:
         return False
     state = weights_in(read_checkpoint(checkpoint), checkpoint)
     if has_published_names(state):
-        return task_of(cfg).is_dense
+        return "head" not in cfg.model  # the authors' files fill a whole model that has one
     return "stages.0.downsample.weight" in state
 
 

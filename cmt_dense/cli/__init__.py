@@ -1,46 +1,35 @@
-"""The `cmt-dense` command. Each subcommand is a module with `add_arguments` and `run`."""
+"""The `cmt-dense` command."""
 
 import argparse
 import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cmt_dense import __version__
-from cmt_dense.cli import (
-    analyze,
-    benchmark,
-    check,
-    compare,
-    convert,
-    demo,
-    export,
-    predict,
-    pretrain,
-    review,
-    test,
-    train,
-)
-from cmt_dense.cli.common import with_data_apart
+from cmt_dense.cli import analyze, benchmark, commands, predict
+from cmt_dense.cli.commands import with_data_apart
 from cmt_dense.compat.environment import require_opencv, require_torchvision, require_working
 from cmt_dense.errors import Interrupted, UserError, explain
 from cmt_dense.kernels import library
 from cmt_dense.options.wording import on_command_line
 
-_COMMANDS = {
-    "demo": demo,
-    "check": check,
-    "convert": convert,
-    "pretrain": pretrain,
-    "train": train,
-    "test": test,
-    "predict": predict,
-    "review": review,
-    "compare": compare,
-    "export": export,
-    "benchmark": benchmark,
-    "analyze": analyze,
+# For each command, the function that adds its arguments, and the one that runs it. The second
+# one's docstring is the command's help.
+_COMMANDS: dict[str, tuple[Callable[..., None], Callable[..., None]]] = {
+    "demo": (commands.add_demo, commands.demo),
+    "check": (commands.add_check, commands.check),
+    "convert": (commands.add_convert, commands.convert),
+    "pretrain": (commands.add_pretrain, commands.pretrain),
+    "train": (commands.add_train, commands.train),
+    "test": (commands.add_test, commands.test),
+    "predict": (predict.add_arguments, predict.run),
+    "review": (commands.add_review, commands.review),
+    "compare": (commands.add_compare, commands.compare),
+    "export": (commands.add_export, commands.export),
+    "benchmark": (benchmark.add_arguments, benchmark.run),
+    "analyze": (analyze.add_arguments, analyze.run),
 }
 
 
@@ -59,23 +48,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         default=argparse.SUPPRESS,
         help="also says which kernels run",
     )
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, (add_arguments, run) in _COMMANDS.items():
+        add_arguments(subparsers.add_parser(name, help=run.__doc__, description=run.__doc__))
     name = "cmt-dense"
     try:
         arguments = vars(parser.parse_args(with_data_apart(sys.argv[1:] if argv is None else argv)))
-        module = _COMMANDS[command_name := arguments.pop("command")]
-        name = f"cmt-dense {command_name}"
+        command = arguments.pop("command")
+        name = f"cmt-dense {command}"
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # for names that a locale lacks
         require_opencv()
-        if module not in (check, convert):
+        if command not in ("check", "convert"):
             require_working()
             require_torchvision()
         with on_command_line():
-            module.run(**arguments)
+            _COMMANDS[command][1](**arguments)
     except Exception as error:
         message = str(error) if isinstance(error, UserError) else explain(error)
         if message is None or os.environ.get("CMT_DENSE_TRACEBACK"):

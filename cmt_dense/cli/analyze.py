@@ -1,4 +1,4 @@
-"""Count a model's cost, scale it, or see its receptive fields and its attention."""
+"""The `analyze` command, and each of its analyses."""
 
 import argparse
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from shlex import quote
 from typing import Any
 
 from cmt_dense.errors import UserError
-from cmt_dense.files import writing_to
+from cmt_dense.files import OutputFolder
 from cmt_dense.options.commands import ConfigOptions, DeviceOptions
 from cmt_dense.options.declaring import add_flags, for_argparse
 from cmt_dense.options.values import positive_int, seed
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(analysis: str, **options: Any) -> None:
+    """Count a model's cost, scale it, or see its receptive fields and its attention."""
     _ANALYSES[analysis][1](**options)
 
 
@@ -149,13 +150,13 @@ def _add_model(parser: argparse.ArgumentParser, picture: str) -> None:
 def _check_picture_path(out: Path) -> None:
     if out.suffix.lower() != ".png" or out.is_dir():
         raise UserError(f"--out {out}: must be a file whose name ends in .png")
+    OutputFolder(out.parent).require_replaceable(out.name)
 
 
 def _report(result: Any, out: Path) -> None:
     print(result.table())
-    with writing_to(f"--out {out}"):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        result.picture().save(out)
+    with OutputFolder(out.parent).writing(out.name) as path:
+        result.picture().save(path)
     print(f"The picture: {out}")
 
 

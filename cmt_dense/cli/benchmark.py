@@ -1,4 +1,4 @@
-"""Compare CMT's speed and memory with its naive form and its peers."""
+"""The `benchmark` command."""
 
 import argparse
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 from cmt_dense.analysis.speed.settings import PEERS, RIVALS, Settings
 from cmt_dense.errors import UserError
-from cmt_dense.files import writing_to
+from cmt_dense.files import OutputFolder, writing_to
 from cmt_dense.options.commands import ConfigOptions
 from cmt_dense.options.declaring import add_flags
 
@@ -48,12 +48,15 @@ def run(
     image_size: list[list[int]] | None,
     **options: Any,
 ) -> None:
+    """Compare CMT's speed and memory with its naive form and its peers."""
     from cmt_dense.analysis.speed import benchmark
     from cmt_dense.viz.plots import plot_benchmark
 
     plot = out.with_name(f"{out.stem}.png")
     if out.is_dir() or out == plot:
         raise UserError(f"--out {out}: must name a JSON file")
+    output = OutputFolder(out.parent)
+    output.require_replaceable(out.name, plot.name)
     with writing_to(f"--out {out}"):
         out.parent.mkdir(parents=True, exist_ok=True)
     rows, cases = [], {}
@@ -68,6 +71,7 @@ def run(
             (r.model, r.seconds, r.extra_megabytes) for r in results
         ]
         # After each case, since a later one may not fit in memory.
-        out.write_text(json.dumps({"settings": options, "results": rows}, indent=2) + "\n")
-        plot_benchmark(cases).save(plot)
+        output.write(out.name, json.dumps({"settings": options, "results": rows}, indent=2) + "\n")
+        with output.writing(plot.name) as path:
+            plot_benchmark(cases).save(path)
     print(f"Wrote {out} and {plot}")

@@ -1,11 +1,11 @@
-"""Run a trained model on images, folders and videos."""
+"""The `predict` command."""
 
 import argparse
 import signal
 from pathlib import Path
 from typing import Any
 
-from cmt_dense.cli.common import MODEL_HELP
+from cmt_dense.cli.commands import MODEL_HELP
 from cmt_dense.data.problems import printable
 from cmt_dense.errors import Interrupted, UserError
 from cmt_dense.options.commands import PREDICTION_FORMATS, PredictorOptions
@@ -44,6 +44,7 @@ def run(
     format: str | None,
     **options: Any,
 ) -> None:
+    """Run a trained model on images, folders and videos."""
     if missing := [given for given in inputs if not Path(given).expanduser().exists()]:
         raise UserError(f"{missing[0]}: no such file or folder")
     # Imported here, so that --help need not load mmdet.
@@ -65,7 +66,7 @@ def run(
         )
     if summary.taken_up:
         print(f"{summary.taken_up} input(s) had been done by a prediction that was stopped")
-    if predictor.trained.task.has_threshold and (format or not no_pictures):
+    if predictor.trained.threshold is not None and (format or not no_pictures):
         reason = ", which had the best F1 on validation"
         if predictor.validated_threshold is None:
             reason = ", since the run has not found the best threshold"

@@ -5,6 +5,7 @@ runs whatever a downloaded one holds. Can go when mmengine has an allow-list of 
 """
 
 import argparse
+import hashlib
 import pickle
 import re
 import socket
@@ -27,6 +28,7 @@ from cmt_dense import shipped
 from cmt_dense.errors import UserError, is_out_of_memory
 
 _DOWNLOAD_TIMEOUT_SECONDS = 30
+_MODEL_ZOOS = ("https://download.openmmlab.com/", "https://download.pytorch.org/")
 
 
 class DownloadError(UserError):
@@ -127,7 +129,7 @@ def _read_url(
     url: str, model_dir: str | None = None, map_location: Any = "cpu", progress: bool = True
 ) -> Any:
     cache = Path(model_dir) if model_dir else Path(torch.hub.get_dir(), "checkpoints")
-    path = cache / Path(urlparse(url).path).name
+    path = cache / _cached_name(url)
     if path.is_file():
         return _read_file(path, map_location)
     _download(url, path, progress)
@@ -136,6 +138,18 @@ def _read_url(
     except UserError as error:
         path.unlink()  # A proxy's error page must not stay in the cache as the weights.
         raise DownloadError(f"{url} did not give a usable checkpoint ({error})") from error
+
+
+def _cached_name(url: str) -> str:
+    """Names a download so that no other URL shares the file.
+
+    The authors' files and those of the model zoos have names of their own already. They keep them,
+    so that a copy that is in the cache is found.
+    """
+    name = Path(urlparse(url).path).name
+    if url.startswith((shipped.PUBLISHED_URL, *_MODEL_ZOOS)):
+        return name
+    return f"{hashlib.sha256(url.encode()).hexdigest()[:16]}-{name}"
 
 
 def _download(url: str, path: Path, progress: bool) -> None:

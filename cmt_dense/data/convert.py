@@ -1,11 +1,12 @@
 """`cmt-dense convert`: writes the merged, mended labels again, in one format."""
 
 import zlib
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import singledispatch
 from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
 
 import cv2
 import numpy as np
@@ -13,26 +14,25 @@ import numpy as np
 from cmt_dense.data.cache import reading_once
 from cmt_dense.data.checks.images import check_images
 from cmt_dense.data.checks.masks import check_masks
-from cmt_dense.data.dataset import read_for_training
-from cmt_dense.data.discovery import CLASSES, MASKS
+from cmt_dense.data.dataset import load_dataset
+from cmt_dense.data.discovery import CLASSES, MASKS, OBJECTS, LabelKind
+from cmt_dense.data.files import Unused
 from cmt_dense.data.formats.mask_folders import Pair
 from cmt_dense.data.formats.rasterize import drawing
 from cmt_dense.data.labels.class_table import read_classes
 from cmt_dense.data.labels.mask_classes import Survey, decide_labels, published_for, survey
-from cmt_dense.data.labels.named_masks import BACKGROUND
-from cmt_dense.data.labels.objects import CocoFile, Record
-from cmt_dense.data.names import common_spellings, folded
+from cmt_dense.data.labels.objects import CocoFile
+from cmt_dense.data.names import common_spellings, object_classes
 from cmt_dense.data.problems import Problem, require_none_fatal, summarise
-from cmt_dense.data.split import ListedSplit, ObjectSplit
-from cmt_dense.data.unused_files import Unused, unused_files
-from cmt_dense.data.writers import WRITERS, Lost, Scene, Source, polygons
+from cmt_dense.data.split import ListedSplit, ObjectSplit, Split
+from cmt_dense.data.writers import WRITERS, Lost, SamplesBySplit, polygons
 from cmt_dense.errors import UserError
-from cmt_dense.files import appearing_whole, require_new_folder
+from cmt_dense.files import OutputFolder
 from cmt_dense.media.header import Size
 from cmt_dense.media.masks import IGNORED
 from cmt_dense.options.commands import ConvertOptions
 from cmt_dense.options.wording import takes, worded
-from cmt_dense.structures import Detections, Patch, Prediction, Segmentation
+from cmt_dense.structures import Detections, Patch, Prediction, Record, Sample, Segmentation
 
 _MERGED = "Masks do not tell apart the objects of one class"
 _BOXES = "Masks cannot hold an object that has only a box, so its box is ignored, as 255"
@@ -44,42 +44,53 @@ _LEAST_SIDE = 1
 _SPECKS = "These were too thin to outline, and are left out"
 
 
-def _read_objects(splits: Mapping[str, ObjectSplit], options: ConvertOptions, lost: Lost) -> Source:
+class _Labels(NamedTuple):
+    classes: list[str]
+    samples: SamplesBySplit
+    problems: list[Problem]
+
+
+def _read_objects(
+    splits: Mapping[str, ObjectSplit], options: ConvertOptions, lost: Lost
+) -> _Labels:
     cocos = {name: split.read() for name, split in splits.items()}
     if options.to == "masks" and not any(map(CocoFile.has_masks, cocos.values())):
         raise UserError(f"{next(iter(cocos.values())).path}: has boxes but no masks to draw")
     spellings = common_spellings(list(coco.category_ids) for coco in cocos.values())
-    classes, scenes = list(dict.fromkeys(spellings.values())), defaultdict(list)
+    classes = list(dict.fromkeys(spellings.values()))
+    samples = {}
     for name, coco in cocos.items():
-        labels = {key: classes.index(spellings[n]) for n, key in coco.category_ids.items()}
-        objects = defaultdict(list)
-        for each in coco.annotations:
-            objects[each["image_id"]].append({**each, "category_id": labels[each["category_id"]]})
+        files = []
         for image, file in zip(coco.images, splits[name].files_of(coco), strict=True):
             if file is None:
                 raise UserError(f"{coco.path}: lists {image['file_name']}, which is not there")
-            own, size = objects[image["id"]], (image["width"], image["height"])
-            scenes[name].append(
-                Scene(file, size, own.copy, partial(drawn_mask, classes, own, size, lost))
-            )
-    sizes = {name: {each.image: each.size for each in listed} for name, listed in scenes.items()}
+            files.append(file)
+        if files:
+            samples[name] = [
+                _drawable(each, classes, lost) for each in coco.samples(classes, files)
+            ]
+    sizes = {name: {each.image: each.size for each in listed} for name, listed in samples.items()}
     problems = [problem for coco in cocos.values() for problem in coco.problems]
     require_none_fatal(problems := problems + check_images(sizes))
-    return Source(classes, dict(scenes), problems)
+    return _Labels(classes, samples, problems)
 
 
-def drawn_mask(
-    classes: Sequence[str], objects: Sequence[Record], size: Size, lost: Lost
-) -> tuple[Sequence[str], np.ndarray]:
-    outlined = [each["category_id"] for each in objects if each.get("segmentation")]
-    lost.update({_MERGED: len(outlined), _BOXES: len(objects) - len(outlined)})
-    mask = drawing(dict(enumerate(classes)), objects, size)
-    return mask.classes, mask.numbers()
+def _drawable(sample: Sample, classes: Sequence[str], lost: Lost) -> Sample:
+    """Gives a sample of objects a mask, which is drawn from them."""
+
+    def mask() -> Segmentation:
+        objects = sample.objects()
+        outlined = sum(bool(each.get("segmentation")) for each in objects)
+        lost.update({_MERGED: outlined, _BOXES: len(objects) - outlined})
+        drawn = drawing(dict(enumerate(classes)), objects, sample.size)
+        return Segmentation(drawn.classes, drawn.numbers())
+
+    return replace(sample, mask=mask)
 
 
 def _read_masks(
     splits: Mapping[str, ListedSplit[Pair]], options: ConvertOptions, lost: Lost
-) -> Source:
+) -> _Labels:
     pairs = {name: split.read() for name, split in splits.items()}
     found = Survey.joined(map(survey, pairs.values()))
     require_none_fatal(found.problems)
@@ -87,22 +98,28 @@ def _read_masks(
     first, flags = next(iter(splits.values())), (given, options.ignore_index, None)
     labels = published_for(first.read()[0], *flags) or decide_labels(first.path, found, *flags)
     require_none_fatal(problems := check_masks(splits, labels))
-    classes = classes_for(labels.classes, as_regions=options.to != "masks")
+    classes = list(labels.classes) if options.to == "masks" else object_classes(labels.classes)
 
-    def scene(pair: Pair) -> Scene:
+    def sample(pair: Pair) -> Sample:
         def objects() -> list[Record]:
             return regions(labels.read(pair.mask), labels.classes, classes, lost)
 
-        size = found.masks[pair.mask].size
-        return Scene(pair.image, size, objects, lambda: (labels.classes, labels.read(pair.mask)))
+        return replace(labels.sample(pair, found.masks[pair.mask].size), objects=objects)
 
-    return Source(classes, {name: list(map(scene, each)) for name, each in pairs.items()}, problems)
+    samples = {name: list(map(sample, listed)) for name, listed in pairs.items()}
+    return _Labels(classes, samples, problems)
 
 
-def classes_for(names: Sequence[str], as_regions: bool) -> list[str]:
-    """The background makes no objects."""
-    left_out = (BACKGROUND, "0", "#000000") if as_regions else ()
-    return [name for name in names if folded(name) not in left_out]
+def _refuse_classes(splits: Mapping[str, Split], options: ConvertOptions, lost: Lost) -> NoReturn:
+    data = " + ".join(map(str, options.paths))
+    raise UserError(f"{data}: has a folder for each class, and no objects or masks")
+
+
+_READERS: dict[LabelKind, Callable[[Any, ConvertOptions, Lost], _Labels]] = {
+    OBJECTS: _read_objects,
+    MASKS: _read_masks,
+    CLASSES: _refuse_classes,
+}
 
 
 def regions(
@@ -125,22 +142,32 @@ def regions(
     return objects
 
 
-def scene_of(file: Path, found: Prediction, classes: Sequence[str], lost: Lost) -> Scene:
-    if isinstance(found, Detections):
-        objects = _objects(found.confident(), lost)
-        mask = partial(drawn_mask, classes, objects, found.size, lost)
-        return Scene(file, found.size, objects.copy, mask)
-    assert isinstance(found, Segmentation)
-    names, (height, width) = found.classes, found.labels.shape
+@singledispatch
+def sample_of(found: Prediction, file: Path, classes: Sequence[str], lost: Lost) -> Sample:
+    """Turns a prediction into labels, for a person to correct."""
+    raise NotImplementedError(type(found))
+
+
+@sample_of.register
+def _of_detections(found: Detections, file: Path, classes: Sequence[str], lost: Lost) -> Sample:
+    objects = _objects(found.confident(), lost)
+    return _drawable(Sample(file, found.size, objects.copy), classes, lost)
+
+
+@sample_of.register
+def _of_segmentation(found: Segmentation, file: Path, classes: Sequence[str], lost: Lost) -> Sample:
+    names = found.classes
+    height, width = found.labels.shape
     packed = zlib.compress(found.labels.astype(np.uint8).tobytes(), 1)  # every image's is held
 
-    def numbers() -> np.ndarray:
-        return np.frombuffer(zlib.decompress(packed), np.uint8).reshape(height, width)
+    def mask() -> Segmentation:
+        labels = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(height, width)
+        return Segmentation(names, labels)
 
     def outlined() -> list[Record]:
-        return _outlined(regions(numbers(), names, classes, lost), (width, height), lost)
+        return _outlined(regions(mask().labels, names, classes, lost), (width, height), lost)
 
-    return Scene(file, (width, height), outlined, lambda: (names, numbers()))
+    return Sample(file, (width, height), outlined, mask)
 
 
 def _objects(found: Detections, lost: Lost) -> list[Record]:
@@ -194,17 +221,17 @@ def convert(options: ConvertOptions) -> Converted:
     `data` is a folder, a label file, or a list of them. The images are copied, and the splits are
     those that `train` would use.
     """
-    out = Path(options.out)
-    require_new_folder(out, options.paths)
+    output = OutputFolder(options.out)
+    output.require_empty(options.paths)
+    lost: Lost = Counter()
     with reading_once():
-        data, kind, splits, problems = read_for_training(options, None)
-        if kind is CLASSES:
-            raise UserError(f"{data}: has a folder for each class, and no objects or masks")
-        lost: Counter[str] = Counter()
-        read = _read_masks if kind is MASKS else _read_objects
-        classes, scenes, flaws = read(splits, options, lost)
-        unused, leftovers = unused_files(kind, kind.search(data))
-        with appearing_whole(out) as folder:
-            WRITERS[options.to](folder, classes, scenes, lost)
-    counts = {name: len(listed) for name, listed in scenes.items()}
-    return Converted(out, classes, counts, dict(+lost), unused, [*problems, *flaws, *leftovers])
+        dataset = load_dataset(options)
+        splits, problems = dataset.all_splits()
+        classes, samples, flaws = _READERS[dataset.kind](splits, options, lost)
+        unused, leftovers = dataset.unused_files()
+        with output.new_data_set() as folder:
+            WRITERS[options.to](folder, classes, samples, lost)
+    counts = {name: len(listed) for name, listed in samples.items()}
+    return Converted(
+        output.path, classes, counts, dict(+lost), unused, [*problems, *flaws, *leftovers]
+    )

@@ -1,70 +1,76 @@
-"""From a command's flags to the splits that training would use, with no config at hand."""
+"""A user's data, as one command reads it: its splits, and the files that they leave out."""
 
-import re
-from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, NamedTuple, cast
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic
 
-from cmt_dense.data.discovery import KINDS, MASKS, OBJECTS, DataSource, LabelKind, find_any
-from cmt_dense.data.labels.class_table import ClassTable, read_classes
+from cmt_dense.data.discovery import AnySplit, Discovery, LabelKind, data_for, kind_of
+from cmt_dense.data.files import DataSource, Unused
+from cmt_dense.data.holdout import Holdout
 from cmt_dense.data.names import SPLIT_NAMES
 from cmt_dense.data.problems import Problem
 from cmt_dense.data.splitting import HoldoutOptions, choose_splits
+from cmt_dense.data.unused_files import unused_files
 from cmt_dense.errors import UserError
 from cmt_dense.options.commands import DataOptions, LabelOptions
 
-
-class Reading(NamedTuple):
-    data: DataSource
-    kind: LabelKind
-    splits: dict[str, Any]
-    problems: list[Problem]
+_TRAINING = {"train": "train", "val": "val"}
 
 
-def read_for_training(options: DataOptions, task: str | None) -> Reading:
+@dataclass(frozen=True)
+class Dataset(Generic[AnySplit]):
+    """The labelled images under the paths of --data. A command makes one, and passes it on.
+
+    The files are read on first use, so that a folder that only a stock data set can read, such as
+    CIFAR's, is left alone.
+    """
+
+    source: DataSource
+    kind: LabelKind[AnySplit]
+    options: LabelOptions
+    holdout: HoldoutOptions
+    # The split that each phase of a run ("train", "val" or "test") reads.
+    phases: Mapping[str, str] = field(default_factory=_TRAINING.copy)
+
+    @cached_property
+    def discovery(self) -> Discovery[AnySplit]:
+        return self.kind.search(self.source)
+
+    @cached_property
+    def splits(self) -> dict[str, AnySplit]:
+        """By name, with images held out where the data has no val split of its own."""
+        found = self.discovery.splits
+        is_training = "train" in self.phases
+        return choose_splits(self.source, found, self.phases.values(), self.holdout, is_training)
+
+    @property
+    def is_read(self) -> bool:
+        return "splits" in vars(self)
+
+    @property
+    def holdouts(self) -> list[Holdout]:
+        return next(filter(None, (split.holdouts for split in self.by_phase().values())), [])
+
+    def by_phase(self) -> dict[str, AnySplit]:
+        return {phase: self.splits[name] for phase, name in self.phases.items()}
+
+    def all_splits(self) -> tuple[dict[str, AnySplit], list[Problem]]:
+        """Returns the splits that training would use, or else those found, with the reason."""
+        try:
+            return {name: self.splits[name] for name in SPLIT_NAMES if name in self.splits}, []
+        except UserError as error:
+            return self.discovery.splits, [Problem("Splits that train could not use", str(error))]
+
+    def unused_files(self) -> tuple[list[Unused], list[Problem]]:
+        """Returns each image and label file that no split uses, and the warnings about them."""
+        return unused_files(self.kind, self.discovery)
+
+
+def load_dataset(options: DataOptions, task: str | None = None) -> Dataset[Any]:
+    """Finds the data for a command that has no config. Without `task`, the data tells its own."""
     kind = kind_of(options.paths, options, task)
-    data, problems = data_for(kind, options.paths, options), []
-    splits = kind.find(data)
     holdout = HoldoutOptions(options.split_seed, options.val_share, options.group)
-    try:
-        chosen = choose_splits(data, splits, ("train", "val"), holdout, is_training=True)
-        splits = {name: chosen[name] for name in SPLIT_NAMES if name in chosen}
-    except UserError as error:
-        problems.append(Problem("Splits that train could not use", str(error)))
-    return Reading(data, kind, splits, problems)
-
-
-def kind_of(paths: Sequence[Path], options: LabelOptions, task: str | None) -> LabelKind:
-    data = DataSource(tuple(paths), options.format)
-    if task is not None:
-        return find_any(data, [KINDS[task]])
-    if options.format == MASKS.formats[0].key or options.ignore_index is not None:
-        return find_any(data, [MASKS])
-    if options.classes is not None:
-        return OBJECTS if _is_nameless(data) else find_any(data, [MASKS])
-    return find_any(data)
-
-
-def data_for(kind: LabelKind, paths: Sequence[Path], options: LabelOptions) -> DataSource:
-    """--classes names the classes of objects only where their labels do not."""
-    data = DataSource(tuple(paths), options.format)
-    if kind is MASKS or (options.classes, options.ignore_index) == (None, None):
-        return data
-    if kind is not OBJECTS or options.ignore_index is not None or not _is_nameless(data):
-        raise UserError(
-            "--classes and --ignore-index describe the masks of semantic segmentation. "
-            f"{data} is read as another kind of labels, which name their classes"
-        )
-    words = options.class_words or []
-    is_one_name = len(words) == 1 and not re.search(r",|\.(txt|csv|names)$", words[0], re.I)
-    given = words if is_one_name else read_classes(words)
-    names = given.names if isinstance(given, ClassTable) else given
-    return data._replace(classes=tuple(cast("Sequence[str]", names)))
-
-
-def _is_nameless(data: DataSource) -> bool:
-    with suppress(UserError):
-        batches = (batch for split in OBJECTS.find(data).values() for batch in split.batches)
-        return any(batch.parse().is_nameless() for batch in batches)
-    return False
+    dataset = Dataset(data_for(kind, options.paths, options), kind, options, holdout)
+    dataset.discovery  # noqa: B018 (raises now if there are no such labels)
+    return dataset

@@ -1,22 +1,27 @@
 """Finds every export under the paths of --data, and chooses among duplicates."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar, cast
 
 from cmt_dense.data.cache import once, reading_once
+from cmt_dense.data.files import DataSource
 from cmt_dense.data.formats import CLASS_FORMATS, MASK_FORMATS, OBJECT_FORMATS
 from cmt_dense.data.formats.base import Format, NoLabelsFound
 from cmt_dense.data.formats.class_folders import Example
 from cmt_dense.data.formats.mask_folders import EXPECTED, Pair
 from cmt_dense.data.formats.unsupported import format_of
+from cmt_dense.data.labels.class_table import ClassTable, read_classes
 from cmt_dense.data.names import WHOLE, folded, split_called
 from cmt_dense.data.problems import Problem
 from cmt_dense.data.split import Batch, ListedSplit, ObjectSplit, Split
 from cmt_dense.data.tree import Tree
 from cmt_dense.errors import UserError
+from cmt_dense.options.commands import LabelOptions
 
 TWO_READINGS = "Data that can be read in two ways"
 
@@ -99,17 +104,6 @@ def _require_choosable(first: Batch, second: Batch) -> None:
         )
 
 
-class DataSource(NamedTuple):
-    """What the flags say about where the data is, and how to read it."""
-
-    paths: tuple[Path, ...]
-    format: str | None = None
-    classes: tuple[str, ...] = ()  # for objects whose labels only number them
-
-    def __str__(self) -> str:
-        return " + ".join(map(str, self.paths))
-
-
 @dataclass
 class Discovery(Generic[AnySplit]):
     splits: dict[str, AnySplit]  # those of "train", "val", "test" and "all" that are there
@@ -125,6 +119,8 @@ class LabelKind(Generic[AnySplit]):
     expected: str  # completes "Expected …"
     formats: Sequence[Format]
     split: type[AnySplit]
+    unlabelled: str  # why an image is not used
+    also_read_as: Sequence[Format] = ()  # formats of masks that the same folder may hold
 
     def find(self, data: DataSource | Path) -> dict[str, AnySplit]:
         return self.search(data).splits
@@ -201,25 +197,33 @@ class LabelKind(Generic[AnySplit]):
 
 _NAMES = [each.name for each in OBJECT_FORMATS if not each.only_on_request]
 OBJECTS = LabelKind(
-    "labelled objects", f"labels in one of {', '.join(_NAMES)}", OBJECT_FORMATS, ObjectSplit
+    "labelled objects",
+    f"labels in one of {', '.join(_NAMES)}",
+    OBJECT_FORMATS,
+    ObjectSplit,
+    "no labels that were read name it",
+    MASK_FORMATS[:1],
 )
 MASKS = LabelKind[ListedSplit[Pair]](
     "images and masks, which semantic segmentation needs",
     f"{EXPECTED}; or objects with polygons",
     MASK_FORMATS,
     ListedSplit,
+    "it is no image or mask of a split's pairs",
 )
 CLASSES = LabelKind[ListedSplit[Example]](
     "folder for each class",
     "cat/, dog/ and so on, either there or inside train/ and val/",
     CLASS_FORMATS,
     ListedSplit,
+    "it is in no class's folder of a split",
 )
-# By what --task takes. The tasks know this too, but importing them takes PyTorch.
+# By the name of the task. The tasks know this too, but importing them takes PyTorch.
 KINDS: dict[str, LabelKind] = {
-    **dict.fromkeys(("objects", "detection", "instance"), OBJECTS),
-    **dict.fromkeys(("masks", "semantic"), MASKS),
-    **dict.fromkeys(("classes", "classification"), CLASSES),
+    "detection": OBJECTS,
+    "instance": OBJECTS,
+    "semantic": MASKS,
+    "classification": CLASSES,
 }
 
 
@@ -246,3 +250,38 @@ def _holds_labels(path: Path) -> bool:
         return True
     formats: list[Format] = [*OBJECT_FORMATS, MASK_FORMATS[0]]
     return any(list(each.find(tree)) for each in formats)
+
+
+def kind_of(paths: Sequence[Path], options: LabelOptions, task: str | None) -> LabelKind:
+    data = DataSource(tuple(paths), options.format)
+    if task is not None:
+        return find_any(data, [KINDS[task]])
+    if options.format == MASKS.formats[0].key or options.ignore_index is not None:
+        return find_any(data, [MASKS])
+    if options.classes is not None:
+        return OBJECTS if _is_nameless(data) else find_any(data, [MASKS])
+    return find_any(data)
+
+
+def data_for(kind: LabelKind, paths: Sequence[Path], options: LabelOptions) -> DataSource:
+    """--classes names the classes of objects only where their labels do not."""
+    data = DataSource(tuple(paths), options.format)
+    if kind is MASKS or (options.classes, options.ignore_index) == (None, None):
+        return data
+    if kind is not OBJECTS or options.ignore_index is not None or not _is_nameless(data):
+        raise UserError(
+            "--classes and --ignore-index describe the masks of semantic segmentation. "
+            f"{data} is read as another kind of labels, which name their classes"
+        )
+    words = options.class_words or []
+    is_one_name = len(words) == 1 and not re.search(r",|\.(txt|csv|names)$", words[0], re.I)
+    given = words if is_one_name else read_classes(words)
+    names = given.names if isinstance(given, ClassTable) else given
+    return data._replace(classes=tuple(cast("Sequence[str]", names)))
+
+
+def _is_nameless(data: DataSource) -> bool:
+    with suppress(UserError):
+        batches = (batch for split in OBJECTS.find(data).values() for batch in split.batches)
+        return any(batch.parse().is_nameless() for batch in batches)
+    return False

@@ -1,15 +1,20 @@
 """Lists, finds and reads the files of a data set, within stated limits."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from cmt_dense.console import progress
 from cmt_dense.data.cache import once, reading_once
 from cmt_dense.data.names import folded
+from cmt_dense.data.problems import Problem
 from cmt_dense.errors import UserError
+from cmt_dense.files import MARKED_FILES, OutputFolder
+from cmt_dense.run_files import RUN_FILE, RUN_FILES, is_log_folder, is_work_dir
 
 # The largest public COCO-format files, such as Objects365's, have a few GiB.
 MAX_COCO_BYTES = 8 * 2**30
@@ -41,21 +46,58 @@ def is_image(path: Path) -> bool:
 
 
 def walk(
-    folder: Path, closed: dict[Path, str] | None = None, _above: tuple[str, ...] = ()
+    folder: Path, closed: dict[Path, str] | None = None, with_predicted_masks: bool = False
 ) -> Iterator[tuple[Path, list[Path]]]:
-    """Each folder with its files, in order. Those that cannot be listed go into `closed`."""
-    if (real := os.path.realpath(folder)) in _above:
-        return
-    try:
-        with os.scandir(folder) as listed:
-            entries = sorted((e.name, e.is_dir()) for e in listed if is_data(e.name))
-    except OSError as error:
-        if closed is not None:
-            closed[folder] = f"the folder cannot be opened ({error.strerror})"
-        return
-    yield folder, [folder / name for name, is_folder in entries if not is_folder]
-    for name in (name for name, is_folder in entries if is_folder):
-        yield from walk(folder / name, closed, (*_above, real))
+    """Yields each folder with its files, in order, without the files that cmt-dense wrote.
+
+    Args:
+        closed: Receives each folder that cannot be listed, with the reason.
+        with_predicted_masks: Keeps `folder`'s own masks/, which a user may mean to train on.
+    """
+
+    def visit(
+        here: Path, above: tuple[str, ...], ours: set[str]
+    ) -> Iterator[tuple[Path, list[Path]]]:
+        real = os.path.realpath(here)
+        if real in above:  # a link leads back up
+            return
+        try:
+            with os.scandir(here) as listed:
+                is_folder = {entry.name: entry.is_dir() for entry in listed}
+        except OSError as error:
+            if closed is not None:
+                closed[here] = f"the folder cannot be opened ({error.strerror})"
+            return
+        ours = ours | _own_outputs(here, is_folder.keys())
+        if with_predicted_masks and not above:
+            ours = {name for name in ours if not name.startswith("masks/")}
+        ours_inside = defaultdict(set)
+        for name in ours:
+            first, _, rest = name.partition("/")
+            ours_inside[first].add(rest)
+        names = [name for name in sorted(is_folder) if is_data(name) and name not in ours]
+        files = [here / name for name in names if not is_folder[name]]
+        subfolders = (name for name in names if is_folder[name])
+        below: Iterable[tuple[Path, list[Path]]] = chain.from_iterable(
+            visit(here / name, (*above, real), ours_inside[name]) for name in subfolders
+        )
+        if ours and above and not files:
+            below = list(below)
+            if not any(found for _, found in below):  # it could pass for a class or a split
+                return
+        yield here, files
+        yield from below
+
+    return visit(folder, (), set())
+
+
+def _own_outputs(folder: Path, names: Set[str]) -> set[str]:
+    """Returns what cmt-dense wrote into a folder with these entries, as relative paths."""
+    ours = set(OutputFolder(folder).own_files() if names & MARKED_FILES else ())
+    ours.update(name for name in names if is_log_folder(folder, name))
+    if RUN_FILE in names and is_work_dir(folder):
+        ours.update(RUN_FILES)
+    return ours
 
 
 def files_under(folder: Path, suffixes: Collection[str]) -> list[Path]:
@@ -160,3 +202,33 @@ def each(
                     yield item, result
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+class DataSource(NamedTuple):
+    """What the flags say about where the data is, and how to read it."""
+
+    paths: tuple[Path, ...]
+    format: str | None = None
+    classes: tuple[str, ...] = ()  # for objects whose labels only number them
+
+    def __str__(self) -> str:
+        return " + ".join(map(str, self.paths))
+
+
+class Unused(NamedTuple):
+    """A file, or a folder, that was passed over."""
+
+    path: Path
+    reason: str
+
+    @property
+    def problem(self) -> Problem:
+        noun = "Images" if is_image(self.path) else "Other files"
+        return Problem(f"{noun} that are not used", f"{self.path}: {self.reason}")
+
+
+def why_unreadable(file: Path) -> str | None:
+    """For a file that shows something, and is no image that can be read."""
+    if file.suffix.lower() in UNREAD_IMAGE_SUFFIXES:
+        return f"{file.suffix} images are not read. Save it as TIFF, PNG or JPEG"
+    return None

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 
 WHOLE = "all"  # the one split of an export that has none
+BACKGROUND = "background"
 SPLIT_NAMES = {
     "train": ("train", "training"),
     "val": ("val", "validation", "valid"),
@@ -54,3 +55,8 @@ def split_called(name: str) -> str | None:
 def split_of_path(parts: Sequence[str]) -> str:
     """The deepest part that names a split decides."""
     return next(filter(None, map(split_named_in, reversed(parts))), WHOLE)
+
+
+def object_classes(mask_classes: Sequence[str]) -> list[str]:
+    """Leaves out a mask's background, whose regions are no objects."""
+    return [name for name in mask_classes if folded(name) not in (BACKGROUND, "0", "#000000")]

@@ -25,7 +25,7 @@ _TWICE = "Images that two batches label, of which the first is read"
 _NAMELESS = "Batches that only number their classes, which cannot be matched by name"
 
 Subset = Mapping[str, Any] | None  # as `Split.subset` gives it
-Labelled = TypeVar("Labelled", Pair, Example)
+Entry = TypeVar("Entry", Pair, Example)
 
 
 @dataclass(frozen=True)
@@ -259,7 +259,7 @@ def _objects_of(batch: Batch) -> CocoFile:
     return whole.only(lambda name: batch.has(files.get(name) or folder / name))
 
 
-class ListedSplit(Split, Generic[Labelled]):
+class ListedSplit(Split, Generic[Entry]):
     """Images that each have one label: a mask, or a class."""
 
     @classmethod
@@ -277,10 +277,10 @@ class ListedSplit(Split, Generic[Labelled]):
         subset = {"subset": first.subset()} if first.subset() else {}
         return {"data_root": str(self.path), "split": first.place.part, **subset}
 
-    def parse(self) -> Listing[Labelled]:
+    def parse(self) -> Listing[Entry]:
         return once(self, self._parse)
 
-    def _parse(self) -> Listing[Labelled]:
+    def _parse(self) -> Listing[Entry]:
         parts: list[Listing[Any]] = []
         for batch in self.batches:
             whole = (
@@ -289,14 +289,14 @@ class ListedSplit(Split, Generic[Labelled]):
             parts.append(replace(whole, items=[x for x in whole.items if batch.has(x.image)]))
         return merge_listings(parts) if len(parts) > 1 else parts[0]
 
-    def read(self) -> list[Labelled]:
+    def read(self) -> list[Entry]:
         listing = self.parse()
         require_none_fatal(listing.problems)
         if not listing.items:
             raise UserError(f"{self.path}: holds no images for {self.name}")
         return listing.items
 
-    def whole(self) -> list[Labelled]:
+    def whole(self) -> list[Entry]:
         """Both sides of any holdout."""
         batches = (replace(batch, holdout=None, side=None) for batch in self.batches)
         return type(self)(tuple(batches)).parse().items

@@ -1,9 +1,7 @@
 """All that lies under one path of --data, listed once for every format to search."""
 
-import json
 from collections import defaultdict
 from collections.abc import Collection
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -11,15 +9,6 @@ from typing import Self
 from cmt_dense.data.cache import once
 from cmt_dense.data.files import is_image, walk
 from cmt_dense.data.names import folded, split_named_in, split_of_path
-
-HEAD_BYTES = 2**14
-_OUR_MARKS = {
-    "run.json": '"config": {',
-    "index.json": '"made_by": "cmt-dense predict"',
-    "report.json": '"intensity_ranges"',
-    "review.html": 'content="cmt-dense review"',
-    "compare.json": '"difference_interval"',
-}
 
 
 class Tree:
@@ -37,12 +26,8 @@ class Tree:
 
     @cached_property
     def folders(self) -> dict[Path, list[Path]]:
-        """Each with its files. Parents come first."""
-        listed, ours = dict(walk(self.root, self.closed)), set()
-        for folder, files in listed.items():
-            if folder.parent in ours or (folder != self.root and any(map(_is_our_output, files))):
-                ours.add(folder)
-        return {folder: files for folder, files in listed.items() if folder not in ours}
+        """Maps each folder to its files. Parents come first."""
+        return dict(walk(self.root, self.closed, with_predicted_masks=True))
 
     def labels(self, suffixes: Collection[str]) -> list[Path]:
         """The files that could be labels."""
@@ -68,16 +53,3 @@ class Tree:
         parts = self.parts(folder)
         ends = [n for n, part in enumerate(parts) if split_named_in(part) or part.lower() in names]
         return self.root.joinpath(*parts[: ends[-1] + 1]) if ends else folder
-
-
-def _is_our_output(file: Path) -> bool:
-    """Of a run, a prediction or a check, which people also put inside their data."""
-    return file.name in _OUR_MARKS and _OUR_MARKS[file.name] in head(file)
-
-
-def head(file: Path) -> str:
-    """The start of a file, in which to look for a format's marks."""
-    with suppress(OSError), file.open("rb") as opened:
-        start = opened.read(HEAD_BYTES)
-        return start.decode(json.detect_encoding(start), "replace").lstrip()
-    return ""

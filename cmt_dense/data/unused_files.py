@@ -1,21 +1,26 @@
 """Says of every image and label file that no split uses why that is."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
-from cmt_dense.data.discovery import CLASSES, MASKS, OBJECTS, TWO_READINGS, Discovery, LabelKind
-from cmt_dense.data.files import UNREAD_IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_image
-from cmt_dense.data.formats import mask_folders
+from cmt_dense.data.discovery import TWO_READINGS, Discovery, LabelKind
+from cmt_dense.data.files import (
+    VIDEO_SUFFIXES,
+    Unused,
+    is_image,
+    why_unreadable,
+)
+from cmt_dense.data.formats.base import Format
 from cmt_dense.data.formats.unsupported import format_of
 from cmt_dense.data.formats.yolo import SETTINGS_SUFFIXES
 from cmt_dense.data.names import folded, split_called
 from cmt_dense.data.problems import Problem
-from cmt_dense.data.tree import Tree, head
+from cmt_dense.data.tree import Tree
 from cmt_dense.errors import UserError
+from cmt_dense.files import head
 
 _LABEL_SUFFIXES = (".json", ".xml", ".csv", ".tsv", ".names", ".labels", *SETTINGS_SUFFIXES)
 # What tools write beside their labels.
@@ -24,23 +29,6 @@ _COMPANIONS = ["notes.json", "labelmap.txt", "classes.txt", "_classes.csv", "dat
 
 _COMPANIONS += ["to_label.csv", "labeling_config.txt"]  # and `predict --format`
 _UNSURE = "it may belong to labels that could not be read"
-_UNLABELLED = {
-    OBJECTS: "no labels that were read name it",
-    MASKS: "it is no image or mask of a split's pairs",
-    CLASSES: "it is in no class's folder of a split",
-}
-
-
-class Unused(NamedTuple):
-    """A file, or a folder, that was passed over."""
-
-    path: Path
-    reason: str
-
-    @property
-    def problem(self) -> Problem:
-        noun = "Images" if is_image(self.path) else "Other files"
-        return Problem(f"{noun} that are not used", f"{self.path}: {self.reason}")
 
 
 def unused_files(kind: LabelKind, found: Discovery) -> tuple[list[Unused], list[Problem]]:
@@ -64,7 +52,7 @@ def unused_files(kind: LabelKind, found: Discovery) -> tuple[list[Unused], list[
     unused, problems = list[Unused](), list(found.problems)
     for tree in (tree for tree in found.trees if not tree.only):
         left = [file for files in tree.folders.values() for file in files if key(file) not in used]
-        masks = _other_reading(tree) if kind is OBJECTS and any(map(is_image, left)) else {}
+        masks = _masks_beside(tree, kind.also_read_as) if any(map(is_image, left)) else {}
         reasons = found.passed_over | masks
         for each in _explained(kind, tree, left, reasons):
             is_sure = is_whole or each.path in reasons
@@ -80,19 +68,12 @@ def unused_files(kind: LabelKind, found: Discovery) -> tuple[list[Unused], list[
     return unused, problems + [each.problem for each in unused]
 
 
-def why_unreadable(file: Path) -> str | None:
-    """For a file that shows something, and is no image that can be read."""
-    if file.suffix.lower() in UNREAD_IMAGE_SUFFIXES:
-        return f"{file.suffix} images are not read. Save it as TIFF, PNG or JPEG"
-    return None
-
-
 def _explained(
     kind: LabelKind, tree: Tree, files: list[Path], known: dict[Path, str]
 ) -> Iterator[Unused]:
     for file in files:
         if is_image(file):
-            reason = known.get(file, _UNLABELLED[kind])
+            reason = known.get(file, kind.unlabelled)
         elif file.suffix.lower() in VIDEO_SUFFIXES:
             reason = "training takes a video's frames as images, and not the video"
         else:
@@ -120,10 +101,11 @@ def _why_unread(tree: Tree, file: Path) -> str | None:
     return "it holds no labels that are read for this task"
 
 
-def _other_reading(tree: Tree) -> dict[Path, str]:
+def _masks_beside(tree: Tree, formats: Sequence[Format]) -> dict[Path, str]:
     pairs = []
-    for found in mask_folders.FORMAT.find(tree):
-        with suppress(UserError):
-            pairs += mask_folders.FORMAT.parse(found.place).items
+    for each in formats:
+        for found in each.find(tree):
+            with suppress(UserError):
+                pairs += each.parse(found.place).items
     reason = "it belongs to the images and masks, which --task semantic reads"
     return {file: reason for pair in pairs for file in pair if isinstance(file, Path)}

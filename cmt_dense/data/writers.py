@@ -4,10 +4,9 @@ import json
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
@@ -20,12 +19,10 @@ from scipy.spatial import KDTree
 
 from cmt_dense.console import progress
 from cmt_dense.data.formats.label_studio import MODEL_VERSION
-from cmt_dense.data.labels.objects import Record
 from cmt_dense.data.names import folded
-from cmt_dense.data.problems import Problem
 from cmt_dense.media.header import Size
 from cmt_dense.media.images import embedded_image, read_header, read_pages
-from cmt_dense.structures import Patch
+from cmt_dense.structures import Patch, Record, Sample
 
 Lost = Counter[str]
 
@@ -38,23 +35,7 @@ _NO_CROWDS = "{} cannot mark a crowd or a region to ignore, so those are left ou
 _COCO_FIELDS = ("bbox", "segmentation", "area", "iscrowd")
 
 
-@dataclass(frozen=True)
-class Scene:
-    image: Path
-    size: Size  # that it was labelled at
-    # As COCO has them, but with `category_id` as an index into the classes.
-    objects: Callable[[], list[Record]]
-    mask: Callable[[], tuple[Sequence[str], np.ndarray]]  # its classes, and each pixel's
-    stem: str | None = None  # of its copy, if not the image's own
-
-
-Scenes = dict[str, list[Scene]]  # by split
-
-
-class Source(NamedTuple):
-    classes: list[str]
-    scenes: Scenes
-    problems: list[Problem]
+SamplesBySplit = dict[str, list[Sample]]
 
 
 def outline(mask: Any, size: Size) -> np.ndarray:
@@ -104,30 +85,34 @@ def _contours(patch: Patch, mode: int) -> Any:
     return cv2.findContours(doubled, mode, cv2.CHAIN_APPROX_SIMPLE)
 
 
-def copied(scenes: Scenes, folder: Callable[[str], Path]) -> Iterator[tuple[str, Scene, Path]]:
-    """Each scene with its split, and with its image's copy in the `folder` of that split."""
+def copied(
+    samples: SamplesBySplit, folder: Callable[[str], Path]
+) -> Iterator[tuple[str, Sample, Path]]:
+    """Each sample with its split, and with its image's copy in the `folder` of that split."""
     taken: set[str] = set()
-    with progress("Converting", sum(map(len, scenes.values())), "image", delay=3) as bar:
-        for split, scene in ((split, each) for split, listed in scenes.items() for each in listed):
+    with progress("Converting", sum(map(len, samples.values())), "image", delay=3) as bar:
+        for split, sample in (
+            (split, each) for split, listed in samples.items() for each in listed
+        ):
             # Label files go by the stem, and batches may use the same names.
-            stem, number = (scene.stem or scene.image.stem).strip(), 1
+            stem, number = (sample.stem or sample.image.stem).strip(), 1
             while folded(name := stem if number == 1 else f"{stem}_{number}") in taken:
                 number += 1
             taken.add(folded(name))
             folder(split).mkdir(parents=True, exist_ok=True)
-            yield split, scene, _copy(scene, folder(split), name)
+            yield split, sample, _copy(sample, folder(split), name)
             bar.update()
 
 
-def _copy(scene: Scene, folder: Path, stem: str) -> Path:
-    if read_header(scene.image).was_labelled_as_stored(scene.size):
+def _copy(sample: Sample, folder: Path, stem: str) -> Path:
+    if read_header(sample.image).was_labelled_as_stored(sample.size):
         # Without its EXIF rotation, which every other program would apply.
-        return save_pixels(next(read_pages(scene.image, scene.size)), folder, stem)
-    if held := embedded_image(scene.image):
+        return save_pixels(next(read_pages(sample.image, sample.size)), folder, stem)
+    if held := embedded_image(sample.image):
         kind = str(Image.open(BytesIO(held)).format).lower()
         (path := folder / f"{stem}.{kind}").write_bytes(held)
         return path
-    return Path(shutil.copyfile(scene.image, folder / f"{stem}{scene.image.suffix}"))
+    return Path(shutil.copyfile(sample.image, folder / f"{stem}{sample.image.suffix}"))
 
 
 def save_pixels(pixels: np.ndarray, folder: Path, stem: str, rgb_suffix: str = ".png") -> Path:
@@ -146,13 +131,13 @@ def write_text(path: Path, text: str) -> None:
     path.write_text(text, encoding="utf-8")
 
 
-def labelme(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None:
-    for _, scene, file in copied(scenes, out.joinpath):
+def labelme(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lost) -> None:
+    for _, sample, file in copied(samples, out.joinpath):
         shapes: list[Record] = []
-        for number, each in enumerate(_single(scene, "labelme", lost)):
+        for number, each in enumerate(_single(sample, "labelme", lost)):
             (x, y, width, height), mask = each["bbox"], each.get("segmentation")
             parts = [[part] for part in mask] if isinstance(mask, list) else [mask] * bool(mask)
-            drawn = [("polygon", outline(part, scene.size).tolist()) for part in parts]
+            drawn = [("polygon", outline(part, sample.size).tolist()) for part in parts]
             for kind, points in drawn or [("rectangle", [[x, y], [x + width, y + height]])]:
                 group = number if len(drawn) > 1 else None
                 shape = {"label": classes[each["category_id"]], "points": points}
@@ -163,17 +148,17 @@ def labelme(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> No
             "shapes": shapes,
             "imagePath": file.name,
         }
-        document |= {"imageData": None, "imageHeight": scene.size[1], "imageWidth": scene.size[0]}
+        document |= {"imageData": None, "imageHeight": sample.size[1], "imageWidth": sample.size[0]}
         write_text(file.with_suffix(".json"), json.dumps(document, indent=1))
     write_text(out / "classes.txt", "\n".join(classes) + "\n")
 
 
-def label_studio(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None:
+def label_studio(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lost) -> None:
     """A model's objects go in as predictions, so that their tasks are still to be done."""
-    tasks: dict[str, list[Record]] = {split: [] for split in scenes}
+    tasks: dict[str, list[Record]] = {split: [] for split in samples}
     kinds = set[str]()
-    for split, scene, file in copied(scenes, out.joinpath):
-        results = list(_results(scene, classes, lost))
+    for split, sample, file in copied(samples, out.joinpath):
+        results = list(_results(sample, classes, lost))
         kinds.update(result["type"] for result in results)
         task = {"data": {"image": f"/data/local-files/?d={quote(f'{split}/{file.name}')}"}}
         predicted = [{"model_version": MODEL_VERSION, "result": results}]
@@ -189,13 +174,13 @@ def label_studio(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) 
     ElementTree(view).write(out / "labeling_config.txt", "utf-8")
 
 
-def _results(scene: Scene, classes: Sequence[str], lost: Lost) -> Iterator[Record]:
-    percent = 100 / np.array(scene.size)
-    for number, each in enumerate(_single(scene, "Label Studio", lost)):
+def _results(sample: Sample, classes: Sequence[str], lost: Lost) -> Iterator[Record]:
+    percent = 100 / np.array(sample.size)
+    for number, each in enumerate(_single(sample, "Label Studio", lost)):
         if mask := each.get("segmentation"):
             kind, value = (
                 "polygonlabels",
-                {"points": (outline(mask, scene.size) * percent).clip(0, 100).tolist()},
+                {"points": (outline(mask, sample.size) * percent).clip(0, 100).tolist()},
             )
         else:
             sides = (np.reshape(each["bbox"], (2, 2)) * percent).clip(0, 100).ravel().tolist()
@@ -208,28 +193,28 @@ def _results(scene: Scene, classes: Sequence[str], lost: Lost) -> Iterator[Recor
             "type": kind,
             "from_name": kind,
             "to_name": "image",
-            "original_width": scene.size[0],
-            "original_height": scene.size[1],
+            "original_width": sample.size[0],
+            "original_height": sample.size[1],
             "value": value | {kind: [classes[each["category_id"]]]},
             **({"score": round(each["score"], 4)} if "score" in each else {}),
         }
 
 
-def _single(scene: Scene, tool: str, lost: Lost) -> list[Record]:
-    objects = scene.objects()
+def _single(sample: Sample, tool: str, lost: Lost) -> list[Record]:
+    objects = sample.objects()
     lost[_NO_CROWDS.format(tool)] += sum(each["iscrowd"] for each in objects)
     return [each for each in objects if not each["iscrowd"]]
 
 
-def _coco(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None:
+def _coco(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lost) -> None:
     categories = [{"id": number, "name": name} for number, name in enumerate(classes, 1)]
-    lists: dict[str, tuple[list[Record], list[Record]]] = {split: ([], []) for split in scenes}
-    for split, scene, file in copied(scenes, out.joinpath):
-        (images, objects), (width, height) = lists[split], scene.size
+    lists: dict[str, tuple[list[Record], list[Record]]] = {split: ([], []) for split in samples}
+    for split, sample, file in copied(samples, out.joinpath):
+        (images, objects), (width, height) = lists[split], sample.size
         images.append(
             {"id": len(images) + 1, "file_name": file.name, "width": width, "height": height}
         )
-        for each in scene.objects():
+        for each in sample.objects():
             ids = {"image_id": len(images), "category_id": each["category_id"] + 1}
             objects.append(
                 {"id": len(objects) + 1, **ids, **{k: each.get(k, []) for k in _COCO_FIELDS}}
@@ -239,24 +224,24 @@ def _coco(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None
         write_text(out / "annotations" / f"{split}.json", json.dumps(document))
 
 
-def _yolo(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None:
+def _yolo(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lost) -> None:
     # Ultralytics takes boxes or polygons, and no mix of them.
     everything = (
-        each for listed in scenes.values() for scene in listed for each in scene.objects()
+        each for listed in samples.values() for sample in listed for each in sample.objects()
     )
     before = lost.copy()
     has_masks = all(each.get("segmentation") for each in everything if not each["iscrowd"])
     lost.subtract(lost - before)  # that look is not to be counted
-    for split, scene, file in copied(scenes, (out / "images").joinpath):
-        text = "".join(_yolo_lines(scene, has_masks, lost))
+    for split, sample, file in copied(samples, (out / "images").joinpath):
+        text = "".join(_yolo_lines(sample, has_masks, lost))
         write_text(out / "labels" / split / f"{file.stem}.txt", text)
-    settings: Record = {split.replace("all", "train"): f"images/{split}" for split in scenes}
+    settings: Record = {split.replace("all", "train"): f"images/{split}" for split in samples}
     settings |= {"task": "segment" if has_masks else "detect", "names": dict(enumerate(classes))}
     write_text(out / "data.yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
 
 
-def _yolo_lines(scene: Scene, has_masks: bool, lost: Lost) -> Iterator[str]:
-    for each in scene.objects():
+def _yolo_lines(sample: Sample, has_masks: bool, lost: Lost) -> Iterator[str]:
+    for each in sample.objects():
         mask, (x, y, width, height) = each.get("segmentation"), each["bbox"]
         if each["iscrowd"]:
             lost["YOLO cannot mark a crowd or a region to ignore, so those are left out"] += 1
@@ -269,19 +254,19 @@ def _yolo_lines(scene: Scene, has_masks: bool, lost: Lost) -> Iterator[str]:
             lost[
                 "YOLO has one polygon to an object, so these were traced or joined"
             ] += not is_one_polygon
-            points = outline(mask, scene.size)
-        values = (points / scene.size).clip(0, 1).ravel()
+            points = outline(mask, sample.size)
+        values = (points / sample.size).clip(0, 1).ravel()
         yield f"{each['category_id']} {' '.join(f'{value:.7f}' for value in values)}\n"
 
 
-def _voc(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None:
-    names: dict[str, list[str]] = {split: [] for split in scenes}
+def _voc(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lost) -> None:
+    names: dict[str, list[str]] = {split: [] for split in samples}
     used = set()
-    for split, scene, file in copied(scenes, lambda _: out / "JPEGImages"):
+    for split, sample, file in copied(samples, lambda _: out / "JPEGImages"):
         root = Element("annotation")
         _add(root, filename=file.name)
-        _add(SubElement(root, "size"), width=scene.size[0], height=scene.size[1], depth=3)
-        for each in scene.objects():
+        _add(SubElement(root, "size"), width=sample.size[0], height=sample.size[1], depth=3)
+        for each in sample.objects():
             lost["VOC cannot hold masks, so these became boxes"] += bool(each.get("segmentation"))
             lost["VOC has no crowds, so those are marked as difficult"] += each["iscrowd"]
             used.add(name := classes[each["category_id"]])
@@ -303,11 +288,12 @@ def _voc(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None:
         write_text(out / "ImageSets" / "Main" / f"{split}.txt", "\n".join(stems) + "\n")
 
 
-def _masks(out: Path, classes: Sequence[str], scenes: Scenes, lost: Lost) -> None:
-    for split, scene, file in copied(scenes, (out / "images").joinpath):
-        classes, numbers = scene.mask()
+def _masks(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lost) -> None:
+    for split, sample, file in copied(samples, (out / "images").joinpath):
+        mask = sample.mask()
+        classes = mask.classes
         (out / "masks" / split).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(numbers).save(out / "masks" / split / f"{file.stem}.png")
+        Image.fromarray(mask.labels).save(out / "masks" / split / f"{file.stem}.png")
     # Not a CSV, in which a spreadsheet would run a name that looks like a formula.
     write_text(out / "class_names.txt", "\n".join(classes) + "\n")
 
@@ -317,7 +303,7 @@ def _add(parent: Element, **children: object) -> None:
         SubElement(parent, tag).text = str(value)
 
 
-WRITERS: dict[str, Callable[[Path, Sequence[str], Scenes, Lost], None]] = {
+WRITERS: dict[str, Callable[[Path, Sequence[str], SamplesBySplit, Lost], None]] = {
     "coco": _coco,
     "yolo": _yolo,
     "voc": _voc,

@@ -1,89 +1,104 @@
-"""Holds a classifier's answers against the labels."""
+"""Scores a classifier."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
-from cmt_dense.data.mm.load_image import image_of
 from cmt_dense.errors import UserError
 from cmt_dense.evaluation.scorer import (
-    Gatherer,
-    Judge,
+    ReadImage,
     Scorer,
     Side,
     Suspect,
+    WeightedScore,
     add_confusions,
     ratios,
 )
-from cmt_dense.structures import Classification, backdrop
+from cmt_dense.structures import Classification, Sample, backdrop
+from cmt_dense.viz.drawing import titled
 from cmt_dense.viz.pages import Case, Page
 
-Pairs = Iterable[tuple[str, Classification]]
-
 _THUMBNAIL = 256
+_WORST = 24
 
 
-class ClassJudge(Judge[str, Classification]):
+@dataclass(frozen=True)
+class ClassRow:
+    sample: Sample
+    label: int
+    predicted: int
+    score: float  # the probability of the predicted class
+    chance: float  # and that of the labelled one
+
+
+class ClassScorer(Scorer[Classification, ClassRow]):
     title = "top-1"
 
-    def truth_in(self, record: Mapping[str, Any], classes: Sequence[str]) -> str:
-        return classes[int(record["gt_label"])]
+    def row(self, sample: Sample, found: Classification) -> ClassRow:
+        assert sample.label is not None
+        scores = found.scores.tolist()
+        return ClassRow(sample, sample.label, found.label, max(scores), scores[sample.label])
 
-    def essence(self, truth: str) -> object:
-        return truth
+    def row_of_tested(self, tested: Mapping[str, Any]) -> ClassRow | None:
+        if not self.classes or len(tested.get("gt_label", ())) != 1 or "pred_score" not in tested:
+            return None
+        index = tested.get("sample_idx")
+        path = Path(tested.get("img_path") or f"image {index}")
+        height, width = tested.get("ori_shape", (0, 0))[:2]
+        sample = Sample(path, (width, height), label=int(tested["gt_label"]), index=index)
+        return self.row(sample, self._predicted(tested))
 
-    def suspects(self, pairs: Pairs) -> Iterator[list[Suspect]]:
-        for name, found in pairs:
-            lead = float(found.scores.max() - found.scores[found.classes.index(name)])
-            yield [Suspect("class", lead, Side(name), Side(found.name))] if lead > 0 else []
-
-    def scorer(self, pairs: Pairs, classes: Sequence[str]) -> Scorer:
-        labels, hits = np.array([(classes.index(n), n == found.name) for n, found in pairs]).T
+    def weighted_score(self) -> WeightedScore:
+        labels = np.array([row.label for row in self.rows])
+        hits = labels == [row.predicted for row in self.rows]
 
         def score(weights: np.ndarray) -> np.ndarray:
-            right, seen = (np.bincount(labels, w, len(classes)) for w in (weights * hits, weights))
+            right = np.bincount(labels, weights * hits, len(self.classes))
+            seen = np.bincount(labels, weights, len(self.classes))
             return 100 * np.append(right.sum() / seen.sum(), ratios(right, seen))
 
         return score
 
-    def uncertainty(self, found: Classification) -> float:
-        """One minus the lead of the likeliest class over the next."""
-        return 1 - float(np.ptp(np.sort(np.append(found.scores, 0))[-2:]))
-
-
-class ClassEvidence(Gatherer):
-    def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
-        for sample in data_samples:
-            row: dict[str, Any] = {}
-            if len(sample.get("gt_label", ())) == 1 and "pred_score" in sample:
-                scores, label = sample["pred_score"], int(sample["gt_label"])
-                row = {"index": sample.get("sample_idx"), "label": label}
-                row.update(found=int(scores.argmax()), score=float(scores.max()))
-                row.update(chance=float(scores[label]))
-            self.results.append(row)
-
-    def describe(self, page: Page) -> None:
-        if not (self.rows and self.classes):
-            return
+    def describe(self, page: Page, read_image: ReadImage, threshold: float | None) -> None:
         counts = np.zeros((len(self.classes),) * 2, np.int64)
         for row in self.rows:
-            counts[row["label"], row["found"]] += 1
+            counts[row.label, row.predicted] += 1
         add_confusions(page, self.classes, counts, "images")
-        wrong = [row for row in self.rows if row["label"] != row["found"]]
+        wrong = [row for row in self.rows if row.label != row.predicted]
         page.cases_note = "The mistakes that gave the label the least probability. " + (
             "Such an image may be labelled wrongly." if wrong else "There are none."
         )
-        for row in sorted(wrong, key=lambda row: row["chance"])[:24]:
-            record = self.dataset.get_data_info(row["index"])
+        for row in sorted(wrong, key=lambda row: row.chance)[:_WORST]:
             try:
-                image = record["img"] if "img" in record else image_of(record)
+                image = read_image(row.sample)
             except UserError:  # a stock data set may read other formats, or other places
                 continue
             picture = ImageOps.pad(backdrop(image, _THUMBNAIL), (_THUMBNAIL,) * 2, color="white")
-            label, found = self.classes[row["label"]], self.classes[row["found"]]
-            caption = f"labelled {label}; predicted {found}, at {row['score']:.0%}"
-            name = Path(record.get("img_path") or f"image {row['index']}").name
-            page.cases.append(Case(name, caption, picture))
+            caption = (
+                f"labelled {self.classes[row.label]}; predicted {self.classes[row.predicted]}, "
+                f"at {row.score:.0%}"
+            )
+            page.cases.append(Case(row.sample.image.name, caption, picture))
+
+    def draw_tested(
+        self, tested: Mapping[str, Any], image: np.ndarray, side: int, threshold: float
+    ) -> Image.Image:
+        picture = self._predicted(tested).draw(image, side)
+        return titled(picture, f"label: {self.classes[int(tested['gt_label'])]}")
+
+    def suspects(self, pairs: Iterable[tuple[Sample, Classification]]) -> Iterator[list[Suspect]]:
+        for sample, found in pairs:
+            row = self.row(sample, found)
+            lead = row.score - row.chance
+            labelled = Side(self.classes[row.label])
+            yield [Suspect("class", lead, labelled, Side(found.name))] if lead > 0 else []
+
+    def labels_key(self, sample: Sample) -> object:
+        assert sample.label is not None
+        return self.classes[sample.label]
+
+    def _predicted(self, tested: Mapping[str, Any]) -> Classification:
+        return Classification(self.classes, tested["pred_score"].float().cpu().numpy())

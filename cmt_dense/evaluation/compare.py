@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import numpy as np
 
 from cmt_dense.analysis.cost import config_cost
 from cmt_dense.compat.checkpoint import read_checkpoint
-from cmt_dense.console import warn
+from cmt_dense.console import LibraryWarnings, warn
 from cmt_dense.errors import UserError
 from cmt_dense.evaluation.comparison import (
     PLOT,
@@ -24,14 +24,14 @@ from cmt_dense.evaluation.comparison import (
     Score,
     plot_comparison,
 )
-from cmt_dense.evaluation.evaluator import Evaluator
-from cmt_dense.evaluation.scorer import Judge, Scorer
-from cmt_dense.files import replacing_own
+from cmt_dense.evaluation.evaluator import SCORERS, Evaluator
+from cmt_dense.evaluation.scorer import Scorer, WeightedScore
+from cmt_dense.files import OutputFolder
 from cmt_dense.inference.model import TrainedModel
 from cmt_dense.options.commands import CompareOptions
 from cmt_dense.options.wording import takes
-from cmt_dense.runner.logs import LibraryWarnings
 from cmt_dense.runs.config_tree import dicts_in, type_name
+from cmt_dense.tasks import TASKS
 
 _MOST_ROUNDS, _AMPLE_SECONDS = 25, 10  # of timing
 
@@ -58,21 +58,23 @@ def compare(options: CompareOptions) -> Comparison:
     `runs` is a list of what `train` returned, work directories, checkpoints or .safetensors files.
     """
     with LibraryWarnings():
-        exams = [Evaluator(str(path), options) for path in options.paths]
-        judge, folder = _common_judge(exams), Path(options.out or "work_dirs/compare")
-        for text in dict.fromkeys(text for exam in exams for text in exam.warnings):
+        evaluators = [Evaluator(str(path), options) for path in options.paths]
+        scorer_for = _common_scorer(evaluators)
+        scorers = [scorer_for(evaluator.classes) for evaluator in evaluators]
+        folder = Path(options.out or "work_dirs/compare")
+        for text in dict.fromkeys(text for evaluator in evaluators for text in evaluator.warnings):
             warn(text)
-        with replacing_own(folder, (PLOT, TABLE, VALUES)) as scratch:
-            scored = [_scored(exam, judge) for exam in exams]
-            parts = zip(exams, _names(exams), _latencies(exams), scored, strict=True)
+        with OutputFolder(folder).staging(PLOT, TABLE, VALUES) as scratch:
+            scored = list(map(_scored, evaluators, scorers))
+            parts = zip(evaluators, _names(evaluators), _latencies(evaluators), scored, strict=True)
             runs = [_described(*each, scored[0]) for each in parts]
             found = Comparison(
                 folder,
-                judge.title,
-                judge.digits,
+                scorers[0].title,
+                scorers[0].digits,
                 runs,
-                _differences(exams),
-                list(_warnings(exams, scored)),
+                _differences(evaluators),
+                list(_warnings(evaluators, scored)),
             )
             (scratch / PLOT).write_bytes(plot_comparison(found))
             (scratch / TABLE).write_bytes(found.text().encode(errors="backslashreplace"))
@@ -81,37 +83,37 @@ def compare(options: CompareOptions) -> Comparison:
     return found
 
 
-def _common_judge(exams: Sequence[Evaluator]) -> Judge[Any, Any]:
-    first = exams[0]
-    for exam in exams:
-        if exam.task.labels is not first.task.labels:
+def _common_scorer(evaluators: Sequence[Evaluator]) -> Callable[[Sequence[str]], Scorer[Any, Any]]:
+    """Chooses the score that every model has: that of boxes, if only some of them give masks."""
+    first = evaluators[0]
+    for evaluator in evaluators:
+        if evaluator.task.labels is not first.task.labels:
             raise UserError(
-                f"{exam.name} is a {exam.task.noun} and {first.name} a {first.task.noun}, so they "
-                "have no score in common"
+                f"{evaluator.name} is a {evaluator.task.noun} and {first.name} a "
+                f"{first.task.noun}, so they have no score in common"
             )
-    is_alike = all(exam.task is first.task for exam in exams)
-    return first.task.judge if is_alike else first.task.judge.coarser()
+    simplest = max((evaluator.task for evaluator in evaluators), key=TASKS.index)
+    return SCORERS[simplest.name]
 
 
-def _scored(exam: Evaluator, judge: Judge[Any, Any]) -> _Scored:
-    images, labels = [_digest(file.read_bytes()) for file in exam.files], []
-
-    def pairs() -> Iterator[tuple[Any, Any]]:
-        for image, (truth, found) in zip(images, exam.pairs(), strict=True):
-            labels.append(_digest(ascii((image, judge.essence(truth))).encode()))
-            yield truth, found
-
-    score, keys = judge.scorer(pairs(), exam.classes), [None, *exam.classes]
-    values = dict(zip(keys, score(np.ones(len(exam))).tolist(), strict=True))
+def _scored(evaluator: Evaluator, scorer: Scorer[Any, Any]) -> _Scored:
+    images = [_digest(file.read_bytes()) for file in evaluator.files]
+    labels = []
+    for image, (sample, found) in zip(images, evaluator.pairs(), strict=True):
+        labels.append(_digest(ascii((image, scorer.labels_key(sample))).encode()))
+        scorer.add(sample, found)
+    score = scorer.weighted_score()
+    keys = [None, *evaluator.classes]
+    values = dict(zip(keys, score(np.ones(len(evaluator))).tolist(), strict=True))
     if math.isnan(values[None]):
-        raise UserError(f"{exam.split}: has no labels of {exam.name}'s classes to score")
+        raise UserError(f"{evaluator.split}: has no labels of {evaluator.name}'s classes to score")
     samples = dict(zip(keys, resampled(score, images).T, strict=True))
     values = {key: value for key, value in values.items() if not math.isnan(value)}
     return _Scored(values, samples, sorted(images), sorted(labels))
 
 
 def _described(
-    exam: Evaluator, name: str, latency: float, own: _Scored, first: _Scored
+    evaluator: Evaluator, name: str, latency: float, own: _Scored, first: _Scored
 ) -> Compared:
     def score(key: str | None) -> Score:
         alone = own.values[key], interval(own.samples[key])
@@ -121,34 +123,36 @@ def _described(
         return Score(*alone, own.values[key] - first.values[key], spread)
 
     try:
-        macs = config_cost(exam.name).total.macs
+        macs = config_cost(evaluator.name).total.macs
     except UserError:  # a model that cannot be counted is still compared
         macs = None
     return Compared(
         name=name,
-        images=len(exam),
+        images=len(evaluator),
         score=score(None),
         by_class={key: score(key) for key in own.values if key is not None},
-        parameters=exam.trained.parameter_count,
+        parameters=evaluator.trained.parameter_count,
         macs=macs,
         latency=latency,
-        device=str(exam.trained.device),
-        training_seconds=training_seconds(exam.trained),
+        device=str(evaluator.trained.device),
+        training_seconds=training_seconds(evaluator.trained),
     )
 
 
-def _latencies(exams: Sequence[Evaluator]) -> list[float]:
+def _latencies(evaluators: Sequence[Evaluator]) -> list[float]:
     """The models take turns, so that a change in the machine's load meets them all."""
     rounds: list[list[float]] = []
     while len(rounds) < _MOST_ROUNDS and np.sum(rounds) < _AMPLE_SECONDS:
         place = len(rounds) / _MOST_ROUNDS
-        rounds.append([exam.seconds_for(int(place * len(exam))) for exam in exams])
+        rounds.append(
+            [evaluator.seconds_for(int(place * len(evaluator))) for evaluator in evaluators]
+        )
     return np.median(rounds, axis=0).tolist()
 
 
-def _names(exams: Sequence[Evaluator]) -> list[str]:
+def _names(evaluators: Sequence[Evaluator]) -> list[str]:
     """The fewest of their last folders that tell them apart."""
-    paths = [Path(exam.name).absolute().parts for exam in exams]
+    paths = [Path(evaluator.name).absolute().parts for evaluator in evaluators]
     depths = (
         n for n in range(1, max(map(len, paths))) if len({p[-n:] for p in paths}) == len({*paths})
     )
@@ -156,35 +160,40 @@ def _names(exams: Sequence[Evaluator]) -> list[str]:
     return [Path(*parts[-depth:]).as_posix() for parts in paths]
 
 
-def _differences(exams: Sequence[Evaluator]) -> dict[str, list[Any]]:
+def _differences(evaluators: Sequence[Evaluator]) -> dict[str, list[Any]]:
     """Two configs differ in too much to list, and their names say it."""
-    found = differing([main_settings(exam.trained) for exam in exams])
-    if "config" in found or any(exam.trained.info.file for exam in exams):
+    found = differing([main_settings(evaluator.trained) for evaluator in evaluators])
+    if "config" in found or any(evaluator.trained.facts.is_exported for evaluator in evaluators):
         return found
-    return found | differing([other_settings(exam.trained) for exam in exams])
+    return found | differing([other_settings(evaluator.trained) for evaluator in evaluators])
 
 
-def _warnings(exams: Sequence[Evaluator], scored: Sequence[_Scored]) -> Iterator[str]:
-    for exam, own in zip(exams, scored, strict=True):
+def _warnings(evaluators: Sequence[Evaluator], scored: Sequence[_Scored]) -> Iterator[str]:
+    for evaluator, own in zip(evaluators, scored, strict=True):
         if own.labels != scored[0].labels:
             same = "the images are the same, and their labels or classes are not"
             cause = (
-                same if own.images == scored[0].images else f"{exam.split}, and {exams[0].split}"
+                same
+                if own.images == scored[0].images
+                else f"{evaluator.split}, and {evaluators[0].split}"
             )
             yield (
-                f"{exam.name} and {exams[0].name} were scored on different data ({cause}), so the "
-                "difference says little. Pass --data DIR to score them all on one set"
+                f"{evaluator.name} and {evaluators[0].name} were scored on different data "
+                f"({cause}), so the difference says little. "
+                "Pass --data DIR to score them all on one set"
             )
-        if exam.seen:
-            share = f"{exam.seen:,} of the {len(exam):,}"
-            yield f"{exam.name} was trained on {share} images that score it, which flatters it"
+        if evaluator.seen:
+            yield (
+                f"{evaluator.name} was trained on {evaluator.seen:,} of the {len(evaluator):,} "
+                "images that score it, which flatters it"
+            )
 
 
 def _digest(contents: bytes) -> str:
     return hashlib.sha256(contents).hexdigest()
 
 
-def resampled(score: Scorer, identities: list[str]) -> np.ndarray:
+def resampled(score: WeightedScore, identities: list[str]) -> np.ndarray:
     """[resamplings, figures]. Runs on the same images get the same draws, in whatever order.
 
     So what the images' own difficulty adds to both scores cancels in their difference.
@@ -209,9 +218,9 @@ def main_settings(trained: TrainedModel) -> dict[str, Any]:
     name = backbone.get("arch") or backbone.get("model_name") or type_name(backbone)
     settings = {"config": trained.recipe, "backbone": name}
     settings |= {"image size": size and "{} by {}".format(*size), "tile": record.tile}
-    if trained.info.file is not None:
+    if trained.facts.is_exported:
         return settings
-    cfg = (trained.info.setup or trained.setup).cfg
+    cfg = trained.facts.cfg or trained.cfg
     backbone = cfg.model.get("backbone", {})
     starts = [part.get("checkpoint") for part in dicts_in(backbone)]
     if source := backbone.get("pretrained"):
@@ -221,11 +230,11 @@ def main_settings(trained: TrainedModel) -> dict[str, Any]:
         "started from": cfg.get("load_from") or next(filter(None, starts), "scratch"),
         "data": record.data and " + ".join(map(str, record.data.paths)),
         "training images": record.run_size and record.run_size["images"],
-        "steps": trained.info.meta.get("iter", 0) - trained.info.progress.get("left_out", 0),
+        "steps": trained.facts.meta.get("iter", 0) - trained.facts.progress.get("left_out", 0),
         "batch": (cfg.get("train_dataloader") or {}).get("batch_size"),
         "optimizer": type_name(optimizer),
         "learning rate": optimizer.get("lr"),
-        "seed": trained.info.meta.get("seed"),
+        "seed": trained.facts.meta.get("seed"),
     }
 
 
@@ -248,7 +257,7 @@ def differing(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 
 def training_seconds(trained: TrainedModel) -> float | None:
     """The whole command's under --max-time, and else that of its steps."""
-    if seconds := trained.info.progress.get("seconds"):
+    if seconds := trained.facts.progress.get("seconds"):
         return seconds
     hub = read_checkpoint(trained.checkpoint).get("message_hub") or {}
     times = hub.get("log_scalars", {}).get("train/time")

@@ -11,29 +11,29 @@ from mmengine.model import BaseTTAModel, is_model_wrapper
 
 from cmt_dense.compat.environment import require_onnx
 from cmt_dense.data.cache import reading_once
-from cmt_dense.data.splitting import HoldoutOptions
 from cmt_dense.errors import UserError
-from cmt_dense.evaluation.report import REPORT_FILE, PicturesHook, ReportHook
-from cmt_dense.files import require_writable
+from cmt_dense.evaluation.report import REPORT_FILE, PicturesHook, ReportHook, picture_name
+from cmt_dense.files import OutputFolder, require_writable
+from cmt_dense.inference.model import Model
 from cmt_dense.models.backbone import fuse_backbones
 from cmt_dense.models.weights import fitting_weights
-from cmt_dense.options.commands import EvaluateOptions
+from cmt_dense.options.commands import EvaluateOptions, PredictorOptions
 from cmt_dense.options.declaring import StrPath
 from cmt_dense.options.wording import invocation, takes
+from cmt_dense.run_files import METRICS_FILE
 from cmt_dense.runner.distributed import from_rank_zero
 from cmt_dense.runner.hooks import MetricsFileHook
 from cmt_dense.runner.runner import Runner
 from cmt_dense.runner.scope import RunScope, conclude
 from cmt_dense.runner.time_budget import describe_left_out
-from cmt_dense.runner.whole_images import TiledScoringHook
 from cmt_dense.runs import work_dir
-from cmt_dense.runs.config_tree import tested_dataset
-from cmt_dense.runs.model_file import USUAL_THRESHOLD, require_data_for
+from cmt_dense.runs.config_tree import tested_dataset, type_name
 from cmt_dense.runs.record import Note, Setup
-from cmt_dense.runs.run import CheckpointInfo
+from cmt_dense.runs.run import Run
+from cmt_dense.structures import USUAL_THRESHOLD
 from cmt_dense.tasks import task_of
-from cmt_dense.tasks.data import check_config_data, check_pixels, set_data, set_workers
-from cmt_dense.tasks.setup import setup_and_checkpoint
+from cmt_dense.tasks.data import check_config_data, check_pixels, set_test_data, set_workers
+from cmt_dense.tasks.setup import fit_to_weights, load_for_inference
 from cmt_dense.tasks.wiring import use_pixels
 
 
@@ -45,19 +45,16 @@ def evaluate(options: EvaluateOptions) -> dict[str, float]:
     or a config that `checkpoint` fits. The keywords are the command's flags.
     """
     with RunScope(options) as scope:
-        scores = MetricsFileHook()
-        hooks = [*_onnx_hooks(options), scores]
-        setup, weights = setup_and_checkpoint(
-            options.model, options.checkpoint, options.cfg_options
-        )
-        require_data_for(options.model, options.data)
-        if options.out is not None:
-            folder = task_of(setup.cfg).folder_of_output(os.fspath(options.out))
-            require_writable(folder, "--out cannot write there")
+        exported = _onnx_model(options)
+        run = Run.open(options.model, options.checkpoint)
+        setup = load_for_inference(run, options)
+        run.require_data(options.data)
         scope.join(setup.cfg)
+        scores = MetricsFileHook(is_test=True)
         with reading_once():
-            setup, threshold = from_rank_zero(lambda: _plan(setup, weights, options))
-            runner = _build(setup, options, scope, threshold, hooks)
+            setup, threshold = from_rank_zero(lambda: _prepare(setup, run, options))
+            runner = _build(setup, options, scope, threshold, exported)
+        runner.register_hook(scores, priority="LOWEST")
         scope.report(runner, setup.notes)
         runner.test()
     caveats = (note.text for note in setup.notes if note.is_caveat)
@@ -65,15 +62,15 @@ def evaluate(options: EvaluateOptions) -> dict[str, float]:
     return scores.latest
 
 
-def _onnx_hooks(options: EvaluateOptions) -> list[Hook]:
+def _onnx_model(options: EvaluateOptions) -> Model | None:
     if options.onnx is None:
-        return []
+        return None
     require_onnx("--onnx")
     if options.tta or options.image_size or options.max_objects:
         raise UserError("--onnx: the file fixes what --tta, --image-size and --max-objects set")
-    from cmt_dense.runner.whole_images import ExportedModelHook
+    from cmt_dense.inference.onnx_model import OnnxModel
 
-    return [ExportedModelHook(Path(options.onnx))]
+    return OnnxModel(Path(options.onnx), PredictorOptions())
 
 
 def _next_steps(runner: Runner, options: EvaluateOptions) -> Iterator[str]:
@@ -90,52 +87,40 @@ def _next_steps(runner: Runner, options: EvaluateOptions) -> Iterator[str]:
     yield f"Next: {invocation('predict', model, image, checkpoint=checkpoint)}"
 
 
-def _plan(setup: Setup, checkpoint: str, options: EvaluateOptions) -> tuple[Setup, float | None]:
-    cfg, task, notes = setup.cfg, task_of(setup.cfg), setup.notes
-    cfg.update(work_dir=str(_output_folder(cfg, Path(checkpoint), options.work_dir)))
-    cfg.update(launcher=options.launcher, load_from=checkpoint, resume=False)
-    info = CheckpointInfo.of(checkpoint)
-    holdout = HoldoutOptions(recorded=info.record.holdouts or setup.record.holdouts)
-    splits, flag = {"test": options.split or "val"}, "--split" if options.split else None
-    set_data(setup, options, splits, holdout, info.metainfo, needs_data=flag)
-    record, trained_with = setup.record, info.record.over(setup.record)
-    record.pixels, record.tile = trained_with.pixels, trained_with.tile
+def _prepare(setup: Setup, run: Run, options: EvaluateOptions) -> tuple[Setup, float | None]:
+    """Applies the options, and checks the data. Returns the validated threshold too."""
+    cfg = setup.cfg
+    folder = _output_folder(cfg, Path(run.checkpoint), options.work_dir)
+    OutputFolder(folder, "--work-dir").require_replaceable(METRICS_FILE, REPORT_FILE)
+    cfg.update(work_dir=str(folder), launcher=options.launcher)
+    cfg.update(load_from=run.checkpoint, resume=False)
+    run.take_weights()  # the Runner reads them again
+    facts = run.facts
+    set_test_data(setup, options, options.split, facts)
+    fit_to_weights(setup, run, options)
+    record = setup.record
     if options.bands is not None:
         record.pixels = record.pixels.picking(options.bands)
     use_pixels(cfg, record.pixels)
     if record.tile and options.tta:
         raise UserError("--tta: a model that was trained with --tile is scored on tiles alone")
-    task.restore(setup, info.record)
     if options.workers is not None:
         set_workers(cfg, options.workers)
-    if options.max_objects is not None:
-        task.set_max_objects(cfg, options.max_objects)
     check_config_data(setup, ["test"], images=not options.skip_image_check)
     check_pixels(setup, ["test"], images=not options.skip_image_check)
-    if (left_out := info.progress.get("left_out")) and not info.record.fills_time:
-        notes.append(Note(describe_left_out(left_out, info.meta["iter"])))
-    if info.progress.get("finished") is False:
-        step = info.meta["iter"]
-        notes.append(Note(f"{checkpoint} is from the middle of its run, at step {step}"))
-    if options.out is not None:
-        task.keep_output(cfg, os.fspath(options.out))
-    if options.size is not None:
-        task.set_image_size(cfg, options.size)
-    elif info.setup is not None:
-        trained, tested = map(task.image_size, (info.setup.cfg, cfg))
-        if trained and record.tile:  # or the tiles would be seen at another scale
-            task.set_image_size(cfg, trained)
-        elif trained and tested and trained != tested:
-            text = "The model was trained at --image-size {} {}, and is tested at {} {}"
-            notes.append(Note(text.format(*trained, *tested)))
-    if (options.show or options.show_dir) and not _draws_pictures_itself(cfg, options):
-        if (hook := cfg.get("default_hooks", {}).get("visualization")) is None:
+    if (left_out := facts.progress.get("left_out")) and not facts.record.fills_time:
+        setup.notes.append(Note(describe_left_out(left_out, facts.meta["iter"])))
+    if facts.progress.get("finished") is False:
+        step = facts.meta["iter"]
+        setup.notes.append(Note(f"{run.checkpoint} is from the middle of its run, at step {step}"))
+    if _needs_stock_pictures(cfg, options):
+        hook = cfg.get("default_hooks", {}).get("visualization")
+        if hook is None:
             raise UserError("--show and --show-dir need default_hooks.visualization in the config")
         hook.update(show=options.show, wait_time=options.wait_time)
-        task.show_with(cfg, hook, os.fspath(options.show_dir) if options.show_dir else None)
     if options.tta:
         enable_tta(cfg)
-    return setup, info.validated_threshold()
+    return setup, facts.threshold
 
 
 def _build(
@@ -143,27 +128,56 @@ def _build(
     options: EvaluateOptions,
     scope: RunScope,
     threshold: float | None,
-    hooks: Sequence[Hook],
+    exported: Model | None,
 ) -> Runner:
-    cfg, runner = setup.cfg, scope.build_runner(setup.cfg)
+    cfg = setup.cfg
+    task = task_of(cfg)
+    split = task.split_of(cfg, "test")
+    images = split.files() if split and (options.out or options.show_dir) else []
+    if options.out is not None:
+        out = os.fspath(options.out)
+        task.keep_output(cfg, out, _staged(scope, "--out", *task.output_files(out, images)))
+    runner = scope.build_runner(cfg)
     runner.test_loop  # noqa: B018 (built now, while the annotations are still parsed)
-    report = ReportHook(setup.notes, threshold)
-    if setup.record.tile:
-        exported = hooks[0].predict_tiles if options.onnx else None
-        hooks = [*hooks, TiledScoringHook(setup.record.tile, "test", exported)]
-    for hook in (_StrictLoadHook(cfg.load_from), _FuseHook(), *hooks, report):
+    if exported is not None:
+        _require_same_classes(exported, runner)
+        runner.cfg.load_from = exported.checkpoint  # which the report names
+    if exported is not None or setup.record.tile:
+        runner.score_whole_images("test", setup.record.tile, exported)
+    for hook in (_StrictLoadHook(cfg.load_from), _FuseHook(), ReportHook(setup.notes, threshold)):
         runner.register_hook(hook, priority="LOWEST")
-    if options.show_dir and _draws_pictures_itself(cfg, options):
-        folder = task_of(cfg).pictures_folder(runner.log_dir, os.fspath(options.show_dir))
-        require_writable(folder, "--show-dir cannot write there")
+    pictures = None
+    if options.show_dir:
+        folder = task.pictures_folder(runner.log_dir, os.fspath(options.show_dir))
+        pictures = _staged(scope, "--show-dir", folder, [picture_name(x.name) for x in images])
+    if _needs_stock_pictures(cfg, options):
+        kind = type_name(cfg.default_hooks.visualization)
+        task.show_with(runner, next(x for x in runner.hooks if type(x).__name__ == kind), pictures)
+    elif pictures is not None:
         stock = cfg.get("default_hooks", {}).get("visualization") or {}
         least = stock.get("score_thr", threshold or USUAL_THRESHOLD)
-        runner.register_hook(PicturesHook(folder, least))
+        runner.register_hook(PicturesHook(pictures, least))
     return runner
 
 
-def _draws_pictures_itself(cfg: Config, options: EvaluateOptions) -> bool:
-    return not options.show and task_of(cfg).split_of(cfg, "test") is not None
+def _staged(scope: RunScope, flag: str, folder: Path, names: Sequence[str]) -> Path:
+    """Returns a folder for OpenMMLab to write into. Its files move to `folder` at the end."""
+    output = OutputFolder(folder, flag)
+    output.require_replaceable(*names)
+    require_writable(folder, f"{flag} cannot write there")
+    return scope.enter_context(output.staging())
+
+
+def _require_same_classes(exported: Model, runner: Runner) -> None:
+    classes = tuple(map(str, runner.test_dataloader.dataset.metainfo["classes"]))
+    if (exported.task, exported.classes) != (task_of(runner.cfg), classes):
+        raise UserError(f"{exported.checkpoint}: was not exported for this run's task and classes")
+
+
+def _needs_stock_pictures(cfg: Config, options: EvaluateOptions) -> bool:
+    """Whether OpenMMLab's hook must draw: into a window, or from a stock data set."""
+    is_stock = task_of(cfg).split_of(cfg, "test") is None
+    return options.show or bool(options.show_dir and is_stock)
 
 
 class _StrictLoadHook(Hook):
@@ -198,7 +212,7 @@ def enable_tta(cfg: Config) -> None:
     """Without `tta_model` and `tta_pipeline` in the config, merges an image with its mirror."""
     dataset = tested_dataset(cfg)
     *steps, pack = dataset["pipeline"]
-    tta_model, last = task_of(cfg).mirroring(cfg, steps, pack)
+    tta_model, last = task_of(cfg).flip_tta(cfg, steps, pack)
     steps = [step for step in steps if step not in last]
     flips = [{"type": "RandomFlip", "prob": chance} for chance in (1.0, 0.0)]
     augment = {"type": "TestTimeAug", "transforms": [flips, *([step] for step in last)]}

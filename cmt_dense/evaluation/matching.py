@@ -1,21 +1,26 @@
-"""Matches detections to objects as COCO does."""
+"""Matches detections to objects, and finds their average precision, exactly as pycocotools does.
 
-from collections import Counter
+Its time follows the pairs that overlap. pycocotools compares all pairs in Python, which would take
+hours on a slide of thousands of objects.
+"""
+
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from pycocotools import mask as rle
-from pycocotools.cocoeval import COCOeval
 
-from cmt_dense.runs.model_file import USUAL_THRESHOLD
+from cmt_dense.media.header import Size
+from cmt_dense.structures import Detections, Record, compressed
 
+IOUS = np.linspace(0.5, 0.95, 10)
+AT_50 = 0  # among IOUS
+AT_75 = 5
+RECALLS = np.linspace(0, 1, 101)
+AREAS = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 _CHUNK = 256  # detections, whose overlaps are computed at once
 
 Pairs = list[list[tuple[float, int]]]  # for each detection, its overlaps, each with its object
-
-_RECALLS = np.linspace(0, 1, 101)
 
 
 def overlapping(
@@ -33,19 +38,6 @@ def overlapping(
 def as_coco(boxes: np.ndarray) -> list[list[float]]:
     """From corners to (left, top, width, height)."""
     return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).tolist()
-
-
-def average_precision(found: np.ndarray, made: np.ndarray, objects: float) -> float:
-    """`found` and `made` count the hits and all the detections so far, at each hit in turn."""
-    if not objects:
-        return np.nan
-    precisions = np.maximum.accumulate((found / np.maximum(made, 1))[::-1])[::-1]
-    return float(np.append(precisions, 0)[np.searchsorted(found / objects, _RECALLS)].mean())
-
-
-# pycocotools' evaluation, in time that follows the overlapping pairs, and not all pairs.
-#
-# Its own would take hours on a slide of thousands of objects.
 
 
 def greedy_matches(
@@ -69,93 +61,81 @@ def greedy_matches(
     return matches
 
 
-class SparseEvaluation(COCOeval):
-    def computeIoU(self, imgId: Any, catId: Any) -> tuple[list[Any], Pairs]:
-        """The detections that count, the surest first, and their overlaps."""
-        objects, key = (
-            self._gts[imgId, catId],
-            {"bbox": "bbox", "segm": "segmentation"}[self.params.iouType],
-        )
-        found = sorted(self._dts[imgId, catId], key=lambda each: -each["score"])
-        found = found[: self.params.maxDets[-1]]
-        shapes, crowds = [each[key] for each in objects], [int(each["iscrowd"]) for each in objects]
-        return found, overlapping([x[key] for x in found], shapes, crowds, self.params.iouThrs[0])
+class Matches(NamedTuple):
+    """Detections, the surest first, with what each found. They lie along the last axis."""
 
-    def evaluateImg(self, imgId: Any, catId: Any, aRng: Any, maxDet: int) -> dict[str, Any] | None:
-        objects, (found, pairs) = self._gts[imgId, catId], self.ious[imgId, catId]
-        if not objects and not found:
-            return None
-        is_ignored = [bool(x["ignore"]) or not aRng[0] <= x["area"] <= aRng[1] for x in objects]
-        crowds = [each["iscrowd"] for each in objects]
-        taken = greedy_matches(pairs, is_ignored, crowds, self.params.iouThrs.tolist())
-        matches = np.array([*(each["id"] for each in objects), 0], float)[taken]
-        is_outside = np.array([not aRng[0] <= x["area"] <= aRng[1] for x in found], bool)
-        skipped = np.where(taken < 0, is_outside, np.array([*is_ignored, False])[taken])
-        return {
-            "image_id": imgId,
-            "category_id": catId,
-            "aRng": aRng,
-            "dtScores": [each["score"] for each in found],
-            "dtMatches": matches,
-            "dtIgnore": skipped,
-            "gtIgnore": np.array(is_ignored, int),
-        }
-
-
-class Tally(NamedTuple):
-    objects: int
-    found: int
-    false: int
-
-    @property
-    def missed(self) -> int:
-        return self.objects - self.found
-
-
-@dataclass(frozen=True)
-class Matches:
-    # Each is an image, a category, its number of objects, and its detections' scores and hits.
-    cells: list[tuple[Any, int, int, np.ndarray, np.ndarray]]
+    labels: np.ndarray
+    scores: np.ndarray
+    ranks: np.ndarray  # among those of the same image and class
+    hits: np.ndarray  # [AREAS, IOUS, detections]
+    ignored: np.ndarray  # likewise: it fell on a crowd, or outside the range of areas
 
     @classmethod
-    def of(cls, evaluation: Any) -> Self:
-        """From a COCOeval that has run. Crowds, and what falls on them, count for nothing."""
-        cells = []
-        for cell in filter(None, evaluation.evalImgs):
-            if cell["aRng"] == evaluation.params.areaRng[0]:
-                counts = ~np.asarray(cell["dtIgnore"][0], bool)
-                objects = int((np.asarray(cell["gtIgnore"]) == 0).sum())
-                scores, hits = (
-                    np.asarray(cell["dtScores"])[counts],
-                    cell["dtMatches"][0][counts] > 0,
-                )
-                cells.append((cell["image_id"], cell["category_id"], objects, scores, hits))
-        return cls(cells)
+    def of(
+        cls, objects: Sequence[Record], size: Size, found: Detections, masks: bool, most: float
+    ) -> Self:
+        """Matches one image's boxes or masks. Only the `most` surest of each class count."""
+        scores = found.mask_scores if masks and found.mask_scores is not None else found.scores
+        assert scores is not None
+        order = np.argsort(-scores, kind="stable")
+        ranks = np.zeros(len(order), int)
+        for label in np.unique(found.labels):
+            is_own = found.labels[order] == label
+            ranks[is_own] = np.arange(is_own.sum())
+        order = order[ranks < most]
+        found = found.only(order)
+        if masks:
+            shapes: list[Any] = [patch.to_coco(size) for patch in found.patches or ()]
+            areas = np.array([rle.area(shape) for shape in shapes])
+            labelled = [compressed(each["segmentation"], size) for each in objects]
+        else:
+            shapes = as_coco(found.boxes)
+            areas = (found.boxes[:, 2:] - found.boxes[:, :2]).prod(axis=1)
+            labelled = [each["bbox"] for each in objects]
+        crowds = [int(each["iscrowd"]) for each in objects]
+        pairs = [
+            [pair for pair in near if objects[pair[1]]["category_id"] == label]
+            for near, label in zip(
+                overlapping(shapes, labelled, crowds, IOUS[0]), found.labels, strict=True
+            )
+        ]
+        hits = np.zeros((len(AREAS), len(IOUS), len(found)), bool)
+        ignored = hits.copy()
+        for area, (low, high) in enumerate(AREAS.values()):
+            counts = counted(objects, area)
+            taken = greedy_matches(pairs, (~counts).tolist(), crowds, IOUS.tolist())
+            hits[area] = np.append(counts, False)[taken]
+            ignored[area] = np.where(taken < 0, (areas < low) | (areas > high), ~hits[area])
+        return cls(found.labels, scores[order], ranks[ranks < most], hits, ignored)
 
-    def best_threshold(self) -> tuple[float, float]:
-        """The one threshold for all classes that gives the best F1, and that F1."""
-        scores, hits = (np.concatenate([[], *(cell[n] for cell in self.cells)]) for n in (3, 4))
-        if not hits.any():
-            return USUAL_THRESHOLD, 0.0
-        order = np.argsort(-scores)
-        scores, objects = scores[order], sum(cell[2] for cell in self.cells)
-        f1 = 2 * hits[order].cumsum() / (np.arange(1, len(scores) + 1) + objects)
-        lower = np.append(scores[1:], 0)
-        best = np.where(scores > lower, f1, -1).argmax()  # no threshold parts equal scores
-        # Halfway to the next score, so that rounding moves no detection across it.
-        return float((scores[best] + lower[best]) / 2), float(f1[best])
+    @classmethod
+    def joined(cls, images: Sequence[Self]) -> tuple[Self, np.ndarray]:
+        """Returns the detections of many images, and the index of each one's image."""
+        whole = cls(*(np.concatenate(field, axis=-1) for field in zip(*images, strict=True)))
+        owners = np.repeat(np.arange(len(images)), [len(each.labels) for each in images])
+        order = np.argsort(-whole.scores, kind="stable")
+        return whole.only(order), owners[order]
 
-    def by_image(self, threshold: float) -> dict[Any, Tally]:
-        return self._tallies(0, threshold)
+    def only(self, rows: np.ndarray) -> Self:
+        return type(self)(*(field[..., rows] for field in self))
 
-    def by_category(self, threshold: float) -> dict[Any, Tally]:
-        return self._tallies(1, threshold)
 
-    def _tallies(self, field: int, threshold: float) -> dict[Any, Tally]:
-        objects, found, false = Counter[Any](), Counter[Any](), Counter[Any]()
-        for cell in self.cells:
-            key, kept = cell[field], cell[4][cell[3] >= threshold]
-            objects[key] += cell[2]
-            found[key] += int(kept.sum())
-            false[key] += int((~kept).sum())
-        return {key: Tally(objects[key], found[key], false[key]) for key in objects}
+def counted(objects: Sequence[Record], area: int = 0) -> np.ndarray:
+    """Returns whether each object is to be found: it is no crowd, and in that range of AREAS."""
+    low, high = list(AREAS.values())[area]
+    return np.array([not x["iscrowd"] and low <= x["area"] <= high for x in objects], bool)
+
+
+def precision_curve(found: np.ndarray, made: np.ndarray, objects: float) -> np.ndarray:
+    """Returns the precision at each of RECALLS, or NaN if there are no objects.
+
+    `found` and `made` count the hits and all the detections so far, at each hit in turn.
+    """
+    if not objects:
+        return np.full(len(RECALLS), np.nan)
+    precisions = np.maximum.accumulate((found / np.maximum(made, 1))[::-1])[::-1]
+    return np.append(precisions, 0)[np.searchsorted(found / objects, RECALLS)]
+
+
+def average_precision(found: np.ndarray, made: np.ndarray, objects: float) -> float:
+    return float(precision_curve(found, made, objects).mean())

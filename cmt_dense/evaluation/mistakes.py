@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cmt_dense.data.labels.objects import Record, compressed
 from cmt_dense.evaluation.matching import average_precision, greedy_matches, overlapping
 from cmt_dense.media.header import Size
+from cmt_dense.structures import Record, compressed
 
 _NEAR, _MATCH = 0.1, 0.5
 HIT, MISSED = "hit", "missed"

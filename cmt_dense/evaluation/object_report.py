@@ -1,31 +1,24 @@
 """A detector's part of the report: each class's figures and curve, and the worst images."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from cmt_dense.data.labels.objects import CocoFile, Record
+from cmt_dense.errors import UserError
 from cmt_dense.evaluation import mistakes
-from cmt_dense.evaluation.coco_metric import CocoMetric, Findings
-from cmt_dense.evaluation.matching import Tally
+from cmt_dense.evaluation.matching import AT_50, AT_75
 from cmt_dense.evaluation.mistakes import Verdict
-from cmt_dense.evaluation.scorer import add_matrix
-from cmt_dense.media.header import Size
-from cmt_dense.media.images import read_image
-from cmt_dense.media.pixels import PixelRule
-from cmt_dense.structures import Detections, Patch
-from cmt_dense.viz.drawing import side_by_side
+from cmt_dense.evaluation.objects import ObjectRow, ObjectScorer, Tally, compare_objects
+from cmt_dense.evaluation.scorer import ReadImage, add_matrix
+from cmt_dense.structures import Detections, Record
 from cmt_dense.viz.pages import Case, Curve, Curves, Page, Table
 
 _WORST = 12
 _SIDE = 548
 _NOUNS = {"bbox": "Boxes", "segm": "Masks"}
-_AT_50, _AT_75 = 0, 5  # among COCO's IoU thresholds
 
 _REMEDIES = {
     "class": "Label more of the confused classes",
@@ -37,46 +30,56 @@ _REMEDIES = {
 }
 
 
-class ObjectEvidence:
-    def __init__(self, metric: CocoMetric, threshold: float | None, rule: PixelRule) -> None:
-        self.metric, self.threshold, self.pixels = metric, threshold, rule
-        self.findings: dict[str, Findings] = {}
-        metric.findings = self.findings
-
-    def describe(self, page: Page) -> None:
-        findings, threshold = self.findings, self.threshold
-        if not findings:
-            return
-        origin = "which had the best F1 on validation"
-        if threshold is None:
-            threshold = next(iter(findings.values())).matches.best_threshold()[0]
-            origin = "which has the best F1 on these images"
-        rule = f"at an IoU of 0.5, from a score of {threshold:.2f}, {origin}"
-        for kind, found in findings.items():
-            _add_classes(page, _NOUNS[kind], found, threshold, rule)
-        kind = "segm" if "segm" in findings else "bbox"
-        add_advice(page, self.metric.truth, findings[kind], threshold, kind == "segm")
-        page.cases = _worst(self.metric, findings[kind], threshold, kind == "segm", self.pixels)
-        page.cases_note = f"By missed and false {_NOUNS[kind].lower()}, {rule}."
-        page.cases_note += (
-            " A false one may be an object that lacks its label."
-            if page.cases
-            else " None has any."
-        )
+def describe_objects(
+    scorer: ObjectScorer, page: Page, read_image: ReadImage, threshold: float | None
+) -> None:
+    origin = "which had the best F1 on validation"
+    if threshold is None:
+        threshold = scorer.best_threshold(scorer.kinds[0])[0]
+        origin = "which has the best F1 on these images"
+    rule = f"at an IoU of 0.5, from a score of {threshold:.2f}, {origin}"
+    for kind in scorer.kinds:
+        _add_classes(page, scorer, kind, threshold, rule)
+    _add_advice(page, scorer, threshold)
+    page.cases = list(_worst(scorer, read_image, threshold))
+    page.cases_note = f"By missed and false {_NOUNS[scorer.main_kind].lower()}, {rule}."
+    page.cases_note += (
+        " A false one may be an object that lacks its label." if page.cases else " None has any."
+    )
 
 
-def compare_objects(
-    image: np.ndarray, truth: Detections, found: Detections, side: int
-) -> Image.Image:
-    return side_by_side({"labels": truth.draw(image, side), "predictions": found.draw(image, side)})
+def _worst(scorer: ObjectScorer, read_image: ReadImage, threshold: float) -> Iterator[Case]:
+    tallies = scorer.tallies(scorer.main_kind, threshold)[0]
+    flawed = [pair for pair in zip(scorer.rows, tallies, strict=True) if _mistakes(pair[1])]
+    for row, tally in sorted(flawed, key=lambda pair: -_mistakes(pair[1]))[:_WORST]:
+        try:
+            image = read_image(row.sample)
+        except UserError:  # the loader left it out, so only its labels are known
+            continue
+        truth = scorer.labelled(row.sample).objects
+        picture = compare_objects(image, truth, _scored(scorer, row).at_threshold(threshold), _SIDE)
+        caption = f"{tally.missed} of {tally.objects} missed, {tally.false} false"
+        yield Case(row.sample.image.name, caption, picture)
 
 
-def _add_classes(page: Page, noun: str, found: Findings, threshold: float, rule: str) -> None:
-    tallies = found.matches.by_category(threshold)
+def _mistakes(tally: Tally) -> int:
+    return tally.missed + tally.false
+
+
+def _scored(scorer: ObjectScorer, row: ObjectRow) -> Detections:
+    """Returns the detections with the scores and the shapes that the headline goes by."""
+    if not scorer.with_masks:
+        return replace(row.found, patches=None)
+    has_own_scores = row.found.mask_scores is not None
+    return replace(row.found, scores=row.found.mask_scores) if has_own_scores else row.found
+
+
+def _add_classes(page: Page, scorer: ObjectScorer, kind: str, threshold: float, rule: str) -> None:
+    noun = _NOUNS[kind]
+    tallies = scorer.tallies(kind, threshold)[1]
     rows, bars, curves = [], [], []
-    for number, name in found.names.items():
-        tally, precision = tallies.get(number, Tally(0, 0, 0)), found.precision[number]
-        aps = [precision.mean(), precision[_AT_50].mean(), precision[_AT_75].mean()]
+    for name, tally, precision in zip(scorer.classes, tallies, scorer.curves(kind), strict=True):
+        aps = [precision.mean(), precision[AT_50].mean(), precision[AT_75].mean()]
         recall = tally.found / tally.objects if tally.objects else None
         exact = tally.found / (tally.found + tally.false) if tally.found + tally.false else None
         figures = [ap if tally.objects else None for ap in aps] + [exact, recall]
@@ -85,7 +88,7 @@ def _add_classes(page: Page, noun: str, found: Findings, threshold: float, rule:
         bars.append(figures[0])
         if recall is not None:
             point = None if exact is None else (recall, exact)
-            curves.append(Curve(name, f"AP50 {aps[1]:.3f}", [*precision[[_AT_50, _AT_75]]], point))
+            curves.append(Curve(name, f"AP50 {aps[1]:.3f}", [*precision[[AT_50, AT_75]]], point))
     columns = ["Class", "AP", "AP50", "AP75", "Precision", "Recall", "Objects", "Missed", "False"]
     note = f"Precision, recall and the counts are {rule}."
     page.tables.append(Table(f"{noun}, by class", note, columns, rows, bars))
@@ -93,57 +96,24 @@ def _add_classes(page: Page, noun: str, found: Findings, threshold: float, rule:
     page.curves.append(Curves(f"{noun}: precision and recall", note, curves))
 
 
-def _worst(
-    metric: CocoMetric, found: Findings, threshold: float, masks: bool, rule: PixelRule
-) -> list[Case]:
-    tallies = found.matches.by_image(threshold)
-    mistakes = {key: t.missed + t.false for key, t in tallies.items() if found.files.get(key)}
-    worst = sorted(filter(mistakes.get, mistakes), key=lambda key: -mistakes[key])[:_WORST]
-    classes, images = metric.dataset_meta["classes"], {i["id"]: i for i in metric.truth.images}
-    labels = {number: classes.index(name) for number, name in found.names.items()}
-    cases = []
-    for key in worst:
-        size, tally = (images[key]["width"], images[key]["height"]), tallies[key]
-        labelled = [
-            a for a in metric.truth.annotations if a["image_id"] == key and not a["iscrowd"]
-        ]
-        rows = [r for r in found.rows if r["image_id"] == key and r["score"] >= threshold]
-        truth, made = (_objects(side, size, classes, labels, masks) for side in (labelled, rows))
-        made = replace(made, scores=np.array([row["score"] for row in rows]))
-        picture = compare_objects(
-            read_image(Path(found.files[key]), size, rule), truth, made, _SIDE
-        )
-        caption = f"{tally.missed} of {tally.objects} missed, {tally.false} false"
-        cases.append(Case(images[key]["file_name"], caption, picture))
-    return cases
-
-
-def _objects(
-    rows: Sequence[Record],
-    size: Size,
-    classes: Sequence[str],
-    labels: Mapping[int, int],
-    masks: bool,
-) -> Detections:
-    """From COCO's annotations or results. `loadRes` has given the masks their boxes."""
-    rows = [row for row in rows if row["category_id"] in labels]
-    boxes = np.array([row["bbox"] for row in rows], float).reshape(-1, 4)
-    boxes[:, 2:] += boxes[:, :2]
-    numbers = np.array([labels[row["category_id"]] for row in rows], int)
-    patches = [Patch.from_coco(row["segmentation"], size) for row in rows] if masks else None
-    return Detections(size, classes, boxes, numbers, None, patches)
-
-
-def add_advice(page: Page, truth: CocoFile, found: Findings, threshold: float, masks: bool) -> None:
-    known = [each for each in truth.annotations if each["category_id"] in found.names]
+def _add_advice(page: Page, scorer: ObjectScorer, threshold: float) -> None:
+    """Adds the parts that say what to mend next."""
+    names = dict(enumerate(scorer.classes))
+    known: list[Record] = []
+    results = []
+    for image, row in enumerate(scorer.rows):
+        for each in row.sample.objects():
+            known.append({**each, "image_id": image, "id": len(known)})
+        results += [{**each, "image_id": image} for each in _scored(scorer, row).rows(list(names))]
     objects = [each for each in known if not each["iscrowd"]]
-    sizes = {image["id"]: (image["width"], image["height"]) for image in truth.images}
-    verdicts = mistakes.verdicts_on(found.rows, known, sizes, masks)
+    sizes = {image: row.sample.size for image, row in enumerate(scorer.rows)}
+    verdicts = mistakes.verdicts_on(results, known, sizes, scorer.with_masks)
     sure = [each for each in verdicts if each.score >= threshold]
-    page.tables.append(_costs(mistakes.gains(verdicts, objects), "mask" if masks else "box"))
-    page.tables.append(_counting(sure, objects, list(sizes), found.names, threshold))
-    counts = mistakes.confusions(sure, objects, list(found.names))
-    add_matrix(page, [*found.names.values(), "background"], counts, "objects")
+    shape = "mask" if scorer.with_masks else "box"
+    page.tables.append(_costs(mistakes.gains(verdicts, objects), shape))
+    page.tables.append(_counting(sure, objects, list(sizes), names, threshold))
+    counts = mistakes.confusions(sure, objects, list(names))
+    add_matrix(page, [*scorer.classes, "background"], counts, "objects")
     assert page.confusion is not None
     note = (
         f" They are counted at an IoU of 0.5, from a score of {threshold:.2f}. The background's "

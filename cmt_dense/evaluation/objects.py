@@ -1,125 +1,234 @@
-"""Holds a detector's answers against the labels."""
+"""Scores a detector, by its boxes or its masks."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import compress, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import entr
+from PIL import Image
 
-from cmt_dense.data.labels.objects import compressed
-from cmt_dense.evaluation.matching import as_coco, average_precision, greedy_matches, overlapping
-from cmt_dense.evaluation.scorer import Judge, Scorer, Suspect, with_mean
-from cmt_dense.evaluation.suspects import Labelled, sureness, suspects_in
-from cmt_dense.structures import Detections, Patch
+from cmt_dense.evaluation.matching import (
+    AREAS,
+    AT_50,
+    AT_75,
+    IOUS,
+    RECALLS,
+    Matches,
+    counted,
+    precision_curve,
+)
+from cmt_dense.evaluation.scorer import ReadImage, Scorer, Suspect, WeightedScore, ratios, with_mean
+from cmt_dense.evaluation.suspects import Labelled, suspects_in
+from cmt_dense.structures import USUAL_THRESHOLD, Detections, Sample
+from cmt_dense.viz.drawing import side_by_side
+from cmt_dense.viz.pages import Page
 
-Pairs = Iterable[tuple[Labelled, Detections]]
-
-_IOUS = np.linspace(0.5, 0.95, 10)
-_FAINT = 0.1  # a sureness; a detector keeps many such guesses, whose doubts would add up
-
-
-class _Matched(NamedTuple):
-    """Detections, along the last axis."""
-
-    images: np.ndarray
-    labels: np.ndarray
-    scores: np.ndarray
-    hits: np.ndarray  # [IoU thresholds, detections]
-    in_crowd: np.ndarray  # likewise
+_AREA_SUFFIXES = {"all": "", "small": "_s", "medium": "_m", "large": "_l"}
 
 
-class ObjectJudge(Judge[Labelled, Detections]):
+class ObjectRow(NamedTuple):
+    sample: Sample
+    found: Detections
+    matches: dict[str, Matches]  # by the kind of shape
+
+
+class Tally(NamedTuple):
+    objects: int
+    found: int
+    false: int
+
+    @property
+    def missed(self) -> int:
+        return self.objects - self.found
+
+
+class CocoFigure(NamedTuple):
+    """One of COCO's twelve figures, which is -1 if there are no such objects."""
+
+    key: str
+    value: float
+    line: str  # as pycocotools prints it
+
+
+class ObjectScorer(Scorer[Detections, ObjectRow]):
+    """Gives COCO's figures.
+
+    Args:
+        kinds: The shapes to score, "bbox" or "segm" or both. Masks, if scored, give the headline.
+        max_objects: The most detections of a class that count in an image.
+    """
+
     digits = 3
 
-    def __init__(self, with_masks: bool) -> None:
-        self.with_masks, self.title = with_masks, "mask mAP" if with_masks else "box mAP"
+    def __init__(
+        self,
+        classes: Sequence[str],
+        kinds: Sequence[str] = ("bbox",),
+        max_objects: float = math.inf,
+    ) -> None:
+        super().__init__(classes)
+        self.kinds = kinds
+        self.max_objects = max_objects
+        self.with_masks = "segm" in kinds
+        self.main_kind = "segm" if self.with_masks else "bbox"
+        self.title = "mask mAP" if self.with_masks else "box mAP"
 
-    def coarser(self) -> "ObjectJudge":
-        return ObjectJudge(with_masks=False)
+    def row(self, sample: Sample, found: Detections) -> ObjectRow:
+        objects = sample.objects()
+        matches = {
+            kind: Matches.of(objects, sample.size, found, kind == "segm", self.max_objects)
+            for kind in self.kinds
+        }
+        return ObjectRow(sample, found, matches)
 
-    def truth_in(self, record: Mapping[str, Any], classes: Sequence[str]) -> Labelled:
-        size, listed = (record["width"], record["height"]), record["instances"]
-        boxes = np.array([each["bbox"] for each in listed], float).reshape(-1, 4)
-        labels = np.array([each["bbox_label"] for each in listed], int)
-        masks = [compressed(each["mask"], size) for each in listed] if self.with_masks else None
-        patches = None if masks is None else [Patch.from_coco(mask, size) for mask in masks]
-        every = Detections(size, classes, boxes, labels, None, patches)
-        is_crowd = np.array([each["ignore_flag"] for each in listed], bool)
-        return Labelled(*(every.only(np.flatnonzero(is_crowd == flag)) for flag in (False, True)))
+    def curves(self, kind: str, area: int = 0) -> np.ndarray:
+        """Returns precisions [classes, IOUS, RECALLS], for one range of AREAS."""
+        ones = np.ones(len(self.rows))
+        totals = self._objects(area).sum(axis=0)
+        by_class = zip(self._by_class(kind, area), totals, strict=True)
+        curves = [each.precisions(ones, total) for each, total in by_class]
+        return np.reshape(curves, (len(self.classes), len(IOUS), len(RECALLS)))
 
-    def essence(self, truth: Labelled) -> object:
-        return [sorted(zip(x.names, x.boxes.round().tolist(), strict=True)) for x in truth]
+    def coco_figures(self, kind: str) -> list[CocoFigure]:
+        """Returns them in the order of pycocotools' summary."""
+        matches = self._joined(kind)[0]
+        curves = [self.curves(kind, area) for area in range(len(AREAS))]
+        names = list(AREAS)
+        most = int(self.max_objects)
 
-    def suspects(self, pairs: Pairs) -> Iterator[list[Suspect]]:
-        return suspects_in(pairs)
+        def figure(key: str, values: np.ndarray, ious: str, area: int, limit: int) -> CocoFigure:
+            known = values[~np.isnan(values)]
+            value = float(known.mean()) if known.size else -1.0
+            title = (
+                "Average Precision  (AP)" if key.startswith("mAP") else "Average Recall     (AR)"
+            )
+            where = f"IoU={ious:<9} | area={names[area]:>6} | maxDets={limit:>3}"
+            return CocoFigure(key, value, f" {title} @[ {where} ] = {value:0.3f}")
 
-    def scorer(self, pairs: Pairs, classes: Sequence[str]) -> Scorer:
-        counts, parts = [], []
-        for image, (truth, found) in enumerate(pairs):
-            counts.append(np.bincount(truth.objects.labels, minlength=len(classes)))
-            parts.append(self._matched(image, truth, found))
-        every = _Matched(*(np.concatenate(x, axis=-1) for x in zip(*parts, strict=True)))
-        order, objects = np.argsort(-every.scores, kind="stable"), np.array(counts, float)
-        by_class = [_Curves(every, order[every.labels[order] == n]) for n in range(len(classes))]
+        def precision(area: int) -> CocoFigure:
+            return figure(
+                f"mAP{_AREA_SUFFIXES[names[area]]}", curves[area], "0.50:0.95", area, most
+            )
+
+        def recall(area: int, limit: int) -> CocoFigure:
+            hits = matches.hits[area].mean(axis=0) * (matches.ranks < limit)
+            found = np.bincount(matches.labels, hits, len(self.classes))
+            recalls = ratios(found, self._objects(area).sum(axis=0))
+            key = f"AR{_AREA_SUFFIXES[names[area]]}@{limit}"
+            return figure(key, recalls, "0.50:0.95", area, limit)
+
+        sized = range(1, len(AREAS))
+        return [
+            precision(0),
+            figure("mAP_50", curves[0][:, AT_50], "0.50", 0, most),
+            figure("mAP_75", curves[0][:, AT_75], "0.75", 0, most),
+            *map(precision, sized),
+            *(recall(0, limit) for limit in (1, 10, most)),
+            *(recall(area, most) for area in sized),
+        ]
+
+    def best_threshold(self, kind: str) -> tuple[float, float]:
+        """Returns the score for all classes that has the best F1 at an IoU of 0.5, and that F1."""
+        matches = self._joined(kind)[0]
+        matches = matches.only(~matches.ignored[0, AT_50])
+        scores = matches.scores
+        hits = matches.hits[0, AT_50]
+        if not hits.any():
+            return USUAL_THRESHOLD, 0.0
+        f1 = 2 * hits.cumsum() / (np.arange(1, len(scores) + 1) + self._objects().sum())
+        lower = np.append(scores[1:], 0)
+        best = np.where(scores > lower, f1, -1).argmax()  # no threshold parts equal scores
+        # Halfway to the next score, so that rounding moves no detection across it.
+        return float((scores[best] + lower[best]) / 2), float(f1[best])
+
+    def tallies(self, kind: str, threshold: float) -> tuple[list[Tally], list[Tally]]:
+        """Counts at an IoU of 0.5, for each image and for each class."""
+        matches, images = self._joined(kind)
+        is_kept = (matches.scores >= threshold) & ~matches.ignored[0, AT_50]
+        is_hit = matches.hits[0, AT_50]
+        counts = np.zeros((len(self.rows), len(self.classes), 3), int)
+        counts[..., 0] = self._objects()
+        np.add.at(counts, (images, matches.labels, np.where(is_hit, 1, 2)), is_kept)
+        by_image, by_class = (counts.sum(axis=axis).tolist() for axis in (1, 0))
+        return list(starmap(Tally, by_image)), list(starmap(Tally, by_class))
+
+    def weighted_score(self) -> WeightedScore:
+        by_class = self._by_class(self.main_kind)
+        objects = self._objects()
 
         def score(weights: np.ndarray) -> np.ndarray:
             totals = zip(by_class, weights @ objects, strict=True)
-            return with_mean(np.array([each.mean(weights, total) for each, total in totals]))
+            return with_mean(np.array([each.precisions(weights, n).mean() for each, n in totals]))
 
         return score
 
-    def uncertainty(self, found: Detections) -> float:
-        """The bits of doubt about whether each detection is an object, added up."""
-        sure = sureness(found)
-        return float((entr(sure) + entr(1 - sure))[sure >= _FAINT].sum() / np.log(2))
+    def describe(self, page: Page, read_image: ReadImage, threshold: float | None) -> None:
+        from cmt_dense.evaluation.object_report import describe_objects
 
-    def _matched(self, image: int, truth: Labelled, found: Detections) -> _Matched:
-        scores = (
-            found.mask_scores if self.with_masks and found.mask_scores is not None else found.scores
-        )
-        assert scores is not None
-        order = np.argsort(-scores, kind="stable")
-        found, labels = found.only(order), np.concatenate([x.labels for x in truth])
-        crowds = [0] * len(truth.objects) + [1] * len(truth.crowds)
-        shapes = [shape for each in truth for shape in self._shapes(each)]
-        pairs = [
-            [pair for pair in near if labels[pair[1]] == label]
-            for near, label in zip(
-                overlapping(self._shapes(found), shapes, crowds, _IOUS[0]),
-                found.labels,
-                strict=True,
-            )
-        ]
-        taken = greedy_matches(pairs, crowds, crowds, _IOUS.tolist())
-        in_crowd = taken >= len(truth.objects)
-        return _Matched(
-            np.full(len(found), image),
-            found.labels,
-            scores[order],
-            (taken >= 0) & ~in_crowd,
-            in_crowd,
-        )
+        describe_objects(self, page, read_image, threshold)
 
-    def _shapes(self, objects: Detections) -> list[Any]:
-        if not self.with_masks:
-            return as_coco(objects.boxes)
-        return [patch.to_coco(objects.size) for patch in objects.patches or ()]
+    def draw_tested(
+        self, tested: Mapping[str, Any], image: np.ndarray, side: int, threshold: float
+    ) -> Image.Image:
+        size = (image.shape[1], image.shape[0])
+        found = Detections.of(tested["pred_instances"], size, self.classes)
+        truth = Detections.of(tested.get("gt_instances"), size, self.classes)
+        return compare_objects(image, truth, found.at_threshold(threshold), side)
+
+    def suspects(self, pairs: Iterable[tuple[Sample, Detections]]) -> Iterator[list[Suspect]]:
+        return suspects_in((self.labelled(sample), found) for sample, found in pairs)
+
+    def labels_key(self, sample: Sample) -> object:
+        parts = self.labelled(sample)
+        return [sorted(zip(x.names, x.boxes.round().tolist(), strict=True)) for x in parts]
+
+    def labelled(self, sample: Sample) -> Labelled:
+        objects = sample.objects()
+        every = Detections.of_records(objects, sample.size, self.classes, self.with_masks)
+        is_crowd = np.array([each["iscrowd"] for each in objects], bool)
+        return Labelled(every.only(np.flatnonzero(~is_crowd)), every.only(np.flatnonzero(is_crowd)))
+
+    def _objects(self, area: int = 0) -> np.ndarray:
+        """Returns [images, classes]: how many objects there are to find."""
+        counts = np.zeros((len(self.rows), len(self.classes)), int)
+        for image, row in enumerate(self.rows):
+            objects = row.sample.objects()
+            for each in compress(objects, counted(objects, area)):
+                counts[image, each["category_id"]] += 1
+        return counts
+
+    def _joined(self, kind: str) -> tuple[Matches, np.ndarray]:
+        return Matches.joined([row.matches[kind] for row in self.rows])
+
+    def _by_class(self, kind: str, area: int = 0) -> list["_ClassMatches"]:
+        matches, images = self._joined(kind)
+        masks = (matches.labels == label for label in range(len(self.classes)))
+        return [_ClassMatches(matches.only(own), images[own], area) for own in masks]
 
 
-class _Curves:
-    """One class's detections, the surest first, kept so that a resampling takes little time."""
+class _ClassMatches:
+    """One class's detections, kept so that scoring a resampling of the images takes little time."""
 
-    def __init__(self, every: _Matched, rows: np.ndarray) -> None:
-        self._images = every.images[rows]
+    def __init__(self, matches: Matches, images: np.ndarray, area: int) -> None:
+        self._images = images
         self._levels = [
-            (np.flatnonzero(hits), np.flatnonzero(in_crowd))
-            for hits, in_crowd in zip(every.hits[:, rows], every.in_crowd[:, rows], strict=True)
+            (np.flatnonzero(hits), np.flatnonzero(ignored))
+            for hits, ignored in zip(matches.hits[area], matches.ignored[area], strict=True)
         ]
 
-    def mean(self, weights: np.ndarray, objects: float) -> float:
-        own, total = weights[self._images], 0.0
+    def precisions(self, weights: np.ndarray, objects: float) -> np.ndarray:
+        """Returns [IOUS, RECALLS], with each image counted `weights` times."""
+        own = weights[self._images]
         made = own.cumsum()
-        for hits, in_crowd in self._levels:
-            skipped = np.append(0, own[in_crowd].cumsum())[in_crowd.searchsorted(hits)]
-            total += average_precision(own[hits].cumsum(), made[hits] - skipped, objects)
-        return total / len(self._levels)
+        curves = []
+        for hits, ignored in self._levels:
+            skipped = np.append(0, own[ignored].cumsum())[ignored.searchsorted(hits)]
+            curves.append(precision_curve(own[hits].cumsum(), made[hits] - skipped, objects))
+        return np.array(curves)
+
+
+def compare_objects(
+    image: np.ndarray, truth: Detections, found: Detections, side: int
+) -> Image.Image:
+    return side_by_side({"labels": truth.draw(image, side), "predictions": found.draw(image, side)})

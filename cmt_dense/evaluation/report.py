@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,13 @@ from mmengine.dist import get_rank, get_world_size, is_main_process
 from mmengine.hooks import Hook
 
 from cmt_dense.data.files import IMAGE_SUFFIXES
-from cmt_dense.data.mm.load_image import rule_of
-from cmt_dense.files import write_atomically
+from cmt_dense.data.mm.load_image import image_of, rule_of
+from cmt_dense.evaluation.evaluator import SCORERS
+from cmt_dense.evaluation.scorer import Scorer, ScorerMetric
+from cmt_dense.files import OutputFolder
 from cmt_dense.media.images import read_image
 from cmt_dense.runs.record import Note
+from cmt_dense.structures import Sample
 from cmt_dense.tasks import task_of
 from cmt_dense.viz.pages import Page, Table
 
@@ -31,26 +35,43 @@ class ReportHook(Hook):
         self.notes, self.threshold = notes, threshold
 
     def before_test(self, runner: Any) -> None:
-        self.evidence = task_of(runner.cfg).evidence(runner, self.threshold)
+        metrics = runner.test_evaluator.metrics
+        if not any(isinstance(metric, ScorerMetric) for metric in metrics):
+            metrics.append(ScorerMetric(collect_device="gpu" if runner.distributed else "cpu"))
+            metrics[-1].scorer = _scorer_for(runner)
+        self._metric = next(metric for metric in metrics if isinstance(metric, ScorerMetric))
 
     def after_test_epoch(self, runner: Any, metrics: Mapping[str, Any] | None = None) -> None:
         if not is_main_process():
             return
-        path = Path(runner.work_dir, REPORT_FILE)
-        path.unlink(missing_ok=True)  # an earlier test's
+        output = OutputFolder(runner.work_dir, "--work-dir")
         if not metrics:
+            output.remove(REPORT_FILE)  # an earlier test's
             return
         page = Page(f"Evaluation of {Path(runner.cfg.filename).stem}", _facts(runner))
         page.notes = [note.text for note in self.notes if note.level >= logging.WARNING]
         figures = task_of(runner.cfg).figures_in(metrics)
         page.headlines = {figure.title: figure.text(metrics) for figure in figures}
-        if self.evidence is not None:
-            self.evidence.describe(page)
+        if self._metric.scorer.rows:
+            read = partial(_read_sample, runner.test_dataloader.dataset)
+            self._metric.scorer.describe(page, read, self.threshold)
         else:
             rows = [[key, f"{x:.4g}"] for key, x in metrics.items() if isinstance(x, Real)]
             note = "Curves and the worst images need cmt_dense.CocoMetric, which --data sets."
             page.tables.append(Table("Figures", note, ["Name", "Value"], rows))
-        write_atomically(path, page.render())
+        output.write(REPORT_FILE, page.render())
+
+
+def _scorer_for(runner: Any) -> Scorer[Any, Any]:
+    classes = runner.test_dataloader.dataset.metainfo.get("classes") or ()
+    return SCORERS[task_of(runner.cfg).name](classes)
+
+
+def _read_sample(dataset: Any, sample: Sample) -> np.ndarray:
+    if sample.index is None:
+        return read_image(sample.image, sample.size, rule_of(dataset))
+    record = dataset.get_data_info(sample.index)
+    return record["img"] if "img" in record else image_of(record)
 
 
 def _facts(runner: Any) -> dict[str, str]:
@@ -80,8 +101,7 @@ class PicturesHook(Hook):
         self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Sequence[Any] = ()
     ) -> None:
         dataset = runner.test_dataloader.dataset
-        classes = dataset.metainfo["classes"]
-        self.folder.mkdir(parents=True, exist_ok=True)
+        scorer = _scorer_for(runner)
         for row, sample in enumerate(outputs):
             path = Path(sample.img_path)
             name = path.name
@@ -93,6 +113,10 @@ class PicturesHook(Hook):
             self._names.add(name)
             size = (sample.ori_shape[1], sample.ori_shape[0])
             image, side = read_image(path, size, rule_of(dataset)), int(np.clip(max(size), *_SIDES))
-            picture = task_of(runner.cfg).compare(sample, image, classes, side, self.threshold)
-            is_shown = path.suffix.lower() in _VIEWABLE
-            picture.save(self.folder / (name if is_shown else f"{name}.jpg"))
+            picture = scorer.draw_tested(sample.to_dict(), image, side, self.threshold)
+            picture.save(self.folder / picture_name(name))
+
+
+def picture_name(name: str) -> str:
+    """Names the picture of an image, in a format that any viewer opens."""
+    return name if Path(name).suffix.lower() in _VIEWABLE else f"{name}.jpg"

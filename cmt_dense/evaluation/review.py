@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from cmt_dense.console import progress, warn
-from cmt_dense.evaluation.evaluator import Evaluator
+from cmt_dense.console import LibraryWarnings, progress, warn
+from cmt_dense.evaluation.evaluator import SCORERS, Evaluator
 from cmt_dense.evaluation.scorer import KINDS, Suspect
-from cmt_dense.files import replacing_own
+from cmt_dense.files import OutputFolder
 from cmt_dense.options.commands import ReviewOptions
 from cmt_dense.options.wording import takes
-from cmt_dense.runner.logs import LibraryWarnings
 from cmt_dense.runs import work_dir
 from cmt_dense.structures import backdrop
 from cmt_dense.viz.pages import rendered
@@ -64,25 +63,29 @@ def review(options: ReviewOptions) -> Review:
     home = next(runs, Path("work_dirs", model.stem))
     folder = Path(options.out or home / "review")
     with LibraryWarnings():
-        exam, notes = Evaluator(str(options.model), options, options.checkpoint), []
-        for text in exam.warnings:
+        evaluator, notes = Evaluator(str(options.model), options, options.checkpoint), []
+        for text in evaluator.warnings:
             warn(text)
-        if exam.seen:
+        if evaluator.seen:
             notes.append(
-                f"The model was trained on {exam.seen:,} of these {len(exam):,} images. It has "
-                "learned their wrong labels too, so it will miss some of those"
+                f"The model was trained on {evaluator.seen:,} of these {len(evaluator):,} "
+                "images. It has learned their wrong labels too, so it will miss some of them"
             )
             warn(notes[0])
-        with replacing_own(folder, (PAGE, SUSPECTS, IMAGES, CROPS)) as scratch:
-            by_image = enumerate(exam.task.judge.suspects(exam.pairs()))
+        output = OutputFolder(folder)
+        old_crops = [f"{CROPS}/{file.name}" for file in folder.glob(f"{CROPS}/[0-9]*.jpg")]
+        with output.staging(PAGE, SUSPECTS, IMAGES, *old_crops) as scratch:
+            scorer = SCORERS[evaluator.task.name](evaluator.classes)
+            by_image = enumerate(scorer.suspects(evaluator.pairs()))
             found = [(n, x) for n, listed in by_image for x in listed if x.score >= _LEAST_SCORE]
             found.sort(key=lambda pair: -pair[1].score)
-            suspects = list(_suspect_rows(found, exam.names))
-            images = _image_rows(suspects, exam.names)
+            suspects = list(_suspect_rows(found, evaluator.names))
+            images = _image_rows(suspects, evaluator.names)
             write_csv(scratch / SUSPECTS, _COLUMNS, (row.values() for row in suspects))
             write_csv(scratch / IMAGES, list(images[0]), (row.values() for row in images))
-            _write_crops(scratch / CROPS, exam, found)
-            (scratch / PAGE).write_bytes(_page(exam, suspects, notes))
+            _write_crops(scratch / CROPS, evaluator, found)
+            (scratch / PAGE).write_bytes(_page(evaluator, suspects, notes))
+            output.remove(*old_crops)
     return Review(folder, suspects, images)
 
 
@@ -111,19 +114,23 @@ def _image_rows(suspects: Sequence[Row], names: Sequence[str]) -> list[Row]:
     ]
 
 
-def _write_crops(folder: Path, exam: Evaluator, found: Sequence[tuple[int, Suspect]]) -> None:
+def _write_crops(folder: Path, evaluator: Evaluator, found: Sequence[tuple[int, Suspect]]) -> None:
     folder.mkdir()
     ranked = sorted(enumerate(found, 1), key=lambda each: each[1][0])
     with progress("Cropping", len(found), "suspect", delay=3) as bar:
         for index, group in groupby(ranked, lambda each: each[1][0]):
-            image = exam.image(index)
+            image = evaluator.image(index)
             for rank, (_, suspect) in group:
                 cropped(image, suspect).save(folder / f"{rank}.jpg", quality=85)
                 bar.update()
 
 
-def _page(exam: Evaluator, suspects: Sequence[Row], notes: Sequence[str]) -> bytes:
-    facts = {"Model": exam.trained.checkpoint, "Data": str(exam.split), "Images": f"{len(exam):,}"}
+def _page(evaluator: Evaluator, suspects: Sequence[Row], notes: Sequence[str]) -> bytes:
+    facts = {
+        "Model": evaluator.trained.checkpoint,
+        "Data": str(evaluator.split),
+        "Images": f"{len(evaluator):,}",
+    }
     shown = ("file_name", "kind", "score", "labelled", "predicted")
     rows = [[row[key] for key in shown] for row in suspects]
     return rendered(

@@ -1,4 +1,4 @@
-"""What `review`, `compare` and the ranking of unlabelled images ask of a task."""
+"""What every task's scorer does: it holds predictions against labels, one image at a time."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -6,15 +6,20 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from mmengine.evaluator import BaseMetric
+from PIL import Image
 
-from cmt_dense.structures import Patch, Prediction
+from cmt_dense.structures import Patch, Prediction, Sample
 from cmt_dense.viz.pages import Confusion, Page, Table
 
-Truth = TypeVar("Truth")
 Found = TypeVar("Found", bound=Prediction)
+Row = TypeVar("Row")
 Corners = tuple[float, float, float, float]  # left, top, right, bottom
 # From the number of times that each image counts, to the headline figure and then each class's.
-Scorer = Callable[[np.ndarray], np.ndarray]
+WeightedScore = Callable[[np.ndarray], np.ndarray]
+ReadImage = Callable[[Sample], np.ndarray]
+
+_MOST_IN_MATRIX = 30
+_MOST_PAIRS = 15
 
 KINDS = {
     "missing": "An object that has no label",
@@ -23,9 +28,6 @@ KINDS = {
     "spurious": "A label on nothing",
     "region": "A wrong part of a mask",
 }
-
-_MOST_IN_MATRIX = 30
-_MOST_PAIRS = 15
 
 
 class Side(NamedTuple):
@@ -43,33 +45,68 @@ class Suspect(NamedTuple):
     region: Patch | None = None
 
 
-class Judge(ABC, Generic[Truth, Found]):
-    title: str  # of the figure that `scorer` gives
+class Scorer(ABC, Generic[Found, Row]):
+    """Keeps a small row for each image. Figures, intervals and the report follow from those.
+
+    It does not matter whether a prediction came from PyTorch, from tiles or from an ONNX file.
+    """
+
+    title: str  # of the headline figure
     digits = 2
 
-    @abstractmethod
-    def truth_in(self, record: Mapping[str, Any], classes: Sequence[str]) -> Truth:
-        """From a data set's record."""
+    def __init__(self, classes: Sequence[str]) -> None:
+        self.classes = tuple(map(str, classes))
+        self.rows: list[Row] = []
+
+    def add(self, sample: Sample, found: Found) -> None:
+        self.rows.append(self.row(sample, found))
 
     @abstractmethod
-    def essence(self, truth: Truth) -> object:
-        """Its repr is the same for the same labels, whatever the order of the classes."""
+    def row(self, sample: Sample, found: Found) -> Row:
+        """Scores one image. The row can be pickled, to be gathered from other processes."""
+
+    def row_of_tested(self, tested: Mapping[str, Any]) -> Row | None:
+        """Scores one of OpenMMLab's data samples, or returns None if it lacks the labels.
+
+        The row must be no tuple, which mmengine would take apart.
+        """
+        return None
 
     @abstractmethod
-    def suspects(self, pairs: Iterable[tuple[Truth, Found]]) -> Iterator[list[Suspect]]:
-        """Those of each image."""
+    def weighted_score(self) -> WeightedScore:
+        """Returns a quick function of the rows, for resampling. A class with no labels gets NaN."""
 
     @abstractmethod
-    def scorer(self, pairs: Iterable[tuple[Truth, Found]], classes: Sequence[str]) -> Scorer:
-        """A class that cannot be scored gets NaN."""
+    def describe(self, page: Page, read_image: ReadImage, threshold: float | None) -> None:
+        """Adds its part to the report. `threshold` is the score that did best on validation."""
 
     @abstractmethod
-    def uncertainty(self, found: Found) -> float | None:
-        """How much the model would learn from this image's labels, by its own doubt."""
+    def draw_tested(
+        self, tested: Mapping[str, Any], image: np.ndarray, side: int, threshold: float
+    ) -> Image.Image:
+        """Draws a data sample's labels and its prediction."""
 
-    def coarser(self) -> "Judge[Truth, Found]":
-        """The one for a comparison with models that give less, as boxes are less than masks."""
-        return self
+    @abstractmethod
+    def suspects(self, pairs: Iterable[tuple[Sample, Found]]) -> Iterator[list[Suspect]]:
+        """Yields, for each image, the labels that the model disagrees with."""
+
+    @abstractmethod
+    def labels_key(self, sample: Sample) -> object:
+        """Returns a value whose repr is the same for the same labels, in any order of classes."""
+
+
+class ScorerMetric(BaseMetric):
+    """Feeds a scorer from the Runner, which gathers the rows from every process."""
+
+    default_prefix = "report"
+    scorer: Scorer[Any, Any]
+
+    def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
+        self.results += map(self.scorer.row_of_tested, data_samples)
+
+    def compute_metrics(self, results: list[Any]) -> dict[str, float]:
+        self.scorer.rows = [row for row in results if row is not None]
+        return {}
 
 
 def with_mean(by_class: np.ndarray) -> np.ndarray:
@@ -79,23 +116,6 @@ def with_mean(by_class: np.ndarray) -> np.ndarray:
 
 def ratios(parts: np.ndarray, wholes: np.ndarray) -> np.ndarray:
     return np.divide(parts, wholes, out=np.full(len(parts), np.nan), where=wholes > 0)
-
-
-class Gatherer(BaseMetric):
-    """A metric that reports nothing, so that mmengine gathers its rows from every process."""
-
-    default_prefix = "report"
-
-    def __init__(self, runner: Any) -> None:
-        super().__init__(collect_device="gpu" if runner.distributed else "cpu")
-        runner.test_evaluator.metrics.append(self)
-        self.dataset = runner.test_dataloader.dataset
-        self.classes = [str(name) for name in self.dataset.metainfo.get("classes") or ()]
-        self.rows: list[dict[str, Any]] = []
-
-    def compute_metrics(self, results: list[dict[str, Any]]) -> dict[str, float]:
-        self.rows = [row for row in results if row]
-        return {}
 
 
 def add_confusions(page: Page, classes: Sequence[str], counts: np.ndarray, unit: str) -> None:

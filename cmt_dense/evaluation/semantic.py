@@ -1,69 +1,86 @@
-"""Holds a segmenter's answers against the masks."""
+"""Scores a segmenter."""
 
 import hashlib
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
+import torch
 from PIL import Image
 
-from cmt_dense.data.mm.load_image import rule_of
 from cmt_dense.errors import UserError
 from cmt_dense.evaluation.scorer import (
-    Gatherer,
-    Judge,
+    ReadImage,
     Scorer,
     Side,
     Suspect,
+    WeightedScore,
     add_confusions,
     ratios,
     with_mean,
 )
-from cmt_dense.media.images import read_image
 from cmt_dense.media.masks import IGNORED
-from cmt_dense.structures import Patch, Segmentation, shrunk_labels
+from cmt_dense.structures import Patch, Sample, Segmentation, shrunk_labels
 from cmt_dense.viz.drawing import side_by_side, with_legend
 from cmt_dense.viz.pages import Case, Page
-
-Pairs = Iterable[tuple[Segmentation, Segmentation]]
 
 _THINNEST = 0.01  # of the image's side: thinner differences are the blur of an outline
 _AMPLE_AREA = 0.01  # of the image: a much smaller region scores less
 _MOST_REGIONS = 10  # of an image
-
 _SIDE = 548
+_WORST = 12
 
 
-class PixelJudge(Judge[Segmentation, Segmentation]):
+@dataclass(frozen=True)
+class PixelRow:
+    sample: Sample  # without its mask
+    cells: np.ndarray  # those of the confusion matrix that are not 0, as flat indices
+    counts: np.ndarray
+    wrong: float  # the share of the labelled pixels
+    # The labels and the prediction, kept small, since only the end shows which images are worst.
+    maps: bytes
+    maps_shape: tuple[int, ...]
+
+
+class PixelScorer(Scorer[Segmentation, PixelRow]):
     title = "mIoU"
 
-    def truth_in(self, record: Mapping[str, Any], classes: Sequence[str]) -> Segmentation:
-        return Segmentation(classes, record["labels"].read(record["mask"]))
-
-    def essence(self, truth: Segmentation) -> object:
-        present = (n for n in np.unique(truth.labels).tolist() if n != IGNORED)
-        return sorted(
-            (truth.classes[n], hashlib.sha256(np.packbits(truth.labels == n).data).hexdigest())
-            for n in present
+    def row(self, sample: Sample, found: Segmentation) -> PixelRow:
+        truth = sample.mask().labels
+        classes = len(self.classes)
+        is_labelled = truth < classes
+        pairs = np.bincount(
+            truth[is_labelled].astype(np.int64) * classes + found.labels[is_labelled]
         )
+        cells = np.flatnonzero(pairs)
+        wrong = pairs[cells[cells % (classes + 1) > 0]].sum() / max(1, pairs.sum())
+        ratio = _SIDE / max(truth.shape)
+        height, width = (max(1, round(side * ratio)) for side in truth.shape)
+        maps = np.stack([shrunk_labels(each, (width, height)) for each in (truth, found.labels)])
+        packed = zlib.compress(maps.astype(np.uint16).tobytes(), 1)
+        bare = Sample(sample.image, sample.size)
+        return PixelRow(bare, cells, pairs[cells], wrong, packed, maps.shape)
 
-    def suspects(self, pairs: Pairs) -> Iterator[list[Suspect]]:
-        for truth, found in pairs:
-            yield sorted(_regions(truth, found), key=lambda each: -each.score)[:_MOST_REGIONS]
+    def row_of_tested(self, tested: Mapping[str, Any]) -> PixelRow | None:
+        if "gt_sem_seg" not in tested:
+            return None
+        truth = self._map(tested, "gt_sem_seg")
+        height, width = truth.labels.shape
+        sample = Sample(Path(tested.get("img_path") or ""), (width, height), mask=lambda: truth)
+        return self.row(sample, self._map(tested, "pred_sem_seg"))
 
-    def scorer(self, pairs: Pairs, classes: Sequence[str]) -> Scorer:
-        def counts(truth: np.ndarray, found: np.ndarray) -> list[np.ndarray]:
-            truth, found = truth[truth != IGNORED], found[truth != IGNORED]
-            return [
-                np.bincount(each, minlength=len(classes))
-                for each in (truth[truth == found], truth, found)
-            ]
+    def weighted_score(self) -> WeightedScore:
+        def areas(row: PixelRow) -> list[np.ndarray]:
+            labelled, predicted = np.divmod(row.cells, len(self.classes))
+            right = row.counts * (labelled == predicted)
+            parts = ((labelled, right), (labelled, row.counts), (predicted, row.counts))
+            return [np.bincount(labels, counts, len(self.classes)) for labels, counts in parts]
 
-        by_image = np.array([counts(truth.labels, found.labels) for truth, found in pairs], float)
+        by_image = np.array(list(map(areas, self.rows)))
 
         def score(weights: np.ndarray) -> np.ndarray:
             shared, labelled, predicted = np.tensordot(weights, by_image, 1)
@@ -71,16 +88,52 @@ class PixelJudge(Judge[Segmentation, Segmentation]):
 
         return score
 
-    def uncertainty(self, found: Segmentation) -> float | None:
-        """The share of the pixels that the model itself expects to have wrong."""
-        return None if found.sureness is None else 1 - float(found.sureness.mean())
+    def describe(self, page: Page, read_image: ReadImage, threshold: float | None) -> None:
+        counts = np.zeros(len(self.classes) ** 2, np.int64)
+        for row in self.rows:
+            counts[row.cells] += row.counts
+        add_confusions(page, self.classes, counts.reshape(len(self.classes), -1), "pixels")
+        page.cases_note = "By the share of their labelled pixels that are wrong."
+        for row in sorted(self.rows, key=lambda row: -row.wrong)[:_WORST]:
+            try:
+                image = read_image(row.sample)
+            except UserError:  # a stock data set may read other formats, or other places
+                continue
+            maps = np.frombuffer(zlib.decompress(row.maps), np.uint16).reshape(row.maps_shape)
+            truth, found = (Segmentation(self.classes, each) for each in maps)
+            picture = compare_labels(image, truth, found, _SIDE)
+            page.cases.append(Case(row.sample.image.name, f"{row.wrong:.1%} wrong", picture))
+
+    def draw_tested(
+        self, tested: Mapping[str, Any], image: np.ndarray, side: int, threshold: float
+    ) -> Image.Image:
+        truth = self._map(tested, "gt_sem_seg") if "gt_sem_seg" in tested else None
+        return compare_labels(image, truth, self._map(tested, "pred_sem_seg"), side)
+
+    def suspects(self, pairs: Iterable[tuple[Sample, Segmentation]]) -> Iterator[list[Suspect]]:
+        for sample, found in pairs:
+            regions = _regions(sample.mask(), found)
+            yield sorted(regions, key=lambda each: -each.score)[:_MOST_REGIONS]
+
+    def labels_key(self, sample: Sample) -> object:
+        labels = sample.mask().labels
+        present = (n for n in np.unique(labels).tolist() if n != IGNORED)
+        return sorted(
+            (self.classes[n], hashlib.sha256(np.packbits(labels == n).data).hexdigest())
+            for n in present
+        )
+
+    def _map(self, tested: Mapping[str, Any], key: str) -> Segmentation:
+        labels = tested[key]["data"][0]
+        is_number = labels.dtype == torch.uint8  # a binary head gives floats
+        return Segmentation(self.classes, (labels if is_number else labels.long()).cpu().numpy())
 
 
 def _regions(truth: Segmentation, found: Segmentation) -> Iterator[Suspect]:
     """Each connected area that has one class in the mask and one other in the prediction."""
     height, width = truth.labels.shape
-    sureness = np.ones((1, 1), np.float32) if found.sureness is None else found.sureness
-    sureness = shrunk_labels(sureness, (width, height))
+    confidence = np.ones((1, 1), np.float32) if found.confidence is None else found.confidence
+    confidence = shrunk_labels(confidence, (width, height))
     pen = np.ones((round(_THINNEST * math.sqrt(width * height)) | 1,) * 2, np.uint8)
 
     def thick(area: np.ndarray) -> np.ndarray:
@@ -96,49 +149,9 @@ def _regions(truth: Segmentation, found: Segmentation) -> Iterator[Suspect]:
             window = np.s_[y : y + down, x : x + across]
             inside, box = regions[window] == region, (x, y, x + across, y + down)
             size = 1 - math.exp(-math.sqrt(pixels / area.size / _AMPLE_AREA))
-            score = float(sureness[window][inside].mean()) ** 2 * size
+            score = float(confidence[window][inside].mean()) ** 2 * size
             sides = (Side(truth.classes[n], box) for n in (labelled, predicted))
             yield Suspect("region", score, next(sides), next(sides), Patch.of(inside, x, y))
-
-
-class PixelEvidence(Gatherer):
-    def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
-        self.results += [self._row(s) if "gt_sem_seg" in s else {} for s in data_samples]
-
-    def _row(self, sample: dict[str, Any]) -> dict[str, Any]:
-        truth, found = (sample[key]["data"][0].long() for key in ("gt_sem_seg", "pred_sem_seg"))
-        truth, count = truth.to(found.device), len(self.classes)
-        pairs = (truth * count + found)[truth < count].bincount().cpu().numpy()
-        cells, (height, width) = np.flatnonzero(pairs), truth.shape
-        ratio = _SIDE / max(width, height)
-        size = (max(1, round(width * ratio)), max(1, round(height * ratio)))
-        # Kept small, since only the end shows which images are the worst.
-        maps = np.stack([shrunk_labels(each.cpu().numpy(), size) for each in (truth, found)])
-        return {
-            "path": sample.get("img_path"),
-            "size": (width, height),
-            "cells": cells,
-            "counts": pairs[cells],
-            "wrong": pairs[cells[cells % (count + 1) > 0]].sum() / max(1, pairs.sum()),
-            "maps": (maps.shape, zlib.compress(maps.astype(np.uint16).tobytes(), 1)),
-        }
-
-    def describe(self, page: Page) -> None:
-        counts = np.zeros(len(self.classes) ** 2, np.int64)
-        for row in self.rows:
-            counts[row["cells"]] += row["counts"]
-        add_confusions(page, self.classes, counts.reshape(len(self.classes), -1), "pixels")
-        page.cases_note = "By the share of their labelled pixels that are wrong."
-        for row in sorted(self.rows, key=lambda row: -row["wrong"])[:12]:
-            try:
-                image = read_image(Path(row["path"] or ""), row["size"], rule_of(self.dataset))
-            except UserError:  # a stock data set may read other formats, or other places
-                continue
-            shape, packed = row["maps"]
-            maps = np.frombuffer(zlib.decompress(packed), np.uint16).reshape(shape)
-            truth, found = (Segmentation(self.classes, each) for each in maps)
-            picture = compare_labels(image, truth, found, _SIDE)
-            page.cases.append(Case(Path(row["path"]).name, f"{row['wrong']:.1%} wrong", picture))
 
 
 def compare_labels(

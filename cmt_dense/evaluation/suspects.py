@@ -16,7 +16,6 @@ from cmt_dense.structures import Detections, Patch
 
 _SAME_OBJECT = 0.6  # the IoU from which two detections are readings of one object
 _NEAR, _MATCH, _WELL_PLACED = 0.15, 0.5, 0.8  # IoUs with a label
-_LEAST_THRESHOLD = 0.05
 _LIKELY_TOO = 0.25  # the score from which a label is listed under a second kind
 _LENIENCY = 2.5  # a faint detection still shows that there is something at a label
 
@@ -24,13 +23,6 @@ _LENIENCY = 2.5  # a faint detection still shows that there is something at a la
 class Labelled(NamedTuple):
     objects: Detections
     crowds: Detections  # and other regions in which nothing counts
-
-
-def sureness(found: Detections, leniency: float = 1) -> np.ndarray:
-    """Scores on one scale for any detector: a half at the threshold that did best."""
-    assert found.scores is not None
-    cubes = found.scores**3
-    return cubes / (cubes + (max(found.threshold, _LEAST_THRESHOLD) / leniency) ** 3)
 
 
 def suspects_in(pairs: Iterable[tuple[Labelled, Detections]]) -> Iterator[list[Suspect]]:
@@ -58,7 +50,7 @@ def _examined(
     truth: Labelled, found: Detections
 ) -> tuple[list[list[Suspect]], list[Suspect], list[bool]]:
     """How each label could be wrong, `spurious` first; what has no label; which were found."""
-    labels, sure, faint = truth.objects, sureness(found), sureness(found, _LENIENCY)
+    labels, sure, faint = truth.objects, found.confidence(), found.confidence(_LENIENCY)
     rows = nms(torch.tensor(found.boxes), torch.tensor(sure), _SAME_OBJECT).numpy()
     ious = _ious(labels.boxes, found.boxes[rows])
     is_own = labels.labels[:, None] == found.labels[rows]

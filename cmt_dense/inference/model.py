@@ -3,9 +3,10 @@
 import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,22 +17,20 @@ from mmengine.config import Config
 from mmengine.dataset import Compose
 from mmengine.registry import DATASETS
 
-from cmt_dense.compat.checkpoint import read_checkpoint
 from cmt_dense.data.mm.load_image import LoadImage
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
 from cmt_dense.models.weights import fitting_weights
-from cmt_dense.options.commands import ModelOptions
-from cmt_dense.options.declaring import StrPath
+from cmt_dense.options.commands import ConfigOptions
 from cmt_dense.runs.config_tree import datasets_in, dicts_in, tested_dataset, type_name
-from cmt_dense.runs.model_file import ModelCard, digest_of_tensors
-from cmt_dense.runs.record import Setup
-from cmt_dense.runs.run import CheckpointInfo
+from cmt_dense.runs.model_file import digest_of_tensors
+from cmt_dense.runs.record import Facts, Setup
+from cmt_dense.runs.run import Run
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.base import AnyTask
 from cmt_dense.tasks.building import build_model, in_scope, quietly, usable_device
 from cmt_dense.tasks.data import require_data
-from cmt_dense.tasks.setup import setup_and_checkpoint
+from cmt_dense.tasks.setup import fit_to_weights, load_for_inference
 from cmt_dense.tasks.wiring import LABEL_READERS, size_heads, use_pixels
 
 Inputs = dict[str, list[Any]]
@@ -41,15 +40,15 @@ _RESIZERS = ("Resize", "FixScaleResize", "FixShapeResize", "ResizeShortestEdge")
 
 
 class Forward:
-    """Images are 8-bit RGB, or the model's own bands. `step` stands in for its `test_step`."""
+    """Passes images, of 8-bit RGB or the model's own bands, through a test pipeline and a model."""
 
     classes: tuple[str, ...]
     task: AnyTask
 
-    def __init__(
-        self, cfg: Config, model: Any, step: Callable[[Inputs], Any] | None = None
-    ) -> None:
-        self.cfg, self.task, self.model, self._step = cfg, task_of(cfg), model, step
+    def __init__(self, cfg: Config, model: Any) -> None:
+        self.cfg = cfg
+        self.task = task_of(cfg)
+        self.model = model
         self._pipelines: dict[Scale | None, Compose] = {}
 
     def predict(self, images: Sequence[np.ndarray], scale: Scale | None = None) -> list[Any]:
@@ -63,7 +62,7 @@ class Forward:
         for group in by_shape.values():
             batch = {key: [each[key] for each in group.values()] for key in packed}
             with torch.no_grad():
-                samples = (self._step or self.model.test_step)(batch)
+                samples = self.model.test_step(batch)
             for row, sample in zip(group, samples, strict=True):
                 size = (images[row].shape[1], images[row].shape[0])
                 found[row] = self.task.read(sample, size, self.classes, self.model, bool(scale))
@@ -104,11 +103,22 @@ class Forward:
 
 
 class Model(ABC):
+    """What a predictor needs of a model, whichever kind of file it came from."""
+
     task: AnyTask
     setup: Setup
-    checkpoint: str
+    facts: Facts
     metainfo: dict[str, Any]
-    validated_threshold: float | None
+
+    @property
+    def checkpoint(self) -> str:
+        return self.facts.source
+
+    @property
+    def threshold(self) -> float | None:
+        """The least score worth showing, or None if the predictions have no such scores."""
+        validated = self.facts.threshold
+        return self.task.default_threshold if validated is None else validated
 
     @cached_property
     def classes(self) -> tuple[str, ...]:
@@ -124,30 +134,20 @@ class Model(ABC):
 
 
 class TrainedModel(Forward, Model):
-    """`source` is a work directory, a checkpoint in one, a model file, or a config."""
+    """A run's model in PyTorch, with its weights loaded."""
 
-    def __init__(self, source: StrPath, options: ModelOptions, device: str | None = None) -> None:
-        setup, self.checkpoint = setup_and_checkpoint(
-            source, options.checkpoint, options.cfg_options
-        )
-        self.setup, self.cfg, self.task = setup, setup.cfg, task_of(setup.cfg)
-        self.device = usable_device(device, self.cfg)
-        cfg, task, contents = self.cfg, self.task, read_checkpoint(self.checkpoint)
-        self.info = info = CheckpointInfo.within(contents, self.checkpoint)
-        image_size: Sequence[int] | None = options.size
-        self.validated_threshold = info.validated_threshold()
-        self.metainfo = dict(info.metainfo or _stock_metainfo(cfg))
-        self.recipe = info.file.recipe if info.file else Path(cfg.filename).stem
-        if info.setup is not None:  # which --data and --image-size may have changed
+    def __init__(self, run: Run, options: ConfigOptions, device: str | None = None) -> None:
+        self.setup = setup = load_for_inference(run, options)
+        cfg = setup.cfg
+        self.device = usable_device(device, cfg)
+        contents = run.take_weights()
+        self.facts = run.facts
+        self.metainfo = dict(self.facts.metainfo or _stock_metainfo(cfg))
+        self.recipe = self.facts.recipe if self.facts.is_exported else Path(cfg.filename).stem
+        if self.facts.cfg is not None:  # --data may have changed the classes
             size_heads(cfg, len(self.classes))
-            setup.record = info.record.over(setup.record)
-            task.restore(setup, info.record)
-            if image_size is None and not Path(source).is_dir():
-                image_size = task.image_size(info.setup.cfg)
-        if image_size is not None and tuple(image_size) != task.image_size(cfg):
-            task.set_image_size(cfg, image_size)
-        if options.max_objects is not None:
-            task.set_max_objects(cfg, options.max_objects)
+            setup.record = self.facts.record.over(setup.record)
+        fit_to_weights(setup, run, options)
         use_pixels(cfg, setup.record.pixels)
         super().__init__(cfg, build_model(cfg))
         state = fitting_weights(self.model, contents, self.checkpoint)
@@ -159,8 +159,15 @@ class TrainedModel(Forward, Model):
         tensors = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         return digest_of_tensors(tensors), self.cfg.model, self.test_steps(), self.metainfo
 
-    def card(self) -> ModelCard:
-        return ModelCard(self.task.name, self.metainfo, self.validated_threshold, self.setup.record)
+    def exported_facts(self) -> Facts:
+        """Returns what an exported file is to say about this model."""
+        return replace(
+            self.facts,
+            task=self.task.name,
+            metainfo=self.metainfo,
+            record=self.setup.record,
+            recipe=self.recipe,
+        )
 
     def training_set(self) -> Any:
         """None if its files are gone."""

@@ -14,11 +14,20 @@ from cmt_dense.errors import UserError, first_line
 from cmt_dense.inference.model import Model
 from cmt_dense.options.commands import PredictorOptions
 from cmt_dense.options.declaring import flag_name
-from cmt_dense.runs.model_file import ModelCard
+from cmt_dense.runs.model_file import facts_of_card
 from cmt_dense.runs.record import Setup
 from cmt_dense.tasks import task_named
 
 PORTABLE_INPUT = "images"
+_FIXED_OPTIONS = (
+    "checkpoint",
+    "image_size",
+    "max_objects",
+    "cfg_options",
+    "tile",
+    "scale",
+    "compile",
+)
 
 
 class OnnxFile:
@@ -31,7 +40,7 @@ class OnnxFile:
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise UserError(f"{path}: cannot be read as ONNX ({str(error)[:200]})") from error
         self.path = path
-        self.card = ModelCard.from_metadata(self._session.get_modelmeta().custom_metadata_map, path)
+        self.facts = facts_of_card(self._session.get_modelmeta().custom_metadata_map, path)
         if any(each.name == PORTABLE_INPUT for each in self._session.get_inputs()):
             raise UserError(
                 f"{path}: is a portable file, which leaves resizing and NMS to your own program. "
@@ -41,7 +50,7 @@ class OnnxFile:
     def run(self, image: np.ndarray) -> dict[str, np.ndarray]:
         """The outputs for one image as a model sees it, by name. The file takes raw values."""
         try:
-            values = self._session.run(None, {"image": self.card.record.pixels.restored(image)})
+            values = self._session.run(None, {"image": self.facts.record.pixels.restored(image)})
         except Exception as error:
             raise UserError(
                 f"{self.path}: failed on an image ({first_line(error)[:200]})"
@@ -61,15 +70,7 @@ def open_session(model: bytes, threads: int = 0) -> onnxruntime.InferenceSession
 
 class OnnxModel(Model):
     def __init__(self, path: Path, options: PredictorOptions) -> None:
-        for name in (
-            "checkpoint",
-            "image_size",
-            "max_objects",
-            "cfg_options",
-            "tile",
-            "scale",
-            "compile",
-        ):
+        for name in _FIXED_OPTIONS:
             if getattr(options, name):
                 raise UserError(
                     f"{path}: an ONNX file fixes its model and its resizing, so it takes no "
@@ -78,13 +79,15 @@ class OnnxModel(Model):
         if options.device not in (None, "cpu"):
             raise UserError(f"--device {options.device}: an ONNX file runs on the CPU here")
         self._file = OnnxFile(path)
-        card, self.checkpoint = self._file.card, str(path)
-        if (task := task_named(card.task)) is None:
+        self.facts = self._file.facts
+        task = task_named(self.facts.task)
+        if task is None:
             raise UserError(
-                f"{path}: is for the task {card.task!r:.60}, which needs a newer cmt-dense"
+                f"{path}: is for the task {self.facts.task!r:.60}, which needs a newer cmt-dense"
             )
-        self.task, self.setup = task, Setup(Config(), card.record)
-        self.metainfo, self.validated_threshold = card.metainfo, card.threshold
+        self.task = task
+        self.setup = Setup(Config(), self.facts.record)
+        self.metainfo = dict(self.facts.metainfo)
 
     def predict(self, images: Sequence[np.ndarray], scale: object = None) -> list[Any]:
         """The file takes one image at a time, and scales it by itself."""

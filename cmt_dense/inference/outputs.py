@@ -2,27 +2,28 @@
 
 import json
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from PIL import Image
 from pycocotools import mask as rle
 
-from cmt_dense.data.unused_files import Unused
+from cmt_dense.data.files import Unused
 from cmt_dense.errors import UserError
-from cmt_dense.files import writing_to
-from cmt_dense.inference.journal import INDEX_FILE, MARK, RESULTS_FILE, UNFINISHED, Journal, Ledger
+from cmt_dense.files import OutputFolder, remove_partial_files, writing_to
+from cmt_dense.inference.journal import UNFINISHED, Journal
 from cmt_dense.inference.model import Model
 from cmt_dense.inference.sources import Source
 from cmt_dense.media.masks import write_mask
 from cmt_dense.media.video import Moment, VideoWriter
 from cmt_dense.runs.work_dir import locked
-from cmt_dense.structures import Prediction, Segmentation
+from cmt_dense.structures import Classification, Detections, Prediction, Segmentation
 from cmt_dense.tasks.identities import Identities
 from cmt_dense.viz.tables import write_csv
 
@@ -31,7 +32,10 @@ _ORIGIN = ("image_id", "file_name", "frame")
 
 Row = Mapping[str, Any]
 
-PICTURES, MASKS = "pictures", "masks"
+INDEX_FILE = "index.json"
+RESULTS_FILE = "predictions.json"
+PICTURES_FOLDER = "pictures"
+MASKS_FOLDER = "masks"
 _FIGURES = ("uncertainty", "seconds", "tally")
 
 
@@ -117,8 +121,10 @@ Recall = Callable[[Source, int], Prediction | None]
 
 
 @dataclass
-class Outputs:
-    folder: Path
+class Outputs(ABC):
+    """The files of one `predict`. A subclass writes each kind of prediction."""
+
+    folder: OutputFolder
     trained: Model
     identities: Identities
     pictures: bool
@@ -126,10 +132,8 @@ class Outputs:
     unused: Sequence[Unused]
     with_tables: bool = False
 
-    @staticmethod
-    def earlier_folders(folder: Path) -> list[Path]:
-        """Those that an earlier prediction wrote, whose images are no inputs."""
-        return [folder / name for name in filter(Ledger(folder).has_written_in, (PICTURES, MASKS))]
+    results_name: ClassVar[str]  # the file or the folder that holds the predictions
+    table_names: ClassVar[tuple[str, ...]]  # of --format csv; the first has a row for each image
 
     def write(
         self,
@@ -137,61 +141,60 @@ class Outputs:
         predict: Callable[[Sequence[Source], Recall], Iterable[Result]],
         method: str,
     ) -> Summary:
-        """`method` stands for the model and its settings: a stopped run's must be the same."""
-        names = [
-            MASKS if self.trained.task.writes_masks else RESULTS_FILE,
-            *[PICTURES] * self.pictures,
-            *self._tables,
-        ]
-        summary = Summary([self.folder / name for name in names], unused=self.unused)
+        """Predicts and writes. A stopped run goes on if `method`, a digest, is the same."""
+        path = self.folder.path
+        names = [self.results_name]
+        if self.pictures:
+            names.append(PICTURES_FOLDER)
+        if self.with_tables:
+            names += [*self.table_names, RANKING_FILE]
+        summary = Summary([path / name for name in names], unused=self.unused)
         summary.annotations = self.identities.annotations
         summary.matched = sum("id" in record for record in self.identities.known.values())
-        scratch = self.folder / UNFINISHED
-        with writing_to(self.folder):
-            self._require_free(Ledger(self.folder), names, sources)
+        scratch = path / UNFINISHED
+        with writing_to(path):
+            self._require_free(names, sources)
             scratch.mkdir(parents=True, exist_ok=True)
-            with locked(scratch, f"{self.folder}: another prediction is writing there", wait=0):
-                self._ledger = Ledger(self.folder)
+            with locked(scratch, f"{path}: another prediction is writing there", wait=0):
+                remove_partial_files(path)
+                self.folder = OutputFolder(path)  # as it is now that no one else writes there
                 ids = (list(self.identities.category_ids), repr(self.identities.unused_ids))
                 job = (method, self.pictures, self.threshold, ids, self.with_tables)
-                self._journal = Journal(self._ledger, job)
+                self._journal = Journal(self.folder, job)
                 self._go_on(sources, predict, summary)
+                self.folder.compact()
             shutil.rmtree(scratch, ignore_errors=True)
         return summary
 
-    @property
-    def _tables(self) -> list[str]:
-        task = self.trained.task
-        names = [*[OBJECTS_FILE] * task.has_threshold, task.tally_file, RANKING_FILE]
-        return names * self.with_tables
+    @abstractmethod
+    def _add(self, image: dict[str, Any], prediction: Any) -> None:
+        """Writes the prediction for one row of the index."""
 
-    def _require_free(self, ledger: Ledger, names: list[str], sources: Sequence[Source]) -> None:
+    @abstractmethod
+    def _finish(self) -> dict[str, Any]:
+        """Writes what holds all the predictions, and returns its own fields of the index."""
+
+    def _files_of(self, source: Source, frame: int | None) -> dict[str, str]:
+        """Names the files that are written for one image, by their keys in the index."""
+        if not self.pictures:
+            return {}
+        name = f"{source.stem}.mp4" if source.is_video else f"{_stem(source, frame)}.jpg"
+        return {"picture": f"{PICTURES_FOLDER}/{name}"}
+
+    def _require_free(self, names: list[str], sources: Sequence[Source]) -> None:
+        written_in = {name.partition("/")[0] for name in self.folder.listed_files()}
         for name in (*names, INDEX_FILE):
-            path = self.folder / name
-            if name not in (MASKS, PICTURES):
-                ledger.require_replaceable(name)
-            elif not ledger.has_written_in(name) and (not path.is_dir() or any(path.iterdir())):
-                ledger.require_replaceable(name)  # a data set has a masks/ too
+            path = self.folder.path / name
+            is_ours_or_empty = path.is_dir() and (name in written_in or not any(path.iterdir()))
+            if Path(name).suffix or not is_ours_or_empty:  # a data set has a masks/ too
+                self.folder.require_replaceable(name)
             real = path.resolve()
             if any(s.path and s.path.resolve().is_relative_to(real) for s in sources):
                 raise UserError(f"{path}: holds an input, which could be lost. Pass another --out")
         for source in sources:
-            for frame in (
-                range(source.count())
-                if source.pages > 1 or (source.is_video and self.trained.task.writes_masks)
-                else [None]
-            ):
-                for name in self._files_of(source, frame).values():
-                    ledger.require_replaceable(name)
-
-    def _files_of(self, source: Source, frame: int | None) -> dict[str, str]:
-        stem = source.stem if frame is None else f"{source.stem}/{frame:06}"
-        files = {"mask": f"{MASKS}/{stem}.png"} if self.trained.task.writes_masks else {}
-        if self.pictures:
-            files["picture"] = (
-                f"{PICTURES}/{f'{source.stem}.mp4' if source.is_video else f'{stem}.jpg'}"
-            )
-        return files
+            frames: Iterable[int | None] = range(source.count()) if source.has_frames else [None]
+            files = {name for frame in frames for name in self._files_of(source, frame).values()}
+            self.folder.require_replaceable(*sorted(files))
 
     def _go_on(
         self, sources: Sequence[Source], predict: Callable[..., Iterable[Result]], summary: Summary
@@ -219,37 +222,29 @@ class Outputs:
     def _write_source(
         self, source: Source, key: str | None, results: Iterable[Result]
     ) -> tuple[list[dict[str, Any]], list[str]]:
-        images, errors = [], []
+        """Returns the source's rows of the index, and its errors."""
+        images = []
+        errors = []
         with ExitStack() as held:
             video = None
             for result in results:
                 if result.image is None or result.prediction is None:
                     errors.append(str(result.error))
                     continue
-                if key and result.frame is not None:
-                    self._journal.keep(key, result.frame, result.prediction)
+                image = self.identities.image(source.path, source.name)
+                if result.frame is not None:
+                    image["frame"] = result.frame
+                    if key:
+                        self._journal.keep(key, result.frame, result.prediction)
                 height, width = result.image.shape[:2]
-                frame = {} if result.frame is None else {"frame": result.frame}
-                image = {
-                    **self.identities.image(source.path, source.name),
-                    **frame,
-                    "width": width,
-                    "height": height,
-                }
-                image |= self._files_of(source, result.frame)
-                if isinstance(result.prediction, Segmentation):
-                    with self._ledger.writing(image["mask"]) as path:
-                        write_mask(path, result.prediction.labels, self.trained.metainfo)
-                else:
-                    origin = {"image_id": image["id"], "file_name": image["file_name"], **frame}
-                    rows = result.prediction.rows(self.identities.category_ids)
-                    self._journal.add_rows(origin | row for row in rows)
+                image |= {"width": width, "height": height, **self._files_of(source, result.frame)}
+                self._add(image, result.prediction)
                 if self.pictures and result.moment is None:
-                    with self._ledger.writing(image["picture"]) as path:
+                    with self.folder.writing(image["picture"]) as path:
                         result.draw().save(path, quality=92, subsampling=0)
                 elif self.pictures and result.moment is not None:
                     if video is None:
-                        path = held.enter_context(self._ledger.writing(image["picture"]))
+                        path = held.enter_context(self.folder.writing(image["picture"]))
                         video = held.enter_context(closing(VideoWriter(path)))
                     video.write(result.draw(), result.moment)
                 image["source"] = source.path and str(source.path)
@@ -259,42 +254,103 @@ class Outputs:
         return images, errors
 
     def _figures(self, result: Result, found: Prediction) -> dict[str, Any]:
-        """What the journal keeps of an image, beyond its row in the index."""
+        """Returns what the journal keeps of an image, beyond its row in the index."""
         is_labelled = result.source.path in self.identities.known
-        doubt = None if is_labelled else self.trained.task.judge.uncertainty(found)
+        uncertainty = None if is_labelled else found.uncertainty()
         seconds = result.moment and round(float(result.moment.start), 3)
         tally = found.tally() if self.with_tables else None
-        return dict(zip(_FIGURES, (doubt, seconds, tally), strict=True))
+        return dict(zip(_FIGURES, (uncertainty, seconds, tally), strict=True))
 
-    def _write_tables(
-        self, images: list[dict[str, Any]], summary: Summary, names: dict[int, str]
-    ) -> None:
-        if self.trained.task.has_threshold:
-            with self._ledger.writing(OBJECTS_FILE) as path:
-                write_objects(path, self.folder / RESULTS_FILE, names, self.threshold)
-        with self._ledger.writing(self.trained.task.tally_file) as path:
-            write_tallies(path, images, self.trained.classes)
-        with self._ledger.writing(RANKING_FILE) as path:
-            write_ranking(path, summary.to_label)
+    @property
+    def _class_names(self) -> dict[int, str]:
+        return dict(zip(self.identities.category_ids, self.trained.classes, strict=True))
 
     def _write_results(self, summary: Summary, is_finished: bool) -> None:
         images = [image for entry in self._journal.entries for image in entry.images]
         summary.images = [{k: v for k, v in x.items() if k not in _FIGURES} for x in images]
         summary.to_label = ranking(images)
         summary.errors = [error for entry in self._journal.entries for error in entry.errors]
-        if not self.trained.task.writes_masks:
-            with self._ledger.writing(RESULTS_FILE) as path:
-                self._journal.copy_rows(path)
-        index: dict[str, Any] = {"made_by": MARK, "checkpoint": self.trained.checkpoint}
-        index |= {"task": self.trained.task.name, "finished": is_finished}
-        if self.trained.task.has_threshold:
-            index["threshold"] = self.threshold
-        names = dict(zip(self.identities.category_ids, self.trained.classes, strict=True))
+        own_fields = self._finish()
         if self.with_tables:
-            self._write_tables(images, summary, names)
-        index["categories"] = [{"id": number, "name": name} for number, name in names.items()]
-        index |= {"images": summary.images, "errors": summary.errors, "files": self._ledger.files()}
-        index["to_label"] = summary.to_label
-        index["unused"] = [{"path": str(path), "reason": reason} for path, reason in self.unused]
-        with self._ledger.writing(INDEX_FILE) as path:
-            path.write_text(json.dumps(index, indent=1))
+            with self.folder.writing(self.table_names[0]) as path:
+                write_tallies(path, images, self.trained.classes)
+            with self.folder.writing(RANKING_FILE) as path:
+                write_ranking(path, summary.to_label)
+        files = self.folder.listed_files()
+        files.pop(INDEX_FILE, None)
+        index = {
+            "made_by": "cmt-dense predict",
+            "checkpoint": self.trained.checkpoint,
+            "task": self.trained.task.name,
+            "finished": is_finished,
+            **own_fields,
+            "categories": [{"id": key, "name": name} for key, name in self._class_names.items()],
+            "images": summary.images,
+            "errors": summary.errors,
+            "files": files,
+            "to_label": summary.to_label,
+            "unused": [{"path": str(path), "reason": reason} for path, reason in self.unused],
+        }
+        self.folder.write(INDEX_FILE, json.dumps(index, indent=1))
+
+
+class ClassOutputs(Outputs):
+    """Writes the rows of predictions.json."""
+
+    results_name = RESULTS_FILE
+    table_names: ClassVar[tuple[str, ...]] = ("scores.csv",)
+
+    def _add(self, image: dict[str, Any], prediction: Any) -> None:
+        origin = {"image_id": image["id"], "file_name": image["file_name"]}
+        if "frame" in image:
+            origin["frame"] = image["frame"]
+        rows = prediction.rows(self.identities.category_ids)
+        self._journal.add_rows(origin | row for row in rows)
+
+    def _finish(self) -> dict[str, Any]:
+        with self.folder.writing(RESULTS_FILE) as path:
+            self._journal.copy_rows(path)
+        return {}
+
+
+class ObjectOutputs(ClassOutputs):
+    """Also writes the threshold, and a table of the objects that reach it."""
+
+    table_names = ("counts.csv", OBJECTS_FILE)
+
+    def _finish(self) -> dict[str, Any]:
+        super()._finish()
+        if self.with_tables:
+            results = self.folder.path / RESULTS_FILE
+            with self.folder.writing(OBJECTS_FILE) as path:
+                write_objects(path, results, self._class_names, self.threshold)
+        return {"threshold": self.threshold}
+
+
+class MaskOutputs(Outputs):
+    """Writes a PNG for each image."""
+
+    results_name = MASKS_FOLDER
+    table_names = ("shares.csv",)
+
+    def _files_of(self, source: Source, frame: int | None) -> dict[str, str]:
+        mask = f"{MASKS_FOLDER}/{_stem(source, frame)}.png"
+        return {"mask": mask, **super()._files_of(source, frame)}
+
+    def _add(self, image: dict[str, Any], prediction: Segmentation) -> None:
+        with self.folder.writing(image["mask"]) as path:
+            write_mask(path, prediction.labels, self.trained.metainfo)
+
+    def _finish(self) -> dict[str, Any]:
+        return {}
+
+
+OUTPUTS: dict[type, Callable[..., Outputs]] = {
+    Detections: ObjectOutputs,
+    Segmentation: MaskOutputs,
+    Classification: ClassOutputs,
+}
+
+
+def _stem(source: Source, frame: int | None) -> str:
+    return source.stem if frame is None else f"{source.stem}/{frame:06}"

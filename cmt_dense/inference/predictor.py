@@ -1,6 +1,5 @@
 """Predicts with a trained model, whatever its task."""
 
-import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
@@ -13,15 +12,14 @@ import numpy as np
 
 from cmt_dense import __version__
 from cmt_dense.compat.environment import require_onnx
-from cmt_dense.console import progress, warn
+from cmt_dense.console import LibraryWarnings, progress, warn
+from cmt_dense.data.files import Unused
 from cmt_dense.data.problems import printable, summarise
-from cmt_dense.data.unused_files import Unused
 from cmt_dense.errors import MissingOperatorError, UserError, explain
-from cmt_dense.files import require_new_folder
+from cmt_dense.files import OutputFolder
 from cmt_dense.inference.journal import digest_of
-from cmt_dense.inference.label_sets import write_label_set
 from cmt_dense.inference.model import Model, TrainedModel
-from cmt_dense.inference.outputs import Outputs, Recall, Result, Summary
+from cmt_dense.inference.outputs import OUTPUTS, Recall, Result, Summary
 from cmt_dense.inference.sources import NO_MEDIA, Input, Source, is_several, list_sources
 from cmt_dense.inference.tiling import Tiling, tiling_for
 from cmt_dense.media.pixels import PixelRule
@@ -30,9 +28,8 @@ from cmt_dense.models.backbone import compile_backbones, fuse_backbones
 from cmt_dense.options.commands import PREDICTION_FORMATS, PredictorOptions
 from cmt_dense.options.declaring import StrPath
 from cmt_dense.options.wording import worded, wording_errors
-from cmt_dense.runner.logs import LibraryWarnings
-from cmt_dense.runs.model_file import USUAL_THRESHOLD
-from cmt_dense.structures import Prediction
+from cmt_dense.runs.run import Run
+from cmt_dense.structures import USUAL_THRESHOLD, Prediction
 
 _MUCH_LARGER = 3  # on a side, than the typical training image
 _SHRUNK = (
@@ -92,13 +89,13 @@ class Predictor:
         options = PredictorOptions(
             **{each.name: given[each.name] for each in fields(PredictorOptions)}
         )
-        with wording_errors(), LibraryWarnings():
-            self.trained, self.tiling = _load(os.fspath(work_dir), options)
+        with wording_errors(work_dir, checkpoint), LibraryWarnings():
+            self.trained, self.tiling = _load(Run.open(work_dir, options.checkpoint), options)
             self._rule = self.trained.setup.record.pixels
             self._rule = self._rule.picking(options.bands) if options.bands else self._rule
         self.task, self.classes = self.trained.task.name, self.trained.classes
         self.batch_size = options.batch_size
-        self.validated_threshold = self.trained.validated_threshold
+        self.validated_threshold = self.trained.facts.threshold
         choices = (options.threshold, self.validated_threshold, USUAL_THRESHOLD)
         self.threshold = next(choice for choice in choices if choice is not None)
         self._remarked: set[str] = set()
@@ -114,7 +111,7 @@ class Predictor:
 
         Unlike `predict`, it raises if an image cannot be read.
         """
-        with wording_errors():
+        with wording_errors(image):
             sources = (
                 _only_source(x, self._rule) for x in (image if is_several(image) else [image])
             )
@@ -137,22 +134,24 @@ class Predictor:
         format: str | None = None,
     ) -> Summary:
         """Writes what `cmt-dense predict` does. Results take their ids from `data` or the run's."""
-        with wording_errors():
+        with wording_errors(inputs, out, data):
             if format not in (None, *PREDICTION_FORMATS):
                 raise UserError(f"--format {format}: must be one of {PREDICTION_FORMATS}")
-            sources, unused = self._sources(inputs, Outputs.earlier_folders(Path(out)))
+            sources, unused = self._sources(inputs)
             trained, files = self.trained, [s.path for s in sources if s.path and not s.is_video]
             folder = Path(data) if data else None
             identities = trained.task.identify(trained.setup, trained.classes, files, folder)
             sources = [replace(s, labelled=identities.labelled_size(s.path)) for s in sources]
+            output = OutputFolder(out)
             if format not in (None, "csv"):
-                require_new_folder(Path(out), [])
+                from cmt_dense.inference.label_sets import write_label_set
+
+                output.require_empty()
                 results = self._results(sources, None, progress)
-                return replace(
-                    write_label_set(Path(out), str(format), trained, results), unused=unused
-                )
-            outputs = Outputs(
-                Path(out), trained, identities, pictures, self.threshold, unused, format == "csv"
+                summary = write_label_set(output, str(format), trained, results)
+                return replace(summary, unused=unused)
+            outputs = OUTPUTS[trained.task.prediction](
+                output, trained, identities, pictures, self.threshold, unused, format == "csv"
             )
             method = digest_of(__version__, trained.fingerprint(), self.tiling, self._rule)
             return outputs.write(sources, partial(self._results, has_bar=progress), method)
@@ -161,10 +160,9 @@ class Predictor:
         """For an image that has the model's bands and 8 bits already."""
         return self._predict([(name, image)])[0]
 
-    def _sources(
-        self, inputs: Iterable[Any], skipped: Iterable[Path] = ()
-    ) -> tuple[list[Source], list[Unused]]:
-        sources = list_sources(inputs, self._rule, skipped, unused := list[Unused]())
+    def _sources(self, inputs: Iterable[Any]) -> tuple[list[Source], list[Unused]]:
+        unused: list[Unused] = []
+        sources = list_sources(inputs, self._rule, unused)
         if missed := [each.problem for each in unused if each.reason != NO_MEDIA]:
             warn(summarise(missed))
         return sources, unused
@@ -240,9 +238,7 @@ class Predictor:
             if (cause := explain(error)) is None:
                 raise
             raise UserError(f"{', '.join(name for name, _ in named)}: {cause}") from error
-        if trained.task.has_threshold:
-            return [replace(each, threshold=self.threshold) for each in found]
-        return found
+        return [each.at_threshold(self.threshold) for each in found]
 
     def _advise_tiles(self, image: np.ndarray, name: str) -> None:
         typical, (height, width) = self.trained.setup.record.typical_image, image.shape[:2]
@@ -250,7 +246,7 @@ class Predictor:
             self._remark(name, _SHRUNK, width, height, *typical)
 
 
-def _load(source: str, options: PredictorOptions) -> tuple[Model, Tiling | None]:
+def _load(run: Run, options: PredictorOptions) -> tuple[Model, Tiling | None]:
     tile: Any = options.tile
     if options.threshold is not None and not 0 <= options.threshold <= 1:
         raise UserError(f"--threshold {options.threshold}: must be from 0 to 1")
@@ -258,14 +254,14 @@ def _load(source: str, options: PredictorOptions) -> tuple[Model, Tiling | None]
         raise UserError(f"--overlap {options.overlap}: must be from 0 to 0.5")
     if isinstance(tile, list) and len(tile) > 2:
         raise UserError("--tile takes a side, or a width and a height")
-    if Path(source).suffix.lower() == ".onnx":
-        require_onnx(source)
+    if run.is_onnx:
+        require_onnx(str(run.source))
         from cmt_dense.inference.onnx_model import OnnxModel
 
-        file = OnnxModel(Path(source).expanduser(), options)
+        file = OnnxModel(run.source, options)
         size = file.setup.record.tile if tile is None else None
         return file, Tiling(size, (1, 1), options.overlap) if size else None
-    trained = TrainedModel(source, options, options.device)
+    trained = TrainedModel(run, options, options.device)
     fuse_backbones(trained.model)
     if options.compile:
         compile_backbones(trained.model)

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,9 +13,8 @@ import numpy as np
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from cmt_dense.data.files import VIDEO_SUFFIXES, is_image, walk
+from cmt_dense.data.files import VIDEO_SUFFIXES, Unused, is_image, walk, why_unreadable
 from cmt_dense.data.names import folded
-from cmt_dense.data.unused_files import Unused, why_unreadable
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import MAX_PIXELS, Size
 from cmt_dense.media.images import read_header, read_pages
@@ -134,22 +133,20 @@ class Source:
 def list_sources(
     inputs: Iterable[Any],
     rule: PixelRule = PLAIN,
-    skipped: Iterable[Path] = (),
     unused: list[Unused] | None = None,
 ) -> list[Source]:
-    """Folders are searched at any depth, but not inside `skipped`. A file counts once.
+    """Folders are searched at any depth. A file counts once.
 
     What else they hold is added to `unused`.
     """
     sources: dict[object, Source] = {}
-    skipped = [folder.resolve() for folder in skipped]
     for number, given in enumerate(_flattened(inputs)):
         if not isinstance(given, str | os.PathLike):
             sources[number] = Source(f"array_{number}", pixels=given, rule=rule)
             continue
         path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100 (keeps links' names)
         if path.is_dir():
-            files, others = _sorted_out(path, skipped)
+            files, others = _sorted_out(path)
             (unused if unused is not None else []).extend(others)
             if not files:
                 cause = f". {others[0].path.name}: {others[0].reason}" if others else ""
@@ -170,12 +167,11 @@ def is_several(given: object) -> bool:
     return is_batch or isinstance(given, list | tuple | Iterator)
 
 
-def _sorted_out(folder: Path, skipped: Sequence[Path]) -> tuple[list[Path], list[Unused]]:
+def _sorted_out(folder: Path) -> tuple[list[Path], list[Unused]]:
     closed: dict[Path, str] = {}
     listed: dict[Path, list[Path]] = {}
     for parent, files in walk(folder, closed):
-        if not any(map((real := parent.resolve()).is_relative_to, skipped)):
-            listed.setdefault(real, files)
+        listed.setdefault(parent.resolve(), files)
     files, others = [], [Unused(*each) for each in closed.items()]
     for file in sorted(file for each in listed.values() for file in each):
         if is_image(file) or file.suffix.lower() in VIDEO_SUFFIXES:

@@ -72,8 +72,7 @@ def tiling_for(
     trained: TrainedModel, size: Size | None, scale: float | None, overlap: float
 ) -> Tiling:
     """By default, a tile has the size of the typical training image, and its scale."""
-    if not trained.task.is_dense:
-        raise UserError("--tile: a classifier gives one answer for a whole image")
+    trained.task.require_any_size("--tile")
     if scale is not None and not 0 < scale <= 64:
         raise UserError(f"--scale {scale}: must be above 0, and at most 64")
     typical = trained.setup.record.typical_image

@@ -18,9 +18,8 @@ from cmt_dense.models.variants import VARIANTS, Arch, title_of
 
 State = dict[str, Tensor]
 
-_PUBLISHED_URL = "https://github.com/ggjy/CMT.pytorch/releases/"
 PUBLISHED_FILES = {
-    key: f"{_PUBLISHED_URL}download/release-v1/cmt_{name}.pth"
+    key: f"{shipped.PUBLISHED_URL}download/release-v1/cmt_{name}.pth"
     for key, name in (("ti", "tiny"), ("xs", "xs"), ("s", "small"), ("b", "base"))
 }
 # What a variant starts from, unless a user names other weights.
@@ -104,7 +103,7 @@ def load_backbone_weights(
     inputs: Normalization | None = None,
 ) -> None:
     """Fills every tensor of `backbone` from `source`, or changes nothing and says why."""
-    if str(source).startswith((_PUBLISHED_URL, shipped.WEIGHTS_SCHEME)):
+    if str(source).startswith((shipped.PUBLISHED_URL, shipped.WEIGHTS_SCHEME)):
         require_published(inputs, source)  # before any download
     try:
         checkpoint = read_checkpoint(source)

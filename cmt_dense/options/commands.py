@@ -175,10 +175,7 @@ class ConvertOptions(DataOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckOptions(DataOptions, BandOptions):
-    task: str | None = flag(
-        "for a folder that could be read in more than one way: the task, or its kind of labels",
-        choices=[*_TASKS, "objects", "masks", "classes"],
-    )
+    task: str | None = flag("for a folder that could be read in more than one way", choices=_TASKS)
     out: StrPath | None = flag(
         "for the report; on the command line, by default, work_dirs/check/NAME", "DIR", Path
     )

@@ -5,14 +5,16 @@ Messages are written once, with flags. A Python caller sees keyword arguments in
 
 import dataclasses
 import inspect
+import os
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import Field, fields, is_dataclass
 from difflib import get_close_matches
 from functools import update_wrapper
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from cmt_dense.errors import Interrupted, UserError, explain
@@ -21,6 +23,7 @@ from cmt_dense.options.declaring import flag_name
 from cmt_dense.options.values import word
 
 _has_command_line = ContextVar("has_command_line", default=False)
+_arguments = ContextVar[tuple[str, ...] | None]("arguments", default=None)
 _OPTIONS = (each for each in vars(commands).values() if is_dataclass(each))
 _FIELDS = {
     each.metadata["settings"].get("spelled", flag_name(each.name)): each
@@ -57,21 +60,47 @@ def has_command_line() -> bool:
 
 
 def worded(text: str) -> str:
-    """For Python, "Pass --image-size 64 48" becomes "Pass image_size=(64, 48)"."""
-    said, end = "", 0
-    while not has_command_line() and (match := _FLAG.search(text, end)):
+    """For Python, turns "Pass --image-size 64 48" into "Pass image_size=(64, 48)".
+
+    What looks like a flag inside one of the caller's own arguments, such as a path, stays as it is.
+    """
+    if has_command_line():
+        return text
+    parts = _arguments.get() or ()
+    own = [match.span() for each in parts for match in re.finditer(re.escape(each), text)]
+    said = ""
+    end = 0
+    for match in _FLAG.finditer(text):
+        if match.start() < end or any(first <= match.start() < last for first, last in own):
+            continue
         argument, taken = _argument(_FIELDS[match[1]], text[match.end() :], match.start() == 0)
-        said, end = said + text[end : match.start()] + argument, match.end() + taken
+        said += text[end : match.start()] + argument
+        end = match.end() + taken
     return said + text[end:]
 
 
 @contextmanager
-def wording_errors() -> Iterator[None]:
+def wording_errors(*arguments: object) -> Iterator[None]:
+    """Words the errors of a call with these arguments. Only the outermost call does so."""
+    outer = _arguments.get()
+    token = _arguments.set((*(outer or ()), *_flag_like_parts(arguments)))
     try:
         yield
     except (UserError, Interrupted) as error:
-        error.args = (worded(str(error)),)
+        if outer is None:
+            error.args = (worded(str(error)),)
         raise
+    finally:
+        _arguments.reset(token)
+
+
+def _flag_like_parts(values: Iterable[object]) -> Iterator[str]:
+    """Yields the names of files and folders among `values` that hold something like a flag."""
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _flag_like_parts(value)
+        elif isinstance(value, str | os.PathLike):
+            yield from filter(_FLAG.search, Path(value).absolute().parts)
 
 
 def invocation(command: str, *arguments: object, **options: object) -> str:
@@ -128,7 +157,7 @@ def takes(
                 nearest = get_close_matches(name, signature.parameters, n=1)
                 advice = f". Did you mean {nearest[0]!r}?" if nearest else ""
                 raise TypeError(f"{work.__name__}() has no argument {name!r}{advice}")
-            with wording_errors(), _explaining():
+            with wording_errors(*arguments, *keywords.values()), _explaining():
                 return work(options(*arguments, **keywords))
 
         update_wrapper(call, work)

@@ -13,9 +13,11 @@ from mmengine.dist import is_main_process
 from mmengine.hooks import Hook
 
 from cmt_dense.compat.checkpoint import DamagedCheckpoint
+from cmt_dense.run_files import BEST_FILE
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.config_tree import type_name
-from cmt_dense.runs.run import KEY, THRESHOLD_KEYS, CheckpointInfo, Progress
+from cmt_dense.runs.record import Progress
+from cmt_dense.runs.run import KEY, THRESHOLD_KEYS, read_facts
 from cmt_dense.tasks import task_of
 
 _OWN_FIELDS = (
@@ -67,9 +69,9 @@ class Checkpoints(Hook):
 
     def before_train(self, runner: Any) -> None:
         folder = Path(runner.work_dir)
-        if is_main_process() and (folder / work_dir.BEST_FILE).is_file():
+        if is_main_process() and (folder / BEST_FILE).is_file():
             try:
-                self.best = CheckpointInfo.of(folder / work_dir.BEST_FILE).progress.get("best", {})
+                self.best = read_facts(folder / BEST_FILE).progress.get("best", {})
             except DamagedCheckpoint as error:
                 runner.logger.warning(f"{error}. The next evaluation's weights will replace it")
         for name, path in list(runner.message_hub.runtime_info.items()):
@@ -107,13 +109,13 @@ class Checkpoints(Hook):
             ours = {"best": self.best, "left_out": runner.train_loop.left_out}
             meta = {"epoch": runner.epoch, "iter": runner.iter, KEY: ours}
             lean = {"save_optimizer": False, "save_param_scheduler": False}
-            runner.save_checkpoint(runner.work_dir, work_dir.BEST_FILE, meta=meta, **lean)
+            runner.save_checkpoint(runner.work_dir, BEST_FILE, meta=meta, **lean)
 
     def after_train(self, runner: Any) -> None:
         if self.best:
             runner.logger.info(
                 "The best {metric} was {score:.4g}, with ".format(**self.best)
-                + str(Path(runner.work_dir, work_dir.BEST_FILE))
+                + str(Path(runner.work_dir, BEST_FILE))
             )
 
     def _prune(self, newest: Path, number: int) -> None:

@@ -17,15 +17,14 @@ from mmengine.hooks import Hook, LoggerHook
 from mmengine.runner import IterBasedTrainLoop, Runner
 
 from cmt_dense.console import progress, say
-from cmt_dense.files import write_atomically
+from cmt_dense.files import OutputFolder, write_atomically
+from cmt_dense.run_files import METRICS_FILE, PLOT_FILE
 from cmt_dense.runner.logs import show_on_console
-from cmt_dense.runs.work_dir import METRICS_FILE
 from cmt_dense.tasks import task_of
 from cmt_dense.viz.plots import plot_training
 
 _EVALUATIONS = "evaluations"
 
-PLOT_FILE = "training.png"
 
 _PLOT_EVERY_SECONDS = 120
 
@@ -84,8 +83,9 @@ class ProgressHook(LoggerHook):
 class MetricsFileHook(Hook):
     """Keeps the latest evaluation's figures in the work directory."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_test: bool = False) -> None:
         self.latest: dict[str, Any] = {}
+        self._is_test = is_test  # and so the folder is not a run's own
 
     def after_val_epoch(self, runner: Runner, metrics: dict[str, Any] | None = None) -> None:
         add_evaluation(runner, metrics or {})
@@ -94,7 +94,11 @@ class MetricsFileHook(Hook):
     def after_test_epoch(self, runner: Runner, metrics: dict[str, Any] | None = None) -> None:
         text = json.dumps(metrics or {}, indent=2, default=lambda array: array.tolist())
         self.latest = json.loads(text)  # plain numbers, whatever a metric gave
-        if is_main_process():
+        if not is_main_process():
+            return
+        if self._is_test:
+            OutputFolder(runner.work_dir, "--work-dir").write(METRICS_FILE, text + "\n")
+        else:
             write_atomically(Path(runner.work_dir, METRICS_FILE), text + "\n")
 
 

@@ -2,47 +2,28 @@
 
 import signal
 import time
+from collections.abc import Mapping
 from contextlib import closing
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.dist import is_main_process
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
 from torch.utils.data import DataLoader
 
-from cmt_dense.console import StopRequest
+from cmt_dense.console import FILE_ONLY, StopRequest
 from cmt_dense.errors import Interrupted, UserError
 from cmt_dense.options.wording import invocation
 from cmt_dense.runner import batches
 from cmt_dense.runner.checkpoints import Checkpoints
 from cmt_dense.runner.distributed import average_statistics, max_over_ranks
 from cmt_dense.runner.hooks import evaluations_since_best
-from cmt_dense.runner.logs import FILE_ONLY
 from cmt_dense.runner.steps import Diverged, LossWatch, require_finite, train_step_in_parts
 from cmt_dense.runner.time_budget import TimeBudget, describe_left_out, estimate_passes
-from cmt_dense.runs.run import Progress
+from cmt_dense.runs.record import Progress
 
 SAVE_EVERY_SECONDS = 600
-
-
-class Bookmark:
-    def __init__(self, loop: Any) -> None:
-        self._loop, self.step = loop, loop.iter
-        self._counters = {name: getattr(loop, name) for name in ("_iter", "_epoch", "position")}
-        self._schedulers = list(loop.runner.param_schedulers or ())
-        self._states = deepcopy([scheduler.state_dict() for scheduler in self._schedulers])
-        groups = (group.items() for group in loop.runner.optim_wrapper.param_groups)
-        self._rates = deepcopy([{k: v for k, v in group if k != "params"} for group in groups])
-
-    def go_back(self) -> None:
-        """The weights and the optimizer's moments stay as they are."""
-        vars(self._loop).update(self._counters)
-        for scheduler, state in zip(self._schedulers, deepcopy(self._states), strict=True):
-            scheduler.load_state_dict(state)
-        groups = self._loop.runner.optim_wrapper.param_groups
-        for group, rates in zip(groups, deepcopy(self._rates), strict=True):
-            group.update(rates)
 
 
 class ResumableLoop:
@@ -55,7 +36,6 @@ class ResumableLoop:
     saved: Path | None = None  # the newest checkpoint
     position = 0  # the steps behind it in this epoch
     left_out = 0  # the schedule's steps that `budget` has passed over, and not made up
-    _is_returning = False  # passing over steps on the way to where `_go_back` aims
     device: str | None = None  # to repeat on resuming
 
     # mmengine's.
@@ -79,10 +59,7 @@ class ResumableLoop:
                 self._time_evaluation_if_due()
                 if self._iter and not self.position:
                     self._evaluate_if_due()  # a checkpoint is written before its evaluation
-                start = Bookmark(self) if self.budget else None
                 self._train()
-                while start and self._go_back(start):
-                    self._train()
         except Diverged as fault:
             good = f"The last good checkpoint is {self.saved}" if self.saved else "None was saved"
             raise UserError(
@@ -111,20 +88,6 @@ class ResumableLoop:
 
     def _where(self) -> str:
         return f"after step {self._iter} of {self._max_iters}"
-
-    def _go_back(self, start: Bookmark) -> bool:
-        """If steps were left out and yet much time is left, the schedule's end is run again."""
-        budget, steps, behind = self.budget, 0, self._iter - start.step
-        if budget and self.left_out > 0 and not self.stop_training and is_main_process():
-            steps = round(budget.spare_share(self._estimate_evaluation) * self._max_iters)
-        (steps,) = max_over_ranks(min(steps, self.left_out, behind))
-        if steps <= 0:
-            return False
-        self.runner.logger.info(f"There is time left, so the schedule goes back by {steps} steps")
-        start.go_back()
-        self._to_skip, self._is_returning = behind - steps, True
-        self.left_out -= behind
-        return True
 
     def _advance(self, source: batches.Batches, index: int) -> bool:
         """Takes the schedule's next step, or passes over it. False once `source` is empty."""
@@ -162,7 +125,7 @@ class ResumableLoop:
         stride = 0 if self.budget else 1
         if self.budget and is_main_process():
             self._time_evaluation_if_due()
-            stride = self.budget.stride(self._max_iters - self._iter, self.left_out)
+            stride = self.budget.stride(self._iter, self.left_out, self._max_iters)
         stop, must_save, stride = max_over_ranks(self._stop.signal, is_overdue, stride)
         if stop or must_save:
             self._save(is_regular=False)
@@ -179,14 +142,36 @@ class ResumableLoop:
         runner.call_hook("after_train_iter", batch_idx=index, data_batch=batch, outputs=logged)
 
     def _learn(self, batch: Any) -> Any:
-        runner, parts = self.runner, self.parts
-        if parts > 1:
-            logged = train_step_in_parts(runner.model, batch, runner.optim_wrapper, parts)
-        else:
-            logged = runner.model.train_step(batch, optim_wrapper=runner.optim_wrapper)
-        self._unsaved, self._is_returning = self._unsaved + 1, False
+        while True:
+            try:
+                logged = self._train_step(batch)
+                break
+            except torch.OutOfMemoryError:
+                if not self._can_split(batch):
+                    raise
+            self._split_further(batch)  # outside the handler, which holds the failed step's tensors
+        self._unsaved += 1
         self._watch.add(logged, batch, self._where())
         return logged
+
+    def _train_step(self, batch: Any) -> Any:
+        runner = self.runner
+        if self.parts > 1:
+            return train_step_in_parts(runner.model, batch, runner.optim_wrapper, self.parts)
+        return runner.model.train_step(batch, optim_wrapper=runner.optim_wrapper)
+
+    def _can_split(self, batch: Any) -> bool:
+        """Other processes would be left waiting in the middle of the step that failed here."""
+        joins_batches = getattr(self.runner.optim_wrapper, "_accumulative_counts", 1) > 1
+        return not (self.runner.distributed or joins_batches) and self.parts < _images_in(batch)
+
+    def _split_further(self, batch: Any) -> None:
+        self.runner.optim_wrapper.zero_grad()
+        self.parts = min(2 * self.parts, _images_in(batch))
+        self.runner.logger.warning(
+            f"A step did not fit in the device's memory, so each batch now passes through the "
+            f"model in {self.parts} parts, as with --accumulate {self.parts}"
+        )
 
     def _save_if_due(self, epoch: int | None) -> None:
         is_due = self.checkpoints and self._unsaved and self.checkpoints.is_due(epoch, self._iter)
@@ -220,7 +205,6 @@ class ResumableLoop:
             return
         if not (self._is_finished() or self.is_out_of_patience()):
             is_allowed = self.budget is None or self.budget.allows_evaluation()
-            is_allowed = is_allowed and not self._is_returning
             if self.runner.has_evaluated() or max_over_ranks(not is_allowed)[0]:
                 return
         if self._unsaved:
@@ -243,10 +227,11 @@ class ResumableLoop:
             budget.time_evaluation(self._estimate_evaluation)
 
     def _estimate_evaluation(self) -> float:
-        runner = self.runner
-        return (
-            0 if runner.val_loop is None else estimate_passes(runner.model, runner.val_dataloader)
-        )
+        model = self.runner.model
+        loop = self.runner.val_loop
+        if loop is None:
+            return 0
+        return estimate_passes(model, getattr(loop, "step", model.val_step), loop.dataloader)
 
     def _raise_interrupted(self) -> None:
         command = invocation("train", self.runner.work_dir, resume=True, device=self.device)
@@ -255,6 +240,10 @@ class ResumableLoop:
         name = signal.Signals(self._stop.signal).name
         message = f"stopped by {name} {self._where()}. To go on:\n  {command}"
         raise Interrupted(message, self._stop.signal)
+
+
+def _images_in(batch: Any) -> int:
+    return len(batch.get("data_samples") or ()) if isinstance(batch, Mapping) else 0
 
 
 class EpochLoop(ResumableLoop, EpochBasedTrainLoop):

@@ -24,10 +24,13 @@ from cmt_dense.compat.devices import PatientHub, log_norm_unread, send_without_w
 from cmt_dense.compat.lone_values import tolerate_lone_values
 from cmt_dense.errors import UserError
 from cmt_dense.files import replacing
+from cmt_dense.inference.model import Model
+from cmt_dense.media.header import Size
 from cmt_dense.runner.distributed import join_processes
 from cmt_dense.runner.hooks import evaluations
 from cmt_dense.runner.logs import close_files, prepare_handlers
 from cmt_dense.runner.loops import EpochLoop, StepLoop
+from cmt_dense.runner.whole_images import whole_image_loop
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.config_tree import LOADERS, type_name
 from cmt_dense.runs.run import KEY, describe_run
@@ -49,15 +52,22 @@ def set_for_cuda(cfg: Config) -> None:
 
 
 def _feed(cfg: Config) -> None:
-    """A shipped config's `default_workers` repeats its number, so that a user's own shows."""
-    stated = (cfg.get("train_dataloader") or {}).get("num_workers", 0)
-    is_default = cfg.get("default_workers") == stated
-    for name in filter(cfg.get, LOADERS):
+    counts = {name: workers_on_cuda(cfg, name) for name in LOADERS if cfg.get(name)}
+    for name, workers in counts.items():
         loader = cfg[name]
         loader.setdefault("pin_memory", True)
-        workers = min(_spare_cores(), _MOST_WORKERS[name])
-        if is_default and workers > loader.get("num_workers", 0) and _has_shared_memory():
+        if workers > loader.get("num_workers", 0):
             loader.update(num_workers=workers, persistent_workers=True)
+
+
+def workers_on_cuda(cfg: Config, loader: str) -> int:
+    """Returns a loader's number of workers: as many as suit the machine, unless a user set it."""
+    own = cfg[loader].get("num_workers", 0)
+    # A shipped config's `default_workers` repeats its number, so that a user's own shows.
+    stated = (cfg.get("train_dataloader") or {}).get("num_workers", 0)
+    if cfg.get("default_workers") != stated or not _has_shared_memory():
+        return own
+    return max(own, min(_spare_cores(), _MOST_WORKERS[loader]))
 
 
 def _spare_cores() -> int:
@@ -174,6 +184,13 @@ class Runner(runner.Runner):
         """At this very step, before the run was resumed."""
         return self.iter in evaluations(self)
 
+    def score_whole_images(
+        self, phase: str, tile: Size | None, exported: Model | None = None
+    ) -> None:
+        """Has "val" or "test" score tiles, or an ONNX file, in place of the model's own step."""
+        stock = getattr(self, f"{phase}_loop")
+        setattr(self, f"_{phase}_loop", whole_image_loop(stock, phase, tile, exported))
+
 
 class _VerboseRunner(Runner):
     is_quiet = False
@@ -208,4 +225,5 @@ def _keep_own_kernels(optimizer: Any, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _loop_name(loop: Mapping[str, Any]) -> str:
-    return type_name(loop) or list(_LOOPS)[not loop.get("by_epoch", True)]
+    implied = "EpochBasedTrainLoop" if loop.get("by_epoch", True) else "IterBasedTrainLoop"
+    return type_name(loop) or implied

@@ -9,12 +9,11 @@ from mmengine.config import Config
 from mmengine.dist import is_main_process
 
 from cmt_dense.compat.devices import running_on
-from cmt_dense.console import say
+from cmt_dense.console import FILE_ONLY, LibraryWarnings, say
 from cmt_dense.models.backbone import compile_backbones
 from cmt_dense.options.commands import RunOptions
 from cmt_dense.runner.distributed import join_processes, stopping_together
 from cmt_dense.runner.hooks import DisplayHook
-from cmt_dense.runner.logs import FILE_ONLY, LibraryWarnings
 from cmt_dense.runner.runner import Runner, build_runner
 from cmt_dense.runs.record import Note
 from cmt_dense.tasks import task_of

@@ -3,18 +3,14 @@
 import math
 import statistics
 import time
-from collections import deque
 from collections.abc import Callable
 from itertools import islice, pairwise
 from typing import Any
 
 import torch
 
-_WINDOW = 50  # steps
-_WINDOW_SHARE = 0.05  # of the budget, where steps are slow
 _EVALUATION_SHARE = 0.1  # the most of the time that evaluations before the last may take
 _SMALL_SHARE = 0.03  # of the budget, which is not worth timing the evaluation again for
-_SPARE_SHARE = 0.08  # of the budget, which is worth going back into the schedule for
 _TIMED_BATCHES = 6
 _SCORING = 1.15  # for the metric's own time, until an evaluation has shown it
 _MARGIN = 1.2
@@ -22,10 +18,10 @@ _CLOSING_SECONDS = 3  # the last checkpoints and the plot
 
 
 class TimeBudget:
-    """When the steps left would not fit, some of the schedule's steps are passed over.
+    """A run's progress is the larger of its share of the steps, and its share of the time.
 
-    The pace is set anew after every step, so it follows a machine whose speed changes. If time
-    is then to spare, those steps are made up, with the schedule held where it is.
+    The schedule follows that progress, so it passes over steps when the clock is ahead. If the
+    machine then speeds up, the schedule waits while those steps are made up.
     """
 
     def __init__(
@@ -37,9 +33,9 @@ class TimeBudget:
         self._scoring: float | None = None  # and the metric's
         self._left_when_timed = math.inf
         self._evaluating = 0.0
-        self._step_starts: deque[float] = deque(maxlen=_WINDOW)
-        self._steps = 0
-        self._owed = 0.0
+        self._origin = (0.0, 0)  # a time, and the schedule's step then
+        self._steps = 0  # since this start of the run
+        self._last_start = 0.0  # of a step, leaving out the evaluations
 
     @property
     def spent(self) -> float:
@@ -49,25 +45,31 @@ class TimeBudget:
     def evaluation_seconds(self) -> float:
         return self._passes * _SCORING if self._scoring is None else self._passes + self._scoring
 
-    def stride(self, steps_left: int, left_out: int) -> int:
-        """How far the step that now begins moves the schedule. `steps_left` includes it."""
-        starts, self._steps = self._step_starts, self._steps + 1
-        if self._steps > 1:  # the first step is slow, and says little
-            starts.append(self.spent - self._evaluating)
-        while len(starts) > 3 and starts[-1] - starts[1] > _WINDOW_SHARE * self.seconds:
-            starts.popleft()
-        if (left := self._training_left()) <= 0:
-            return steps_left
-        if len(starts) < 2:
+    def stride(self, step: int, left_out: int, steps: int) -> int:
+        """Returns how far the step that now begins moves the schedule.
+
+        Args:
+            step: Where the schedule stands.
+            left_out: How many steps it has passed over on the way there.
+            steps: Where it ends.
+        """
+        now = self.spent
+        left = self._training_left()
+        step_seconds = now - self._evaluating - self._last_start
+        self._last_start = now - self._evaluating
+        self._steps += 1
+        if left <= 0:
+            return steps - step
+        if self._steps <= 2:  # the first step is slow, and says little about the others
+            self._origin = (now, step)
             return 1
-        step_seconds = (starts[-1] - starts[0]) / (len(starts) - 1)
-        # Half a step is held back, so that the last one ends in time.
-        pace = steps_left * step_seconds / max(left - step_seconds / 2, step_seconds / 2)
-        least = 0 if left_out > 0 else 1
-        self._owed += max(pace, least)
-        stride = min(max(int(self._owed), least), steps_left)
-        self._owed -= stride
-        return stride
+        if left < 2 * step_seconds:  # there is no time for another after this one
+            return steps - step
+        started, first = self._origin
+        share = (now + step_seconds - started) / (now + left - started)
+        by_time = first + math.floor(share * (steps - first))
+        by_steps = step - left_out + 1
+        return max(0, max(by_time, by_steps) - step)
 
     def should_time_evaluation(self, left_out: int) -> bool:
         """First of all, and again each time the rest has halved, while the answer costs steps."""
@@ -83,19 +85,6 @@ class TimeBudget:
         self._evaluating += self.spent - before
         self._left_when_timed = self._training_left()
 
-    def spare_share(self, estimate: Callable[[], float]) -> float:
-        """After the last evaluation: the share of the budget that could still go to training.
-
-        That is most of the evaluation's reserve, if the machine was busy when it was timed.
-        """
-        least = _SPARE_SHARE * self.seconds
-        if self.seconds - self.spent < least:
-            return 0
-        self.time_evaluation(estimate)
-        self._step_starts.clear()
-        self._steps = 0
-        return left / self.seconds if (left := self._training_left()) >= least else 0
-
     def allows_evaluation(self) -> bool:
         return self._evaluating + self.evaluation_seconds <= _EVALUATION_SHARE * self.spent
 
@@ -108,13 +97,13 @@ class TimeBudget:
         return self.seconds - self.spent - _MARGIN * self.evaluation_seconds - _CLOSING_SECONDS
 
 
-def estimate_passes(model: Any, loader: Any) -> float:
+def estimate_passes(model: Any, step: Callable[[Any], Any], loader: Any) -> float:
     """The seconds that `model` takes over `loader`, from a few batches. The first is slow."""
     was_training, times = model.training, [time.monotonic()]
     model.eval()
     with torch.no_grad():
         for batch in islice(loader, _TIMED_BATCHES):
-            model.val_step(batch)
+            step(batch)
             times.append(time.monotonic())
     model.train(was_training)
     first, *others = [end - start for start, end in pairwise(times)]

@@ -1,83 +1,92 @@
-"""Scores a model that was trained with --tile on whole images, as `predict` would see them."""
+"""Evaluation loops for what does not go through a model's own step: tiles, and ONNX files."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from mmengine.dataset import Compose
-from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
+from mmengine.runner import TestLoop, ValLoop
+from torch.utils.data import DataLoader
 
 from cmt_dense.data.mm.load_image import image_of, rule_of
-from cmt_dense.errors import UserError
-from cmt_dense.inference.model import Forward
-from cmt_dense.inference.onnx_model import OnnxFile
-from cmt_dense.inference.tiling import Predict, Tiling
+from cmt_dense.inference.model import Forward, Model
+from cmt_dense.inference.tiling import Tiling
 from cmt_dense.media.header import Size
 from cmt_dense.media.images import read_image
 from cmt_dense.tasks import task_of
 
-
-class _Record:
-    """Hides a data set's record from the loader, which would take its lists apart."""
-
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = values
+Step = Callable[[Any], list[Any]]  # from a loader's batch to data samples with predictions
 
 
-class TiledScoringHook(Hook):
-    """The loader hands over records alone, so that one huge image is in memory at a time.
+class _OwnStepLoop:
+    """Takes over a loop that has been built, with another step in the place of the model's."""
 
-    `phase` is "val" or "test". `predict` stands in for the model.
-    """
+    phase: str
+    runner: Any
+    evaluator: Any
 
-    def __init__(self, size: Size, phase: str, predict: Predict | None = None) -> None:
-        self.size, self.phase, self.predict = size, phase, predict
+    def __init__(self, stock: Any, loader: DataLoader, step: Step) -> None:
+        vars(self).update(vars(stock))
+        self.dataloader = loader
+        self.step = step
 
-    def before_train(self, runner: Any) -> None:
-        model = runner.model.module if is_model_wrapper(runner.model) else runner.model
-        dataset = getattr(runner, f"{self.phase}_dataloader").dataset
-        dataset.pipeline = Compose([_Record])
-        forward = Forward(runner.cfg, model, model.test_step)
-        forward.classes, task = tuple(dataset.metainfo["classes"]), forward.task
-        tiling = Tiling.like_training(forward, self.size)
-
-        def score(record: dict[str, Any]) -> Any:
-            found = tiling.predict(task, self.predict or forward.predict, image_of(record))
-            return task.tiled_sample(record, found)
-
-        setattr(runner.model, f"{self.phase}_step", lambda batch: [score(r.values) for r in batch])
-
-    before_test = before_train
+    @torch.no_grad()
+    def run_iter(self, idx: int, data_batch: Any) -> None:
+        self.runner.call_hook(f"before_{self.phase}_iter", batch_idx=idx, data_batch=data_batch)
+        outputs = self.step(data_batch)
+        self.evaluator.process(data_samples=outputs, data_batch=data_batch)
+        self.runner.call_hook(
+            f"after_{self.phase}_iter", batch_idx=idx, data_batch=data_batch, outputs=outputs
+        )
 
 
-class ExportedModelHook(Hook):
-    """The file takes the model's place, and is given each image as it lies on the disk."""
+class _ValLoop(_OwnStepLoop, ValLoop):
+    phase = "val"
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.file = path, OnnxFile(path)
 
-    def before_test(self, runner: Any) -> None:
-        self.task, self.dataset = task_of(runner.cfg), runner.test_dataloader.dataset
-        card, classes = self.file.card, tuple(map(str, self.dataset.metainfo["classes"]))
-        if (card.task, card.metainfo["classes"]) != (self.task.name, classes):
-            raise UserError(f"{self.path}: was not exported for this run's task and classes")
-        runner.cfg.load_from = str(self.path)  # which the report names
-        runner.model.test_step = lambda batch: list(map(self._predict, batch["data_samples"]))
+class _TestLoop(_OwnStepLoop, TestLoop):
+    phase = "test"
 
-    def predict_tiles(self, tiles: Sequence[np.ndarray], scale: object) -> list[Any]:
-        """The file scales them by itself."""
-        classes = self.file.card.metainfo["classes"]
-        return [self.task.read_exported(self.file.run(x), x.shape[1::-1], classes) for x in tiles]
 
-    def _predict(self, sample: Any) -> Any:
+def whole_image_loop(stock: Any, phase: str, tile: Size | None, exported: Model | None) -> Any:
+    """Returns a loop that sees each image as `predict` would, in tiles or through an ONNX file."""
+    runner = stock.runner
+    task = task_of(runner.cfg)
+    loader = stock.dataloader
+    dataset = loader.dataset
+    loop = _ValLoop if phase == "val" else _TestLoop
+    if tile is None:
+        assert exported is not None
+        return loop(stock, loader, partial(_exported_step, exported, dataset))
+
+    model = runner.model.module if is_model_wrapper(runner.model) else runner.model
+    forward = Forward(runner.cfg, model)
+    forward.classes = tuple(dataset.metainfo["classes"])
+    tiling = Tiling.like_training(forward, tile)
+    predict = exported.predict if exported else forward.predict
+
+    def step(records: list[dict[str, Any]]) -> list[Any]:
+        (record,) = records
+        image = image_of(record)
+        sample = task.labelled_sample(record, (image.shape[1], image.shape[0]))
+        task.fill(sample, tiling.predict(task, predict, image))
+        return [sample]
+
+    # The loader hands over records alone, so that one huge image is in memory at a time.
+    dataset.pipeline = Compose([])
+    return loop(stock, DataLoader(dataset, sampler=loader.sampler, collate_fn=list), step)
+
+
+def _exported_step(exported: Model, dataset: Any, batch: dict[str, Any]) -> list[Any]:
+    """Gives the file each image as it lies on the disk, since it does its own resizing."""
+    for sample in batch["data_samples"]:
         if "sample_idx" in sample:  # a classifier's, whose image may have no file
-            image = image_of(self.dataset.get_data_info(sample.sample_idx))
+            image = image_of(dataset.get_data_info(sample.sample_idx))
         else:
-            image = read_image(
-                Path(sample.img_path), tuple(sample.ori_shape[1::-1]), rule_of(self.dataset)
-            )
-        self.task.fill(sample, {k: torch.from_numpy(v) for k, v in self.file.run(image).items()})
-        return sample
+            size = tuple(sample.ori_shape[1::-1])
+            image = read_image(Path(sample.img_path), size, rule_of(dataset))
+        exported.task.fill(sample, exported.predict([image])[0])
+    return list(batch["data_samples"])

@@ -1,4 +1,4 @@
-"""What a run knows about itself, besides its config."""
+"""What a run knows about itself, besides its config and its weights."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self, TypedDict
 
 from mmengine.config import Config
 
-from cmt_dense.data.discovery import DataSource
+from cmt_dense.data.files import DataSource
 from cmt_dense.data.holdout import Holdout
 from cmt_dense.media.header import Size
 from cmt_dense.media.pixels import PLAIN, PixelRule
@@ -40,6 +40,7 @@ class RunRecord:
     max_time: float | None = None  # seconds
     fills_time: bool | None = None  # its length was planned with steps to spare
     patience: int | None = None  # evaluations
+    plan: list[str] | None = None  # each choice that was made for the user, with its reason
 
     @classmethod
     def from_config(cls, values: Mapping[str, Any]) -> Self:
@@ -119,3 +120,37 @@ class Setup:
         whole = deepcopy(self.cfg)
         whole.update(self.record.to_config())
         return whole
+
+
+class Progress(TypedDict, total=False):
+    position: int  # the steps done in the current epoch
+    seconds: float  # spent of --max-time
+    left_out: int  # the steps that --max-time has passed over
+    finished: bool
+    best: dict[str, Any]  # in best.pth alone
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a checkpoint, a model file or an ONNX file says about the run that made it.
+
+    A run from scratch has the defaults. Another program's checkpoint gives `metainfo` and `meta`.
+    """
+
+    source: str = ""  # the file
+    metainfo: Mapping[str, Any] = field(default_factory=dict)  # `classes`, and how masks hold them
+    record: RunRecord = field(default_factory=RunRecord)
+    threshold: float | None = None  # the score that did best on validation
+    # The config that it was trained with. That can name any function, so never build from it.
+    cfg: Config | None = None
+    recipe: str | None = None  # the name of that config
+    # Of a checkpoint alone.
+    meta: Mapping[str, Any] = field(default_factory=dict)  # mmengine's, with `iter` and `seed`
+    progress: Progress = field(default_factory=Progress)
+    # Of an exported file alone.
+    task: str | None = None
+    max_objects: int | None = None  # the most in an image that its evaluation counted
+
+    @property
+    def is_exported(self) -> bool:
+        return self.task is not None

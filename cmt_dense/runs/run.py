@@ -1,90 +1,178 @@
-"""What a checkpoint says about the run that wrote it."""
+"""Opens whatever a user has stored: a work directory, a checkpoint, a model file or a config."""
 
 import json
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypedDict
+from typing import Any, Self
 
+from mmengine.config import Config
+
+from cmt_dense import shipped
 from cmt_dense.compat.checkpoint import read_checkpoint
-from cmt_dense.runs.model_file import (
-    ModelFile,
-    is_card,
-    is_model_file,
-    parse_model_file,
-    require_intact,
-)
-from cmt_dense.runs.record import RunRecord, Setup
+from cmt_dense.compat.environment import require_mmpretrain
+from cmt_dense.errors import UserError
+from cmt_dense.options.declaring import StrPath
+from cmt_dense.run_files import BEST_FILE, METRICS_FILE, RUN_FILE, last_checkpoint
+from cmt_dense.runs.model_file import facts_of_model_file, is_model_file, read_model_file
+from cmt_dense.runs.record import Facts, Progress, Setup
+from cmt_dense.runs.safety import vet
 from cmt_dense.runs.stored_config import FORMAT_VERSION, parse_config, require_known_format
-from cmt_dense.runs.work_dir import METRICS_FILE
+from cmt_dense.runs.upgrade import CARD_KEY
+from cmt_dense.runs.work_dir import read_run_config
 
 KEY = "cmt_dense"  # in a checkpoint's `meta`
 THRESHOLD_KEYS = ("coco/bbox_threshold", "coco/segm_threshold")
 
 
-class Progress(TypedDict, total=False):
-    position: int  # the steps done in the current epoch
-    seconds: float  # spent of --max-time
-    left_out: int  # the steps that --max-time has passed over
-    finished: bool
-    best: dict[str, Any]  # in best.pth alone
-
-
 @dataclass(frozen=True)
-class CheckpointInfo:
-    """Empty for a run from scratch. Checkpoints of other programs fill in only `meta`.
+class Run:
+    """A model with its config and its weights. Pass it wherever a work directory is taken.
 
-    A config can name any function, so one from a checkpoint is consulted but never built.
+    `train` and `pretrain` return one. Nothing is read until it is needed.
     """
 
-    source: str = ""
-    meta: Mapping[str, Any] = field(default_factory=dict)
-    setup: Setup | None = None
-    file: ModelFile | None = None  # if it is one
+    source: Path  # a work directory, an exported file, a config, or a shipped config's name
+    chosen: str | None = None  # the weights, if they are not the source's own
+    metrics: dict[str, float] = field(default_factory=dict)  # of a training's last evaluation
+    warnings: list[str] = field(default_factory=list)  # what a reader of those figures must know
 
     @classmethod
-    def of(cls, source: str | Path) -> Self:
-        return cls.within(read_checkpoint(source), source)
-
-    @classmethod
-    def within(cls, contents: Any, source: str | Path) -> Self:
-        if is_model_file(source) and is_card(contents["metadata"]):
-            file = parse_model_file(contents["metadata"], Path(source))
-            require_intact(file, contents["state_dict"], source)
-            return cls(str(source), {"dataset_meta": file.card.metainfo}, file.setup, file)
-        meta = contents.get("meta") if isinstance(contents, Mapping) else None
-        meta = meta if isinstance(meta, Mapping) else {}
-        if KEY not in meta:
-            return cls(str(source), meta)
-        require_known_format(meta[KEY].get("format"), source)
-        return cls(str(source), meta, Setup.of(parse_config(meta[KEY].get("config"), Path(source))))
+    def open(cls, source: StrPath, checkpoint: StrPath | None = None) -> Self:
+        """Opens a model. `source` may also be a checkpoint that lies in a work directory."""
+        path = Path(source).expanduser()
+        if path.name == RUN_FILE:
+            path = path.parent
+        if path.suffix == ".pth" and (checkpoint is None or Path(checkpoint) == Path(source)):
+            if not path.with_name(RUN_FILE).is_file():
+                raise UserError(
+                    f"{source}: lies in no work directory, so name its config before it"
+                )
+            return cls(path.parent, str(path))
+        return cls(path, None if checkpoint is None else os.fspath(checkpoint))
 
     @property
-    def progress(self) -> Progress:
-        return self.meta.get(KEY, {})
+    def work_dir(self) -> Path:
+        return self.source
 
     @property
-    def metainfo(self) -> Mapping[str, Any]:
-        return self.meta.get("dataset_meta") or {}
+    def best_checkpoint(self) -> Path | None:
+        """The weights that scored best on validation, which may be earlier than the last."""
+        path = self.source / BEST_FILE
+        return path if path.is_file() else None
 
     @property
-    def record(self) -> RunRecord:
-        return self.setup.record if self.setup else RunRecord()
+    def is_onnx(self) -> bool:
+        return self.source.suffix.lower() == ".onnx"
 
-    def validated_threshold(self) -> float | None:
-        """From best.pth's own evaluation, or else from the latest one of the checkpoint's run."""
-        if self.file is not None:
-            return self.file.card.threshold
-        figures = self.progress.get("best", {}).get("thresholds")
-        if not figures:
-            try:
-                figures = json.loads(Path(self.source).with_name(METRICS_FILE).read_bytes())
-            except (OSError, ValueError):
-                return None
-        return next((float(figures[key]) for key in THRESHOLD_KEYS if key in figures), None)
+    @property
+    def is_work_dir(self) -> bool:
+        return (self.source / RUN_FILE).is_file()
+
+    def __fspath__(self) -> str:
+        return str(self.source)
+
+    def config(self) -> tuple[Config, list[str]]:
+        """Returns a config to build from, and a line for each foreign module that it imported.
+
+        A stored config may be a stranger's, so it is vetted first.
+        """
+        path = self.source
+        if is_model_file(path):
+            facts = read_model_file(path)
+            return Setup(facts.cfg, facts.record).stored(), []
+        if self.is_work_dir or (path.is_dir() and str(path) not in shipped.config_names()):
+            cfg = read_run_config(path)
+            return cfg, vet(cfg.to_dict(), path / RUN_FILE)
+        return _read_file(path if path.is_file() else _shipped(path)), []
+
+    @cached_property
+    def checkpoint(self) -> str:
+        """The file or the URL of the weights."""
+        weights = self.chosen
+        if weights is None and (self.is_work_dir or is_model_file(self.source)):
+            weights = str(self.source)
+        weights = weights or self.config()[0].get("published_weights")
+        if weights is None:
+            raise UserError(f"{self.source}: not a work directory, so a checkpoint must follow it")
+        return str(last_checkpoint(Path(weights))) if Path(weights).is_dir() else weights
+
+    @cached_property
+    def facts(self) -> Facts:
+        return facts_in(self._contents, self.checkpoint)
+
+    def take_weights(self) -> Any:
+        """Returns the checkpoint's contents, and stops holding them in memory."""
+        self.facts  # noqa: B018 (read now, from the same contents)
+        contents = self._contents
+        del vars(self)["_contents"]
+        return contents
+
+    def require_data(self, data: object) -> None:
+        """Raises if there is no --data, and the model cannot know its own."""
+        if is_model_file(self.source) and data is None:
+            raise UserError(f"{self.source}: a model file holds no data. Pass --data DIR")
+
+    @cached_property
+    def _contents(self) -> Any:
+        return read_checkpoint(self.checkpoint)
+
+
+def read_facts(checkpoint: str | Path) -> Facts:
+    return facts_in(read_checkpoint(checkpoint), checkpoint)
+
+
+def facts_in(contents: Any, source: str | Path) -> Facts:
+    """Returns the facts of a checkpoint or a model file that has been read."""
+    if is_model_file(source) and CARD_KEY in contents["metadata"]:
+        return facts_of_model_file(contents["metadata"], Path(source), contents["state_dict"])
+    meta = contents.get("meta") if isinstance(contents, Mapping) else None
+    meta = meta if isinstance(meta, Mapping) else {}
+    progress = meta.get(KEY, {})
+    facts = Facts(str(source), meta.get("dataset_meta") or {}, meta=meta, progress=progress)
+    if KEY in meta:
+        require_known_format(progress.get("format"), source)
+        trained = Setup.of(parse_config(progress.get("config"), Path(source)))
+        recipe = Path(trained.cfg.filename).stem
+        facts = replace(facts, cfg=trained.cfg, record=trained.record, recipe=recipe)
+    return replace(facts, threshold=_validated_threshold(progress, Path(source)))
+
+
+def _validated_threshold(progress: Progress, checkpoint: Path) -> float | None:
+    """Takes it from best.pth's own evaluation, or else from the latest one of the run."""
+    figures = progress.get("best", {}).get("thresholds")
+    if not figures:
+        try:
+            figures = json.loads(checkpoint.with_name(METRICS_FILE).read_bytes())
+        except (OSError, ValueError):
+            return None
+    return next((float(figures[key]) for key in THRESHOLD_KEYS if key in figures), None)
 
 
 def describe_run(config: str, metainfo: Mapping[str, Any]) -> dict[str, Any]:
     """For a checkpoint's `meta[KEY]`. `config` is from `dump_config`."""
     classes = [str(name) for name in metainfo.get("classes") or ()]
     return {"format": FORMAT_VERSION, "config": config, "classes": classes}
+
+
+def _shipped(path: Path) -> Path:
+    # The docs write configs/NAME.py, which should work outside a checkout too.
+    return Path(shipped.config(path.name if path.parent == Path("configs") else str(path)))
+
+
+def _read_file(path: Path) -> Config:
+    if path.suffix.lower() == ".onnx":
+        raise UserError(
+            f"{path}: an ONNX file only predicts. Name its work directory or its .safetensors "
+            "file. To score the ONNX file, give one of those to `test`, with --onnx FILE"
+        )
+    if path.suffix not in (".py", ".json", ".yaml", ".yml"):
+        raise UserError(f"{path}: not a config, which is a .py, .json or .yaml file")
+    try:
+        return Config.fromfile(str(path))
+    except Exception as error:  # A config is the user's own code, and can raise anything.
+        if isinstance(error, ImportError) and "mmpretrain" in str(error):
+            require_mmpretrain(path)
+        raise UserError(f"{path}: {type(error).__name__}: {error}") from error

@@ -1,5 +1,6 @@
 """Keeps a stored config, which may be a stranger's, from running code."""
 
+import math
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from mmengine.utils import get_object_from_string, import_modules_from_strings
 
 from cmt_dense.console import warn
 from cmt_dense.errors import UserError
+from cmt_dense.runs.config_tree import dicts_in
 
 _BACKBONES = "cmt_dense.CMT CMT cmt_dense.TimmBackbone ResNet ResNetV1c ResNetV1d"
 _MODELS = """
@@ -73,6 +75,17 @@ _WORDS = {
     "upsample": "bilinear|transposed",
 }
 
+# The largest number that a model file may give, by the first pattern that fits its key.
+_LIMITS = {
+    r"depths?|(stacked|num)_\w*(convs|layers|blocks|fcs|outs|stages|levels)": 128,
+    r"ffn_ratio|mlp_ratio|scales_per_octave|sampling_ratio|scale_factor": 64,
+    r"native_size": 1024,
+    r"\w*(widths?|channels|dims)|num_queries": 16_384,
+    r"scale|crop_size|size|stride|\w*size_divisor|output_size": 32_768,
+    r"num_\w*classes": 131_072,
+    r".*": math.inf,
+}
+_MOST_PARAMETERS = 2_000_000_000
 _FAMILIAR = {
     "cmt_dense",
     "mmengine",
@@ -111,6 +124,37 @@ def first_unlisted(node: Any, place: str = "", key: str = "") -> str | None:
     else:
         return None if _is_listed(key, node) else f"{place} is {node!r:.80}"
     return next(filter(None, found), None)
+
+
+def first_excess(node: Mapping[str, Any]) -> str | None:
+    """Describes the first setting under `node` that asks for more than a model file may."""
+    for place, key, value in _settings(node):
+        numbers = [number for _, _, number in _leaves(value) if isinstance(number, int | float)]
+        limit = next(most for pattern, most in _LIMITS.items() if re.fullmatch(pattern, key))
+        if any(abs(number) > limit for number in numbers):
+            return f"{place} is {value!r:.80}, over the limit of {limit:,}"
+        is_size = isinstance(value, tuple) and len(value) == len(numbers) == 2
+        is_side = isinstance(value, int | float)
+        if key == "scale" and not ((is_size or is_side) and min(numbers) > 0):
+            return f"{place} is {value!r:.80}, and must be a side or a (width, height) tuple"
+    for part in dicts_in(node):
+        if "depths" in part and "widths" in part:
+            stages = zip(part["depths"], part["widths"], strict=False)
+            per_block = 2 + 2 * part.get("ffn_ratio", 4)
+            if sum(depth * per_block * width**2 for depth, width in stages) > _MOST_PARAMETERS:
+                return f"its backbone is over the limit of {_MOST_PARAMETERS:,} parameters"
+    return None
+
+
+def _settings(node: Any, place: str = "") -> Iterator[tuple[str, str, Any]]:
+    """Yields the place, the key and the value of each setting that holds no further dict."""
+    items = node.items() if isinstance(node, Mapping) else enumerate(node)
+    for key, value in items:
+        inner = f"{place}.{key}".lstrip(".")
+        if any(True for _ in dicts_in(value)):
+            yield from _settings(value, inner)
+        elif value is not None:
+            yield inner, str(key), value
 
 
 def _is_listed(key: str, value: object) -> bool:
@@ -207,12 +251,17 @@ class _Vetting:
         )
 
 
-def _entries(node: Any, place: str = "", key: str = "") -> Iterator[_Entry]:
+def _entries(values: Mapping[str, Any]) -> Iterator[_Entry]:
+    return (_Entry(*leaf) for leaf in _leaves(values) if isinstance(leaf[2], str))
+
+
+def _leaves(node: Any, place: str = "", key: str = "") -> Iterator[tuple[str, str, Any]]:
+    """Yields the place, the nearest key and the value of everything that is no dict or list."""
     if isinstance(node, Mapping):
         for name, item in node.items():
-            yield from _entries(item, f"{place}.{name}".lstrip("."), str(name))
+            yield from _leaves(item, f"{place}.{name}".lstrip("."), str(name))
     elif isinstance(node, list | tuple):
         for index, item in enumerate(node):
-            yield from _entries(item, f"{place}.{index}", key)
-    elif isinstance(node, str):
-        yield _Entry(place, key, node)
+            yield from _leaves(item, f"{place}.{index}", key)
+    else:
+        yield place, key, node

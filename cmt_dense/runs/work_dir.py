@@ -8,29 +8,31 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from mmengine.config import Config
 
-from cmt_dense.checkpoint_files import BEST_FILE as BEST_FILE
-from cmt_dense.checkpoint_files import POINTER_FILE
-from cmt_dense.checkpoint_files import last_checkpoint as last_checkpoint
-from cmt_dense.checkpoint_files import numbered_checkpoints as numbered_checkpoints
 from cmt_dense.compat.configs import literal
 from cmt_dense.errors import UserError
-from cmt_dense.files import PARTIAL, replacing, require_writable, write_atomically
+from cmt_dense.files import (
+    OutputFolder,
+    remove_partial_files,
+    require_writable,
+    write_atomically,
+)
+from cmt_dense.run_files import (
+    BEST_FILE,
+    POINTER_FILE,
+    RUN_FILE,
+    RUN_FILES,
+    is_work_dir,
+    numbered_checkpoints,
+)
 from cmt_dense.runs.stored_config import dump_config, parse_config
 
-RUN_FILE = "run.json"
-METRICS_FILE = "metrics.json"
-_LOCK_FILE = ".lock"
+_LOCK_FILE = ".cmt-dense-lock"
 _LOCK_WAIT_SECONDS = 6  # a killed run's data workers take up to five to follow it
 
 
 def holds_run(folder: Path) -> bool:
     has_file = any((folder / name).is_file() for name in (POINTER_FILE, BEST_FILE))
     return has_file or bool(numbered_checkpoints(folder))
-
-
-def has_stored_features(cfg: Config) -> bool:
-    """Whether it is a pretraining of release 0.1, which only `pretrain --resume` can continue."""
-    return cfg.model.get("type") == "cmt_dense.Distiller" and "width" in cfg.model
 
 
 def point_to(checkpoint: Path) -> None:
@@ -48,13 +50,19 @@ def create(folder: Path) -> None:
     require_writable(folder, "cannot be the work directory", "Pass another --work-dir")
 
 
+def require_free(folder: Path) -> None:
+    """Raises if a new run's files would replace a user's."""
+    if not is_work_dir(folder):
+        OutputFolder(folder, "--work-dir").require_replaceable(*RUN_FILES)
+
+
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Keeps a second training out."""
+    require_free(folder)
     create(folder)
     with locked(folder, f"{folder}: another training is running there", _LOCK_WAIT_SECONDS):
-        for leftover in folder.glob(f"*{PARTIAL}"):
-            leftover.unlink()
+        remove_partial_files(folder)
         yield
 
 
@@ -76,12 +84,11 @@ def locked(folder: Path, refusal: str, wait: float) -> Iterator[None]:
 
 def write_run_config(folder: Path, cfg: Config) -> None:
     write_atomically(folder / RUN_FILE, dump_config(cfg, folder))
-    # A copy for people and for OpenMMLab's own tools, unless it is the user's config itself.
-    copy = folder / f"{Path(cfg.filename).stem}.py"
-    is_users = copy.resolve() == Path(cfg.filename).resolve()
-    if not is_users:
-        with replacing(copy) as partial:
-            partial.write_text(literal(cfg).pretty_text, encoding="utf-8")
+    # A copy for people and for OpenMMLab's own tools, unless a file of the user's has that name.
+    output = OutputFolder(folder, "--work-dir")
+    name = f"{Path(cfg.filename).stem}.py"
+    if output.is_replaceable(name):
+        output.write(name, literal(cfg).pretty_text)
 
 
 def read_run_config(folder: Path) -> Config:

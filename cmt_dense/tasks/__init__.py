@@ -8,7 +8,7 @@ from cmt_dense.tasks.classes import Classifying
 from cmt_dense.tasks.objects import Detecting, SegmentingInstances
 from cmt_dense.tasks.semantic import Segmenting
 
-# A config does the first that claims it.
+# A config does the first that claims it. Of two tasks with the same labels, the later gives less.
 TASKS: list[AnyTask] = [Classifying(), Segmenting(), SegmentingInstances(), Detecting()]
 
 

@@ -3,25 +3,28 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from mmengine.config import Config
-from PIL import Image
-from torch import Tensor
 
+from cmt_dense.data.dataset import Dataset
 from cmt_dense.data.discovery import AnySplit, LabelKind
 from cmt_dense.data.problems import Problem
 from cmt_dense.errors import UserError
-from cmt_dense.evaluation.scorer import Judge
 from cmt_dense.media.header import Size
 from cmt_dense.runs.config_tree import dicts_in
-from cmt_dense.runs.record import RunRecord, Setup
+from cmt_dense.runs.record import Note, RunRecord, Setup
 from cmt_dense.structures import Prediction, Tile
 from cmt_dense.tasks.identities import Identities
-from cmt_dense.tasks.image_size import Extent, resize_step, scale_pipelines, typical_size
-from cmt_dense.tasks.wiring import DataRequest, Metainfo, only_dataset
-from cmt_dense.viz.pages import Page
+from cmt_dense.tasks.image_size import (
+    Extent,
+    resize_step,
+    scale_pipelines,
+    shrinking_warnings,
+    typical_size,
+)
+from cmt_dense.tasks.wiring import Metainfo, only_dataset
 
 Found = TypeVar("Found", bound=Prediction)
 Arrays = Mapping[str, np.ndarray]  # an exported file's outputs, by name
@@ -39,12 +42,6 @@ class Figure(NamedTuple):
         return f"{metrics[self.key]:.{self.digits}f}"
 
 
-class Evidence(Protocol):
-    """Gathers what a task adds to the report, while `test` runs."""
-
-    def describe(self, page: Page) -> None: ...
-
-
 class Task(ABC, Generic[Found, AnySplit]):
     name: str  # as index.json, exported files and `Predictor.task` give it
     noun: str  # one of its models, in a message
@@ -54,17 +51,12 @@ class Task(ABC, Generic[Found, AnySplit]):
     metric: str  # the type that scores them
     recipe: str  # the shipped config for a `train` that names none, from scratch
     pretrained_recipe: str  # and from pretrained weights
-    plain_recipe: str | None = None  # for fine-tuning any model, where `recipe` suits only its own
-    pickler: str  # the metric that writes `test --out`
-    judge: Judge[Any, Found]
+    pickler = "mmengine.DumpResults"  # the metric that writes `test --out`
     headlines: Sequence[Sequence[Figure]]  # by line. The first one scored picks best.pth
     prediction: type[Found]
     outputs: Axes  # of an exported file
     unit: str  # what `agreement` counts
-    tally_file: str  # of `predict --format csv`, with a row for each image
-    is_dense = True  # it says where things are, so it takes any size, and tiles
-    has_threshold = False  # its predictions have scores, and the low ones are hidden
-    writes_masks = False  # `predict` writes a PNG for each image, in place of rows
+    default_threshold: float | None = None  # the least score worth showing, if objects have scores
 
     @abstractmethod
     def claims(self, cfg: Config, model: Any) -> bool:
@@ -89,8 +81,11 @@ class Task(ABC, Generic[Found, AnySplit]):
         return True
 
     @abstractmethod
-    def use_data(self, cfg: Config, request: DataRequest) -> None:
-        """Points the config's data sets and metrics at a folder, and sizes its heads."""
+    def use_data(self, cfg: Config, dataset: Dataset[AnySplit], trained_on: Metainfo) -> None:
+        """Points the config's data sets and metrics at the data, and sizes its heads.
+
+        The classes of `trained_on`, which a checkpoint gives, win over the data's own order.
+        """
 
     def without_data(self, cfg: Config, phases: Sequence[str], trained_on: Metainfo) -> Path | None:
         """For a command with no --data. Returns a folder to treat as --data, if there is one."""
@@ -108,8 +103,17 @@ class Task(ABC, Generic[Found, AnySplit]):
     def check(self, setup: Setup, splits: Mapping[str, AnySplit], images: bool) -> list[Problem]:
         """`splits` is by phase. Without `images`, no image is decoded."""
 
-    def extent(self, split: AnySplit) -> Extent:
-        return Extent.of(split.files())
+    def extent(self, dataset: Dataset[AnySplit]) -> Extent:
+        """Summarises the data for the plan."""
+        return Extent.of(dataset.splits["train"].files(), len(dataset.splits["val"].files()))
+
+    def size_warnings(self, setup: Setup) -> list[Note]:
+        """Warns of training images that the image size shrinks very much. It decodes them."""
+        split = self.split_of(setup.cfg, "train")
+        size = self.image_size(setup.cfg)
+        if setup.record.tile or not (split and size):
+            return []
+        return [Note(text) for text in shrinking_warnings(split.files(), size)]
 
     def fit_to_data(self, setup: Setup, is_resumed: bool) -> None:
         """Adapts the model to the checked training set, and notes what it will miss."""
@@ -119,8 +123,7 @@ class Task(ABC, Generic[Found, AnySplit]):
 
     def record_facts(self, setup: Setup, dataset: Any) -> None:
         """Records what prediction must know about the training set, so that the data can go."""
-        record = setup.record
-        record.typical_image = record.tile or (typical_size(dataset) if self.is_dense else None)
+        setup.record.typical_image = setup.record.tile or typical_size(dataset)
 
     # Options.
 
@@ -134,8 +137,14 @@ class Task(ABC, Generic[Found, AnySplit]):
     def set_max_objects(self, cfg: Config, count: int) -> None:
         raise UserError("--max-objects needs a detector with max_per_img in its test_cfg")
 
+    def require_any_size(self, option: str) -> None:
+        """Raises for an option that needs a model that takes images of any size, such as --tile."""
+
+    def scale_with_backbone(self, cfg: Config, size: Size, ratio: float) -> None:
+        """Follows a scaled backbone's native size. Most tasks take their size from the data."""
+
     @abstractmethod
-    def mirroring(self, cfg: Config, steps: list[Step], pack: Step) -> tuple[Step, list[Step]]:
+    def flip_tta(self, cfg: Config, steps: list[Step], pack: Step) -> tuple[Step, list[Step]]:
         """For --tta: the model that merges two views, and the steps that follow the mirroring."""
 
     # Evaluation.
@@ -151,37 +160,30 @@ class Task(ABC, Generic[Found, AnySplit]):
         said = ([f for f in line if f.said and f.key in metrics] for line in self.headlines)
         return [", ".join(f"{f.said} {f.text(metrics)}" for f in line) for line in said if line]
 
-    @abstractmethod
-    def evidence(self, runner: Any, threshold: float | None) -> Evidence | None:
-        """`threshold` is the score that did best on validation, if the run knows it."""
-
-    def folder_of_output(self, out: str) -> Path:
-        """Checks `test --out`."""
+    def output_files(self, out: str, images: Sequence[Path]) -> tuple[Path, list[str]]:
+        """Returns the folder that `test --out` writes into, and the names of its files."""
         if not out.endswith((".pkl", ".pickle")):
             raise UserError(f"--out {out}: must end in .pkl or .pickle")
-        return Path(out).parent
+        return Path(out).parent, [Path(out).name]
 
-    def keep_output(self, cfg: Config, out: str) -> None:
-        """Applies `test --out`."""
-        holder, key = cfg, "test_evaluator"
+    def keep_output(self, cfg: Config, out: str, folder: Path) -> None:
+        """Has the evaluator write those files into `folder`."""
+        holder = cfg
+        key = "test_evaluator"
         if "metrics" in cfg.test_evaluator:
-            holder, key = cfg.test_evaluator, "metrics"
+            holder = cfg.test_evaluator
+            key = "metrics"
         metrics = holder[key] if isinstance(holder[key], list | tuple) else [holder[key]]
-        holder[key] = [*metrics, {"type": self.pickler, "out_file_path": out}]
+        pickler = {"type": self.pickler, "out_file_path": str(folder / Path(out).name)}
+        holder[key] = [*metrics, pickler]
 
     def pictures_folder(self, log_dir: str, show_dir: str) -> Path:
-        """Where the stock scripts put the pictures of --show-dir."""
+        """Returns where the stock scripts put the pictures of --show-dir."""
         return Path(log_dir, show_dir)
 
     @abstractmethod
-    def show_with(self, cfg: Config, hook: Any, show_dir: str | None) -> None:
-        """Turns the config's stock visualization hook on."""
-
-    @abstractmethod
-    def compare(
-        self, sample: Any, image: np.ndarray, classes: Sequence[str], side: int, threshold: float
-    ) -> Image.Image:
-        """Draws a tested sample's labels and its prediction."""
+    def show_with(self, runner: Any, hook: Any, folder: Path | None) -> None:
+        """Turns on a Runner's stock visualization hook, which then saves into `folder`."""
 
     # Prediction.
 
@@ -201,9 +203,17 @@ class Task(ABC, Generic[Found, AnySplit]):
     def join_tiles(self, views: Iterable[tuple[Tile, Found]], size: Size) -> Found:
         raise NotImplementedError
 
-    def tiled_sample(self, record: dict[str, Any], found: Found) -> Any:
-        """What the metrics take, from a data set's record and the tiles' joined prediction."""
+    def labelled_sample(self, record: dict[str, Any], size: Size) -> Any:
+        """Returns the data sample of a data set's record, without loading or resizing its image."""
         raise NotImplementedError
+
+    @abstractmethod
+    def fill(self, sample: Any, found: Found) -> None:
+        """Puts a prediction into a data sample, where the metrics look for the model's."""
+
+    @abstractmethod
+    def classes_to_label(self, classes: Sequence[str], form: str) -> list[str]:
+        """Returns the classes that `predict --format` writes, or raises if it cannot."""
 
     def identify(
         self, setup: Setup, classes: Sequence[str], files: Sequence[Path], data: Path | None
@@ -222,10 +232,6 @@ class Task(ABC, Generic[Found, AnySplit]):
     @abstractmethod
     def agreement(self, found: Arrays, sample: Any) -> tuple[int, int]:
         """How many of an exported file's answers match PyTorch's, and how many there are."""
-
-    @abstractmethod
-    def fill(self, sample: Any, found: Mapping[str, Tensor]) -> None:
-        """Puts an exported file's answer where the metrics look for the model's."""
 
 
 AnyTask = Task[Any, Any]

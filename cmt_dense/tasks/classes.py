@@ -5,28 +5,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from mmengine.config import Config
-from PIL import Image
-from torch import Tensor
 
 from cmt_dense.compat.environment import require_mmpretrain
 from cmt_dense.data.checks.classes import check_classes
+from cmt_dense.data.dataset import Dataset
 from cmt_dense.data.discovery import CLASSES
 from cmt_dense.data.formats import class_folders
 from cmt_dense.data.formats.class_folders import Example, in_label_order
-from cmt_dense.data.mm.classes import CIFARS, find_cifars, folders_in, metainfo_for
 from cmt_dense.data.problems import Problem
 from cmt_dense.data.split import ListedSplit
 from cmt_dense.errors import UserError
-from cmt_dense.evaluation.classes import ClassEvidence, ClassJudge
 from cmt_dense.media.header import Size
 from cmt_dense.runs.config_tree import LOADERS, datasets_in, dicts_in, type_name
-from cmt_dense.runs.record import Setup
+from cmt_dense.runs.record import Note, Setup
 from cmt_dense.structures import Classification
-from cmt_dense.tasks.base import Arrays, Axes, Evidence, Figure, Step, Task
+from cmt_dense.tasks.base import Arrays, Axes, Figure, Step, Task
 from cmt_dense.tasks.image_size import Extent, require_usable_size
-from cmt_dense.tasks.wiring import DataRequest, Metainfo, replace_datasets, retype, size_heads
-from cmt_dense.viz.drawing import titled
+from cmt_dense.tasks.wiring import Metainfo, replace_datasets, retype, size_heads
 
 _FIGURES = (
     Figure("accuracy/top1", "top-1", "Accuracy: top-1"),
@@ -34,12 +31,15 @@ _FIGURES = (
     Figure("accuracy/mean_per_class", "mean per class", "mean per class"),
 )
 _SIDES = (64, 224)
+_CIFAR_IMAGES = 50_000
 _OUTPUTS: Axes = {"scores": {}}
 
 
-def use_classes(cfg: Config, request: DataRequest) -> None:
+def use_classes(cfg: Config, dataset: Dataset[ListedSplit[Example]], trained_on: Metainfo) -> None:
     """The classes are those of the checkpoint, or else of the first split."""
-    splits, trained_on = request.choose(CLASSES), request.trained_on
+    from cmt_dense.data.mm.classes import folders_in, metainfo_for
+
+    splits = dataset.by_phase()
     first = next(iter(splits.values()))
     folders = in_label_order(first.whole())
     if trained_on.get("classes"):
@@ -63,6 +63,8 @@ def use_classes(cfg: Config, request: DataRequest) -> None:
 
 def use_cifar(cfg: Config, folder: Path, splits: Mapping[str, str]) -> bool:
     """False if `folder` is not CIFAR. Of two that it holds, the head's size picks one."""
+    from cmt_dense.data.mm.classes import CIFARS, find_cifars
+
     if not (found := find_cifars(folder)):
         return False
     size = next(iter(found)) if len(found) == 1 else cfg.model.head.get("num_classes")
@@ -87,13 +89,11 @@ def _set_dataset(cfg: Config, phase: str, **fields: Any) -> None:
 
 class Classifying(Task[Classification, ListedSplit[Example]]):
     name, noun, scope, labels = "classification", "classifier", "mmpretrain", CLASSES
-    dataset, pickler = "cmt_dense.ClassFolderDataset", "mmengine.DumpResults"
+    dataset = "cmt_dense.ClassFolderDataset"
     metric, recipe = "cmt_dense.Accuracy", "classifier_cmt_ti_small"
     pretrained_recipe = "classifier_cmt_micro"
     headlines = (_FIGURES,)
-    tally_file = "scores.csv"
     prediction, outputs, unit = Classification, _OUTPUTS, "images"
-    is_dense, judge = False, ClassJudge()
 
     def claims(self, cfg: Config, model: Any) -> bool:
         return type_name(model) == "ImageClassifier"
@@ -101,11 +101,12 @@ class Classifying(Task[Classification, ListedSplit[Example]]):
     def require_library(self, source: object) -> None:
         require_mmpretrain(source)
 
-    def use_data(self, cfg: Config, request: DataRequest) -> None:
-
-        first, *others = request.data.paths
-        if others or not use_cifar(cfg, first, request.splits):
-            use_classes(cfg, request)
+    def use_data(
+        self, cfg: Config, dataset: Dataset[ListedSplit[Example]], trained_on: Metainfo
+    ) -> None:
+        first, *others = dataset.source.paths
+        if others or not use_cifar(cfg, first, dataset.phases):
+            use_classes(cfg, dataset, trained_on)
 
     def without_data(self, cfg: Config, phases: Sequence[str], trained_on: Metainfo) -> Path | None:
         """The one folder that a config reads and whose classes it leaves open."""
@@ -127,9 +128,28 @@ class Classifying(Task[Classification, ListedSplit[Example]]):
     ) -> list[Problem]:
         return check_classes(splits, images)
 
-    def extent(self, split: ListedSplit[Example]) -> Extent:
-        extent = super().extent(split)
-        return extent._replace(typical=(max(_SIDES[0], min(extent.typical)),) * 2, sides=_SIDES)
+    def extent(self, dataset: Dataset[ListedSplit[Example]]) -> Extent:
+        from cmt_dense.data.mm.classes import find_cifars
+
+        is_cifar = find_cifars(dataset.source.paths[0])
+        extent = Extent(_CIFAR_IMAGES, (32, 32)) if is_cifar else super().extent(dataset)
+        side = max(_SIDES[0], min(extent.typical))
+        return extent._replace(typical=(side, side), sides=_SIDES)
+
+    def size_warnings(self, setup: Setup) -> list[Note]:
+        return []
+
+    def record_facts(self, setup: Setup, dataset: Any) -> None:
+        setup.record.typical_image = None  # it takes no tiles
+
+    def require_any_size(self, option: str) -> None:
+        raise UserError(
+            f"{option}: a classifier gives one answer for a whole image, and needs its resize and "
+            "crop"
+        )
+
+    def scale_with_backbone(self, cfg: Config, size: Size, ratio: float) -> None:
+        self.set_image_size(cfg, [round(side * ratio) for side in size])
 
     def image_size(self, cfg: Config) -> tuple[int, ...] | None:
         return (side, side) if (side := _crop_side(cfg)) else super().image_size(cfg)
@@ -148,23 +168,16 @@ class Classifying(Task[Classification, ListedSplit[Example]]):
                 if isinstance(step[field], int):
                     step[field] = max(1, step[field] * size[0] // old)
 
-    def mirroring(self, cfg: Config, steps: list[Step], pack: Step) -> tuple[Step, list[Step]]:
+    def flip_tta(self, cfg: Config, steps: list[Step], pack: Step) -> tuple[Step, list[Step]]:
         return {"type": "AverageClsScoreTTA"}, [pack]
 
     def evaluator(self, max_objects: int | None) -> dict[str, Any]:
         return {"type": self.metric, "topk": (1, 5)}
 
-    def evidence(self, runner: Any, threshold: float | None) -> Evidence:
-        return ClassEvidence(runner)
-
-    def show_with(self, cfg: Config, hook: Any, show_dir: str | None) -> None:
-        hook.update(enable=True, interval=1, out_dir=show_dir)
-
-    def compare(
-        self, sample: Any, image: np.ndarray, classes: Sequence[str], side: int, threshold: float
-    ) -> Image.Image:
-        picture = Classification(classes, sample.pred_score.cpu().numpy()).draw(image, side)
-        return titled(picture, f"label: {classes[int(sample.gt_label)]}")
+    def show_with(self, runner: Any, hook: Any, folder: Path | None) -> None:
+        hook.enable = True
+        hook.interval = 1
+        hook.out_dir = folder and str(folder)
 
     def read(
         self, sample: Any, size: Size, classes: Sequence[str], model: Any, is_tile: bool
@@ -177,8 +190,11 @@ class Classifying(Task[Classification, ListedSplit[Example]]):
     def agreement(self, found: Arrays, sample: Any) -> tuple[int, int]:
         return int(np.allclose(found["scores"], sample.pred_score.numpy(), 1e-2, 1e-5)), 1
 
-    def fill(self, sample: Any, found: Mapping[str, Tensor]) -> None:
-        sample.set_pred_score(found["scores"]).set_pred_label(found["scores"].argmax()[None])
+    def fill(self, sample: Any, found: Classification) -> None:
+        sample.set_pred_score(torch.from_numpy(found.scores)).set_pred_label(found.label)
+
+    def classes_to_label(self, classes: Sequence[str], form: str) -> list[str]:
+        raise UserError(f"--format {form}: holds objects or masks. A classifier takes --format csv")
 
 
 def _crop_side(cfg: Config) -> int | None:

@@ -5,53 +5,74 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from mmengine.config import Config
 
 from cmt_dense.data.checks.images import LEAK, shared_groups
 from cmt_dense.data.checks.scans import pixel_problems
-from cmt_dense.data.dataset import data_for
-from cmt_dense.data.discovery import DataSource
+from cmt_dense.data.dataset import Dataset
+from cmt_dense.data.discovery import data_for
+from cmt_dense.data.files import DataSource
 from cmt_dense.data.problems import Problem, require_none_fatal, summarise
 from cmt_dense.data.splitting import HoldoutOptions
-from cmt_dense.data.unused_files import unused_files
 from cmt_dense.errors import UserError
 from cmt_dense.files import write_atomically
 from cmt_dense.options.commands import RunOptions
+from cmt_dense.run_files import SPLIT_FILE
 from cmt_dense.runs.config_tree import LOADERS, datasets_in
-from cmt_dense.runs.record import Note, Setup
+from cmt_dense.runs.record import Facts, Note, Setup
 from cmt_dense.tasks import task_of
-from cmt_dense.tasks.wiring import DataRequest, Metainfo
-
-SPLIT_FILE = "split.json"
-
+from cmt_dense.tasks.wiring import Metainfo
 
 LEAKED = Note(
     "The model was trained on some val images, so these figures are too good", is_caveat=True
 )
 
 
-def set_data(
+def dataset_for(
     setup: Setup,
     options: RunOptions,
-    splits: Mapping[str, str],
+    phases: Mapping[str, str],
     holdout: HoldoutOptions,
     trained_on: Metainfo | None = None,
     needs_data: str | None = None,
+) -> Dataset[Any] | None:
+    """Returns the data that a command's flags name, or None if the config's own is to stay.
+
+    Args:
+        phases: The split that each phase is to read.
+        needs_data: A flag for which the run's own data must be found anew.
+    """
+    cfg = setup.cfg
+    task = task_of(cfg)
+    phases = {phase: split for phase, split in phases.items() if cfg.get(f"{phase}_dataloader")}
+    source = _data_to_read(setup, options, holdout, needs_data)
+    if source is None:
+        folder = task.without_data(cfg, list(phases), trained_on or {})
+        if folder is None:
+            return None
+        source = DataSource((folder,))
+    return Dataset(source, task.labels, options, holdout, phases)
+
+
+def use_dataset(
+    setup: Setup, dataset: Dataset[Any], trained_on: Metainfo, is_thorough: bool = True
 ) -> None:
-    """As for a `DataRequest`. `needs_data` names a flag for which the data must be found anew."""
-    cfg, task, trained_on = setup.cfg, task_of(setup.cfg), trained_on or {}
-    splits = {phase: split for phase, split in splits.items() if cfg.get(f"{phase}_dataloader")}
-    if (data := _data_to_read(setup, options, holdout, needs_data)) is None:
-        if (folder := task.without_data(cfg, list(splits), trained_on)) is None:
-            return
-        data = DataSource((folder,))
-    request = DataRequest(data, splits, options, trained_on, holdout)
-    task.use_data(cfg, request)
-    setup.record.set_data(data, request.drawn)
-    is_thorough = request.was_searched and not options.skip_image_check
-    if leftovers := is_thorough and unused_files(task.labels, task.labels.search(data))[1]:
+    """Points the config at the data. If `is_thorough`, it also notes the files that are unused."""
+    task_of(setup.cfg).use_data(setup.cfg, dataset, trained_on)
+    setup.record.set_data(dataset.source, dataset.holdouts if dataset.is_read else ())
+    if is_thorough and dataset.is_read and (leftovers := dataset.unused_files()[1]):
         setup.notes.append(Note(f"Not all of the data is used.\n{summarise(leftovers)}"))
+
+
+def set_test_data(setup: Setup, options: RunOptions, split: str | None, facts: Facts) -> None:
+    """Points the test phase at a split, by default val, with the classes of the weights."""
+    holdout = HoldoutOptions(recorded=facts.record.holdouts or setup.record.holdouts)
+    phases = {"test": split or "val"}
+    dataset = dataset_for(setup, options, phases, holdout, facts.metainfo, split and "--split")
+    if dataset is not None:
+        use_dataset(setup, dataset, facts.metainfo, not options.skip_image_check)
 
 
 def _data_to_read(

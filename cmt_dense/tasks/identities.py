@@ -8,7 +8,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from cmt_dense.data.discovery import OBJECTS, DataSource
+from cmt_dense.data.discovery import OBJECTS
+from cmt_dense.data.files import DataSource
 from cmt_dense.data.labels.objects import CocoFile
 from cmt_dense.data.names import WHOLE
 from cmt_dense.data.split import ObjectSplit

@@ -1,13 +1,14 @@
 """The sizes in a config's pipelines, and the typical size of a data set's images."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from mmengine.config import Config
 
+from cmt_dense.data.checks.scans import scan_images
 from cmt_dense.data.files import IMAGE_SUFFIXES
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
@@ -20,6 +21,7 @@ _SCALE_FIELDS = ("scale", "scales", "img_scale")
 _CROP_FIELDS = ("crop_size", "size")
 _CROPPING = ("cmt_dense.Mosaic", "cmt_dense.ScaledCrop")
 _MOST_IMAGES = 201
+_MUCH_SHRUNK = 8
 _LEAST_SIDE = 4  # one cell of CMT's finest map
 
 
@@ -28,17 +30,21 @@ class Extent(NamedTuple):
 
     images: int
     typical: Size
+    scored: int = 0  # the images of val
+    example: Path | None = None  # an image of the typical size
     needed_side: float = math.inf  # the longer one, beyond which the labels gain little
     sides: tuple[int, int] = (256, 1024)  # the least and the most that are worth training at
     large_share: float = math.inf  # of the longer side, which a crop must hold to show an object
 
     @classmethod
-    def of(cls, files: Sequence[Path]) -> Self:
-        sizes = []
+    def of(cls, files: Sequence[Path], scored: int) -> Self:
+        sizes = {}
         for file in files[:: len(files) // _MOST_IMAGES + 1]:
             with suppress(UserError):  # the checks name it
-                sizes.append(read_header(file).displayed)
-        return cls(len(files), _median(sizes) or (1, 1))
+                sizes[file] = read_header(file).displayed
+        typical = _median(sizes.values()) or (1, 1)
+        example = next((file for file in sizes if sizes[file] == typical), None)
+        return cls(len(files), typical, scored, example)
 
 
 def resize_step(cfg: Config) -> Any:
@@ -120,3 +126,16 @@ def typical_size(dataset: Any) -> Size | None:
 def _median(sizes: Iterable[Size]) -> Size | None:
     sizes = sorted(sizes, key=lambda size: (size[0] * size[1], size))
     return sizes[len(sizes) // 2] if sizes else None
+
+
+def shrinking_warnings(files: Sequence[Path], size: Sequence[int]) -> Iterator[str]:
+    """Yields a warning if fitting some of the images to `size` would lose their small things."""
+    sizes = {file: scan.header.displayed for file, scan in scan_images(files)[0].items()}
+    factors = {file: max(max(s) / max(size), min(s) / min(size)) for file, s in sizes.items()}
+    if shrunk := [file for file in factors if factors[file] >= _MUCH_SHRUNK]:
+        worst = max(shrunk, key=factors.__getitem__)
+        yield (
+            f"{len(shrunk)} training image(s) are shrunk {_MUCH_SHRUNK} times or more. {worst} is "
+            f"{sizes[worst][0]} by {sizes[worst][1]}, and is shrunk {factors[worst]:.0f} times. If "
+            "small things in them matter, pass --tile to learn from windows at full resolution"
+        )

@@ -8,22 +8,19 @@ from zipfile import BadZipFile
 import numpy as np
 from mmengine.config import Config
 
-from cmt_dense.data.cache import once
 from cmt_dense.data.checks.images import look_alikes
 from cmt_dense.data.checks.scans import thumbnails_of
 from cmt_dense.data.problems import Problem, summarise
-from cmt_dense.errors import UserError
 from cmt_dense.files import write_atomically
-from cmt_dense.runs.record import Note
-from cmt_dense.runs.run import CheckpointInfo
+from cmt_dense.run_files import SEEN_FILE
+from cmt_dense.runs.record import Facts, Note
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.data import LEAKED
 
-SEEN_FILE = "trained_on.npz"
 _INHERITED_LEAK = "Val images that the starting weights were trained on, which flatter the score"
 
 
-def check_lineage(cfg: Config, start: CheckpointInfo) -> list[Note]:
+def check_lineage(cfg: Config, start: Facts) -> list[Note]:
     """`start` is the checkpoint that the run starts from."""
     if (inherited := _inherited(start)) is None:
         text = "does not record its training images, so val may hold some of them"
@@ -35,14 +32,14 @@ def check_lineage(cfg: Config, start: CheckpointInfo) -> list[Note]:
     return [Note(summarise(seen)), LEAKED] if seen else []
 
 
-def seen_among(model: CheckpointInfo, files: Sequence[Path]) -> int:
+def seen_among(model: Facts, files: Sequence[Path]) -> int:
     """How many of these images it was trained on, as far as its run recorded that."""
     if (seen := _inherited(model)) is None or not len(seen):
         return 0
     return len(list(look_alikes(seen, thumbnails_of(files)[1])))
 
 
-def write_lineage(cfg: Config, start: CheckpointInfo) -> None:
+def write_lineage(cfg: Config, start: Facts) -> None:
     seen = _thumbnails(cfg, "train")[1]
     if (inherited := _inherited(start)) is not None and len(inherited):
         distinct = {each.tobytes(): each for each in (*inherited, *seen)}
@@ -52,25 +49,15 @@ def write_lineage(cfg: Config, start: CheckpointInfo) -> None:
         write_atomically(Path(cfg.work_dir, SEEN_FILE), packed.getvalue())
 
 
-def _inherited(start: CheckpointInfo) -> np.ndarray | None:
-    """None if a run of ours wrote it, but what it saw is not known."""
-    if start.setup is None:
+def _inherited(start: Facts) -> np.ndarray | None:
+    """Returns thumbnails of what the weights were trained on, or None if our run lost them."""
+    if start.cfg is None:
         return thumbnails_of([])[1]
-    source, parent = start.source, start.setup.cfg
-    return once((SEEN_FILE, source), lambda: _seen_by(Path(source), parent))
-
-
-def _seen_by(checkpoint: Path, cfg: Config) -> np.ndarray | None:
     try:
-        with np.load(checkpoint.with_name(SEEN_FILE)) as stored:
+        with np.load(Path(start.source).with_name(SEEN_FILE)) as stored:
             return stored["thumbnails"]
     except (OSError, ValueError, KeyError, EOFError, BadZipFile):
-        pass  # an earlier release's run, or a checkpoint on its own
-    try:
-        found = _thumbnails(cfg, "train")[1]
-    except (UserError, OSError):
         return None
-    return found if len(found) else None
 
 
 def _thumbnails(cfg: Config, phase: str) -> tuple[list[Path], np.ndarray]:

@@ -157,7 +157,7 @@ def join_labels(views: Iterable[tuple[Tile, Segmentation]], size: Size) -> Segme
             np.copyto(coarse[top:bottom, left:right], found.certainty[points], where=wins[points])
         np.maximum(tile.crop(claims), claim, out=tile.crop(claims))
     assert labels is not None
-    return Segmentation(found.classes, labels, sureness=coarse if is_rated else None)
+    return Segmentation(found.classes, labels, confidence=coarse if is_rated else None)
 
 
 def _grid_step(sides: Sequence[int]) -> int:

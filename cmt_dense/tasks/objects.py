@@ -4,7 +4,6 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +11,27 @@ import numpy as np
 import torch
 from mmengine.config import Config
 from mmengine.structures import InstanceData
-from PIL import Image
-from torch import Tensor
 
 from cmt_dense import shipped
 from cmt_dense.data.checks.objects import COCO_MOST_OBJECTS, check_objects
+from cmt_dense.data.dataset import Dataset
 from cmt_dense.data.discovery import OBJECTS
-from cmt_dense.data.labels.objects import CocoFile, Record
-from cmt_dense.data.mm.load_image import rule_of
+from cmt_dense.data.labels.objects import CocoFile
 from cmt_dense.data.problems import Problem, require_none_fatal
 from cmt_dense.data.split import ObjectSplit, Split
 from cmt_dense.errors import UserError
-from cmt_dense.evaluation.coco_metric import KINDS, CocoMetric
-from cmt_dense.evaluation.object_report import ObjectEvidence, compare_objects
-from cmt_dense.evaluation.objects import ObjectJudge
 from cmt_dense.media.header import Size
 from cmt_dense.runs.config_tree import LOADERS, datasets_in, dicts_in, type_name
 from cmt_dense.runs.record import Note, RunRecord, Setup
-from cmt_dense.structures import Detections, Patch, Tile
+from cmt_dense.structures import USUAL_THRESHOLD, Detections, Patch, Record, Tile
 from cmt_dense.tasks import anchors, identities
-from cmt_dense.tasks.base import Arrays, Evidence, Figure, Step, Task
+from cmt_dense.tasks.base import Arrays, Figure, Step, Task
 from cmt_dense.tasks.identities import Identities
 from cmt_dense.tasks.image_size import Extent
 from cmt_dense.tasks.merge_tiles import merge_objects
-from cmt_dense.tasks.wiring import DataRequest, Metainfo, only_dataset, size_heads, takes_weights
+from cmt_dense.tasks.wiring import Metainfo, only_dataset, size_heads, takes_weights
 
+IOU_TYPES = ("bbox", "segm")  # what our COCO metric can score
 _KEPT_METRIC_FIELDS = (
     "metric",
     "outfile_prefix",
@@ -119,7 +114,7 @@ def _set_split(cfg: Config, phase: str, split: Split) -> None:
 
 def _set_metric(metric: Any, split: Split) -> None:
     kinds = metric.get("metric", "bbox")
-    if set([kinds] if isinstance(kinds, str) else kinds) <= set(KINDS):
+    if set([kinds] if isinstance(kinds, str) else kinds) <= set(IOU_TYPES):
         kept = {field: metric[field] for field in _KEPT_METRIC_FIELDS if field in metric}
         metric.clear()
         metric.update(kept, type="cmt_dense.CocoMetric", images=str(split.images))
@@ -209,18 +204,16 @@ class Detecting(Task[Detections, ObjectSplit]):
     dataset, pickler = "cmt_dense.CocoDataset", "mmdet.DumpDetResults"
     metric, recipe = "cmt_dense.CocoMetric", "light_det_cmt_n_small"
     pretrained_recipe = "light_det_cmt_micro"
-    plain_recipe = "retinanet_cmt_ti_small"
     kinds: tuple[str, ...] = ("bbox",)
     headlines = (_MASK_FIGURES, _BOX_FIGURES)
-    tally_file = "counts.csv"
     prediction, outputs, unit = Detections, _OBJECTS, "objects"
-    has_threshold, judge = True, ObjectJudge(with_masks=False)
+    default_threshold = USUAL_THRESHOLD
 
     def claims(self, cfg: Config, model: Any) -> bool:
         return True
 
-    def use_data(self, cfg: Config, request: DataRequest) -> None:
-        use_coco(cfg, request.choose(OBJECTS), request.trained_on.get("classes"))
+    def use_data(self, cfg: Config, dataset: Dataset[ObjectSplit], trained_on: Metainfo) -> None:
+        use_coco(cfg, dataset.by_phase(), trained_on.get("classes"))
 
     def without_data(self, cfg: Config, phases: Sequence[str], trained_on: Metainfo) -> None:
         types = {dataset["type"] for dataset in datasets_in(cfg.get("test_dataloader"))}
@@ -254,8 +247,10 @@ class Detecting(Task[Detections, ObjectSplit]):
             setup.notes.append(Note(crowd))
         return problems
 
-    def extent(self, split: ObjectSplit) -> Extent:
-        coco, extent = split.read(), Extent.of(split.files(labelled=True))
+    def extent(self, dataset: Dataset[ObjectSplit]) -> Extent:
+        split = dataset.splits["train"]
+        coco = split.read()
+        extent = Extent.of(split.files(labelled=True), len(dataset.splits["val"].parse().images))
         sides = {image["id"]: max(image["width"], image["height"]) for image in coco.images}
         shares = [math.prod(a["bbox"][2:]) ** 0.5 / sides[a["image_id"]] for a in coco.annotations]
         small = float(np.percentile(shares, _SMALL_OBJECTS)) if shares else 1
@@ -292,7 +287,7 @@ class Detecting(Task[Detections, ObjectSplit]):
     def set_max_objects(self, cfg: Config, count: int) -> None:
         set_max_objects(cfg, count)
 
-    def mirroring(self, cfg: Config, steps: list[Step], pack: Step) -> tuple[Step, list[Step]]:
+    def flip_tta(self, cfg: Config, steps: list[Step], pack: Step) -> tuple[Step, list[Step]]:
         if "tta_model" not in cfg and any("mask_head" in part for part in dicts_in(cfg.model)):
             raise UserError("--tta: mmdet cannot merge masks across augmentations")
         nms = {"type": "nms", "iou_threshold": 0.5}
@@ -304,21 +299,9 @@ class Detecting(Task[Detections, ObjectSplit]):
         counted = {"max_objects": max_objects} if max_objects else {}
         return {"type": self.metric, "metric": list(self.kinds), **counted}
 
-    def evidence(self, runner: Any, threshold: float | None) -> Evidence | None:
-        ours = (each for each in runner.test_evaluator.metrics if isinstance(each, CocoMetric))
-        rule = rule_of(runner.test_dataloader.dataset)
-        return next((ObjectEvidence(metric, threshold, rule) for metric in ours), None)
-
-    def show_with(self, cfg: Config, hook: Any, show_dir: str | None) -> None:
-        hook.update(draw=True, test_out_dir=show_dir)
-
-    def compare(
-        self, sample: Any, image: np.ndarray, classes: Sequence[str], side: int, threshold: float
-    ) -> Image.Image:
-        size = (image.shape[1], image.shape[0])
-        found = replace(Detections.of(sample.pred_instances, size, classes), threshold=threshold)
-        truth = Detections.of(sample.get("gt_instances"), size, classes)
-        return compare_objects(image, truth, found, side)
+    def show_with(self, runner: Any, hook: Any, folder: Path | None) -> None:
+        hook.draw = True
+        hook.test_out_dir = folder and str(folder.resolve())
 
     def read(
         self, sample: Any, size: Size, classes: Sequence[str], model: Any, is_tile: bool
@@ -329,22 +312,30 @@ class Detecting(Task[Detections, ObjectSplit]):
     def join_tiles(self, views: Iterable[tuple[Tile, Detections]], size: Size) -> Detections:
         return merge_objects(list(views), size)
 
-    def tiled_sample(self, record: dict[str, Any], found: Detections) -> Any:
+    def labelled_sample(self, record: dict[str, Any], size: Size) -> Any:
         from mmdet.structures import DetDataSample
 
         facts = {"img_id": record["img_id"], "img_path": record["img_path"]}
-        sample = DetDataSample(metainfo={**facts, "ori_shape": found.size[::-1]})
-        fields = {"bboxes": found.boxes, "labels": found.labels, "scores": found.scores}
-        fields |= {} if found.mask_scores is None else {"mask_scores": found.mask_scores}
-        sample.pred_instances = InstanceData(**{k: torch.as_tensor(v) for k, v in fields.items()})
-        if found.patches is not None:
-            sample.pred_instances.masks = [patch.to_coco(found.size) for patch in found.patches]
+        sample = DetDataSample(metainfo={**facts, "ori_shape": size[::-1]})
         truth = [each for each in record["instances"] if not each["ignore_flag"]]
         sample.gt_instances = InstanceData(
             bboxes=torch.tensor([each["bbox"] for each in truth]).reshape(-1, 4),
             labels=torch.tensor([each["bbox_label"] for each in truth], dtype=torch.long),
         )
         return sample
+
+    def fill(self, sample: Any, found: Detections) -> None:
+        fields = {"bboxes": found.boxes, "labels": found.labels, "scores": found.scores}
+        if found.mask_scores is not None:
+            fields["mask_scores"] = found.mask_scores
+        sample.pred_instances = InstanceData(**{k: torch.as_tensor(v) for k, v in fields.items()})
+        if found.patches is not None:
+            sample.pred_instances.masks = [patch.to_coco(found.size) for patch in found.patches]
+
+    def classes_to_label(self, classes: Sequence[str], form: str) -> list[str]:
+        if form == "masks" and "segm" not in self.kinds:
+            raise UserError("--format masks: this model finds boxes, and no masks")
+        return list(classes)
 
     def identify(
         self, setup: Setup, classes: Sequence[str], files: Sequence[Path], data: Path | None
@@ -372,15 +363,10 @@ class Detecting(Task[Detections, ObjectSplit]):
                 agreed += len(twins) > 0
         return agreed, max(len(expected), len(found["labels"]))
 
-    def fill(self, sample: Any, found: Mapping[str, Tensor]) -> None:
-        fields = {"bboxes" if name == "boxes" else name: found[name] for name in found}
-        sample.pred_instances = InstanceData(**fields)
-
 
 class SegmentingInstances(Detecting):
     name, recipe, kinds = "instance", "light_ins_cmt_n_small", ("bbox", "segm")
     pretrained_recipe = "light_ins_cmt_micro"
-    plain_recipe, judge = "mask_rcnn_cmt_ti_small", ObjectJudge(with_masks=True)
     outputs = _OBJECTS | {"masks": {0: "objects", 1: "height", 2: "width"}}
 
     def claims(self, cfg: Config, model: Any) -> bool:

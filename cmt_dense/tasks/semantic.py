@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from mmengine.config import Config
 from mmengine.structures import PixelData
-from PIL import Image
-from torch import Tensor
 
 from cmt_dense.compat import install_for_mmseg
 from cmt_dense.data.checks.masks import check_masks
+from cmt_dense.data.dataset import Dataset
 from cmt_dense.data.discovery import MASKS
 from cmt_dense.data.formats import mask_folders
 from cmt_dense.data.formats.mask_folders import Pair
@@ -23,22 +22,20 @@ from cmt_dense.data.labels.class_table import Classes, find_table, read_classes
 from cmt_dense.data.labels.mask_classes import Survey, decide_labels, published_for, survey
 from cmt_dense.data.labels.mask_labels import MaskCoding
 from cmt_dense.data.labels.named_masks import size_of
-from cmt_dense.data.names import match_class
+from cmt_dense.data.names import match_class, object_classes
 from cmt_dense.data.problems import Problem, require_none_fatal
 from cmt_dense.data.split import ListedSplit
 from cmt_dense.errors import UserError
-from cmt_dense.evaluation.semantic import PixelEvidence, PixelJudge, compare_labels
 from cmt_dense.media.header import Size
 from cmt_dense.runs.config_tree import datasets_in, dicts_in, type_name
 from cmt_dense.runs.record import Setup
 from cmt_dense.structures import Segmentation, Tile
-from cmt_dense.tasks.base import Arrays, Evidence, Figure, Step, Task
+from cmt_dense.tasks.base import Arrays, Figure, Step, Task
 from cmt_dense.tasks.identities import Identities
 from cmt_dense.tasks.image_size import scale_pipelines
 from cmt_dense.tasks.merge_tiles import join_labels, label_pixels
 from cmt_dense.tasks.wiring import (
     LABEL_READERS,
-    DataRequest,
     Metainfo,
     only_dataset,
     replace_datasets,
@@ -58,16 +55,17 @@ _FIGURES = (
 _OUTPUTS = {"labels": {0: "height", 1: "width"}}
 
 
-def use_masks(cfg: Config, request: DataRequest) -> None:
-    splits, flags = request.choose(MASKS), request.labels
+def use_masks(cfg: Config, dataset: Dataset[ListedSplit[Pair]], trained_on: Metainfo) -> None:
+    splits = dataset.by_phase()
+    flags = dataset.options
     own = datasets_in(cfg[f"{next(iter(splits))}_dataloader"])[:1]
     stated: Metainfo = next(
         (each.get("metainfo", {}) for each in own if each["type"] == DATASET), {}
     )
-    metainfo = request.trained_on or stated
+    metainfo = trained_on or stated
     known = MaskCoding.from_metainfo(metainfo) if metainfo.get("classes") else None
     given = read_classes(flags.class_words) if flags.class_words else None
-    if request.trained_on and known and given is None:
+    if trained_on and known and given is None:
         splits = {phase: _by_name_if_renumbered(split, known) for phase, split in splits.items()}
     labels = _decide(list(dict.fromkeys(splits.values())), given, flags.ignore_index, known)
     for phase, split in splits.items():
@@ -119,11 +117,8 @@ class Segmenting(Task[Segmentation, ListedSplit[Pair]]):
     name, noun, scope, labels, dataset = "semantic", "segmenter", "mmseg", MASKS, DATASET
     metric, recipe = "cmt_dense.IoUMetric", "light_seg_cmt_n_small"
     pretrained_recipe = "light_seg_cmt_micro"
-    plain_recipe = "transposed_cmt_ti_small"
     headlines = (_FIGURES,)
-    tally_file = "shares.csv"
     prediction, outputs, unit = Segmentation, _OUTPUTS, "pixels"
-    writes_masks, judge = True, PixelJudge()
 
     def claims(self, cfg: Config, model: Any) -> bool:
         return "decode_head" in model
@@ -136,8 +131,10 @@ class Segmenting(Task[Segmentation, ListedSplit[Pair]]):
             return "mps cannot pool a map to a size that does not divide it, as this head does"
         return super().obstacle_on_mps(cfg)
 
-    def use_data(self, cfg: Config, request: DataRequest) -> None:
-        use_masks(cfg, request)
+    def use_data(
+        self, cfg: Config, dataset: Dataset[ListedSplit[Pair]], trained_on: Metainfo
+    ) -> None:
+        use_masks(cfg, dataset, trained_on)
 
     def _split_read_by(self, dataset: Any) -> ListedSplit[Pair]:
         return ListedSplit.from_config(mask_folders.FORMAT, **dataset)
@@ -152,35 +149,25 @@ class Segmenting(Task[Segmentation, ListedSplit[Pair]]):
     def set_image_size(self, cfg: Config, size: Sequence[int]) -> None:
         scale_pipelines(cfg, size, by_short_side=True)
 
-    def mirroring(self, cfg: Config, steps: list[Step], pack: Step) -> tuple[Step, list[Step]]:
+    def flip_tta(self, cfg: Config, steps: list[Step], pack: Step) -> tuple[Step, list[Step]]:
         # Predictions are mirrored back, so the labels must be read after the mirroring.
         readers = [step for step in steps if type_name(step) in LABEL_READERS]
         return {"type": "SegTTAModel"}, [*readers, pack]
 
-    def evidence(self, runner: Any, threshold: float | None) -> Evidence:
-        return PixelEvidence(runner)
+    def output_files(self, out: str, images: Sequence[Path]) -> tuple[Path, list[str]]:
+        return Path(out), [f"{image.stem}.png" for image in images]
 
-    def folder_of_output(self, out: str) -> Path:
-        return Path(out)
-
-    def keep_output(self, cfg: Config, out: str) -> None:
-        next(dicts_in(cfg.test_evaluator))["output_dir"] = out
+    def keep_output(self, cfg: Config, out: str, folder: Path) -> None:
+        next(dicts_in(cfg.test_evaluator))["output_dir"] = str(folder)
 
     def pictures_folder(self, log_dir: str, show_dir: str) -> Path:
         return Path(show_dir, "vis_data", "vis_image")
 
-    def show_with(self, cfg: Config, hook: Any, show_dir: str | None) -> None:
-        hook.update(draw=True, interval=1)
-        if show_dir:
-            cfg.visualizer.save_dir = show_dir
-
-    def compare(
-        self, sample: Any, image: np.ndarray, classes: Sequence[str], side: int, threshold: float
-    ) -> Image.Image:
-        labelled = sample.get("gt_sem_seg")
-        truth = labelled and Segmentation(classes, labelled.data[0].cpu().numpy())
-        found = Segmentation(classes, sample.pred_sem_seg.data[0].cpu().numpy())
-        return compare_labels(image, truth, found, side)
+    def show_with(self, runner: Any, hook: Any, folder: Path | None) -> None:
+        hook.draw = True
+        hook.interval = 1
+        if folder and (backend := runner.visualizer.get_backend("LocalVisBackend")):
+            backend._img_save_dir = str(folder.resolve())
 
     def limit_memory(self, cfg: Config, classes: int, packed: dict[str, Any]) -> None:
         if classes * math.prod(packed["data_samples"].ori_shape) > _MOST_LOGITS:
@@ -201,14 +188,19 @@ class Segmenting(Task[Segmentation, ListedSplit[Pair]]):
     def join_tiles(self, views: Iterable[tuple[Tile, Segmentation]], size: Size) -> Segmentation:
         return join_labels(views, size)
 
-    def tiled_sample(self, record: dict[str, Any], found: Segmentation) -> Any:
+    def labelled_sample(self, record: dict[str, Any], size: Size) -> Any:
         from mmseg.structures import SegDataSample
 
-        facts = {"img_path": record["img_path"], "ori_shape": found.labels.shape}
-        sample, truth = SegDataSample(metainfo=facts), record["labels"].read(record["mask"])
-        sample.pred_sem_seg = PixelData(data=torch.from_numpy(found.labels)[None])
+        sample = SegDataSample(metainfo={"img_path": record["img_path"], "ori_shape": size[::-1]})
+        truth = record["labels"].read(record["mask"])
         sample.gt_sem_seg = PixelData(data=torch.from_numpy(truth)[None])
         return sample
+
+    def fill(self, sample: Any, found: Segmentation) -> None:
+        sample.pred_sem_seg = PixelData(data=torch.from_numpy(found.labels)[None])
+
+    def classes_to_label(self, classes: Sequence[str], form: str) -> list[str]:
+        return list(classes) if form == "masks" else object_classes(classes)
 
     def identify(
         self, setup: Setup, classes: Sequence[str], files: Sequence[Path], data: Path | None
@@ -228,6 +220,3 @@ class Segmenting(Task[Segmentation, ListedSplit[Pair]]):
 
     def agreement(self, found: Arrays, sample: Any) -> tuple[int, int]:
         return (found["labels"] == sample.pred_sem_seg.data[0].numpy()).sum(), found["labels"].size
-
-    def fill(self, sample: Any, found: Mapping[str, Tensor]) -> None:
-        sample.pred_sem_seg = PixelData(data=found["labels"][None])

@@ -1,4 +1,4 @@
-"""Loads the config, and finds the checkpoint, that a command's arguments stand for."""
+"""Loads a config with a command's changes, and fits it to the weights that it will run."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,38 +6,28 @@ from typing import Any
 
 from mmengine.config import Config
 
-from cmt_dense import shipped
-from cmt_dense.compat.environment import require_mmpretrain
 from cmt_dense.console import warn
 from cmt_dense.errors import UserError
+from cmt_dense.options.commands import ConfigOptions
 from cmt_dense.options.declaring import StrPath
-from cmt_dense.runs.model_file import ModelFile, is_model_file, read_model_file
+from cmt_dense.runs.model_file import is_model_file, read_model_file
 from cmt_dense.runs.overrides import idle_overrides
 from cmt_dense.runs.record import Note, RunRecord, Setup
-from cmt_dense.runs.safety import vet
-from cmt_dense.runs.work_dir import RUN_FILE, last_checkpoint, read_run_config
+from cmt_dense.runs.run import Run
 from cmt_dense.tasks import task_of
 
 
 def load_setup(source: StrPath, overrides: Mapping[str, Any] | None = None) -> Setup:
-    """`source` is a config file, the name of a shipped config, a work directory or a model file."""
-    path, overrides = Path(source), overrides or {}
-    if path.name == RUN_FILE:
-        path = path.parent
-    if is_model_file(path):
-        cfg, foreign = _for_testing(read_model_file(path.expanduser())), []
-    elif path.is_dir() and (
-        str(source) not in shipped.config_names() or (path / RUN_FILE).exists()
-    ):
-        cfg = read_run_config(path)
-        foreign = vet(cfg.to_dict(), path / RUN_FILE)
-    else:
-        cfg, foreign = _read_file(path if path.is_file() else _shipped(path)), []
+    """Loads the config that `source` stands for, with --cfg-options as `overrides`."""
+    run = source if isinstance(source, Run) else Run.open(source)
+    cfg, foreign = run.config()
     if "model" not in cfg:
-        raise UserError(f"{source}: not a complete config; it has no `model`")
-    task_of(cfg).require_library(source)
+        raise UserError(f"{run.source}: not a complete config; it has no `model`")
+    task_of(cfg).require_library(run.source)
+    if is_model_file(run.source):
+        _add_evaluation(cfg, read_model_file(run.source).max_objects)
     setup = Setup(cfg, RunRecord(), [Note(line, was_said=True) for line in foreign])
-    apply_overrides(setup, overrides, source)
+    apply_overrides(setup, overrides or {}, run.source)
     return setup
 
 
@@ -60,58 +50,55 @@ def load_config(source: StrPath, overrides: Mapping[str, Any] | None = None) -> 
     return load_setup(source, overrides).cfg
 
 
-def setup_and_checkpoint(
-    config: StrPath, checkpoint: StrPath | None, overrides: Mapping[str, Any] | None = None
-) -> tuple[Setup, str]:
-    """Either may be a work directory. A checkpoint that lies in one may stand for both."""
-    if checkpoint in (None, config) and Path(config).suffix == ".pth":
-        config, checkpoint = Path(config).parent, config
-        if not (config / RUN_FILE).is_file():
-            raise UserError(
-                f"{checkpoint}: lies in no work directory, so name its config before it"
-            )
-    setup = load_setup(config, overrides)
+def load_for_inference(run: Run, options: ConfigOptions) -> Setup:
+    setup = load_setup(run, options.cfg_options)
     if not setup.cfg.get("test_dataloader"):
-        raise UserError(f"{config}: has no test_dataloader")
-    if checkpoint is None and (is_model_file(config) or (Path(config) / RUN_FILE).is_file()):
-        checkpoint = config
-    checkpoint = checkpoint or setup.cfg.get("published_weights")
-    if checkpoint is None:
-        raise UserError(f"{config}: not a work directory, so a checkpoint must follow it")
-    if Path(checkpoint).is_dir():
-        checkpoint = last_checkpoint(Path(checkpoint))
-    return setup, str(checkpoint)
+        raise UserError(f"{run.source}: has no test_dataloader")
+    return setup
 
 
-def _for_testing(file: ModelFile) -> Config:
-    """With the loader and the metric that `test --data` then points at the data."""
-    cfg = file.setup.stored()
+def fit_to_weights(setup: Setup, run: Run, options: ConfigOptions) -> None:
+    """Gives a config the bands, tiles, anchors and image size that its weights were trained with.
+
+    Every command that uses a trained model calls this, so that they all see an image alike.
+    """
+    cfg = setup.cfg
+    task = task_of(cfg)
+    trained = run.facts.record.over(setup.record)
+    setup.record.pixels = trained.pixels
+    setup.record.tile = trained.tile
+    task.restore(setup, run.facts.record)
+    size = options.size or _trained_size(setup, run, options)
+    if size is not None and tuple(size) != task.image_size(cfg):
+        task.set_image_size(cfg, size)
+    if options.max_objects is not None:
+        task.set_max_objects(cfg, options.max_objects)
+
+
+def _trained_size(setup: Setup, run: Run, options: ConfigOptions) -> tuple[int, ...] | None:
+    """Returns the image size of the training, unless the user has chosen another."""
+    task = task_of(setup.cfg)
+    trained = run.facts.cfg and task.image_size(run.facts.cfg)
+    own = task.image_size(setup.cfg)
+    if not (trained and own) or trained == own:
+        return None
+    if setup.record.tile:  # or the tiles would be seen at another scale
+        return trained
+    is_overridden = bool(options.cfg_options) and task.image_size(run.config()[0]) != own
+    # The config that it was trained from knows nothing of --image-size. Another one is a choice.
+    is_its_recipe = Path(setup.cfg.filename).stem == run.facts.recipe
+    if is_its_recipe and not is_overridden:
+        return trained
+    text = "The model was trained at --image-size {} {}, and is run at {} {}".format(*trained, *own)
+    warn(text)
+    setup.notes.append(Note(text, was_said=True))
+    return None
+
+
+def _add_evaluation(cfg: Config, max_objects: int | None) -> None:
+    """Gives a model file's config the loader and the metric that `test --data` then wires up."""
     task = task_of(cfg)
     cfg.test_dataloader.update(batch_size=1, sampler={"type": "DefaultSampler", "shuffle": False})
     unwired = task.dataset.rpartition(".")[2]
     cfg.test_dataloader.dataset.update(type=unwired, data_root=None, test_mode=True)
-    cfg.update(
-        default_scope=task.scope, test_cfg={}, test_evaluator=task.evaluator(file.max_objects)
-    )
-    return cfg
-
-
-def _shipped(path: Path) -> Path:
-    # The docs write configs/NAME.py, which should work outside a checkout too.
-    return Path(shipped.config(path.name if path.parent == Path("configs") else str(path)))
-
-
-def _read_file(path: Path) -> Config:
-    if path.suffix.lower() == ".onnx":
-        raise UserError(
-            f"{path}: an ONNX file only predicts. Name its work directory or its .safetensors "
-            "file. To score the ONNX file, give one of those to `test`, with --onnx FILE"
-        )
-    if path.suffix not in (".py", ".json", ".yaml", ".yml"):
-        raise UserError(f"{path}: not a config, which is a .py, .json or .yaml file")
-    try:
-        return Config.fromfile(str(path))
-    except Exception as error:  # A config is the user's own code, and can raise anything.
-        if isinstance(error, ImportError) and "mmpretrain" in str(error):
-            require_mmpretrain(path)
-        raise UserError(f"{path}: {type(error).__name__}: {error}") from error
+    cfg.update(default_scope=task.scope, test_cfg={}, test_evaluator=task.evaluator(max_objects))

@@ -1,18 +1,13 @@
 """Points a config at its data and its bands, and sizes its parts to match."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from mmengine.config import Config
 
-from cmt_dense.data.discovery import AnySplit, DataSource, LabelKind
-from cmt_dense.data.holdout import Holdout
-from cmt_dense.data.splitting import HoldoutOptions, choose_splits
 from cmt_dense.errors import UserError
 from cmt_dense.media.pixels import PixelRule
-from cmt_dense.options.commands import LabelOptions
 from cmt_dense.runs.config_tree import LOADERS, datasets_in, dicts_in, type_name
 
 Metainfo = Mapping[str, Any]  # OpenMMLab's description of a data set: `classes`, and more
@@ -27,25 +22,6 @@ _COLOUR_STEPS = (
 )
 _NEED_RGB = ("Mosaic", "CachedMosaic", "MixUp", "CachedMixUp", "RandomMosaic", "RandomAffine")
 _MOST_PADDED = 4  # channels, by OpenCV
-
-
-@dataclass
-class DataRequest:
-    data: DataSource
-    splits: Mapping[str, str]  # the split that each phase ("train", "val" or "test") reads
-    labels: LabelOptions
-    trained_on: Metainfo  # a checkpoint's classes, which win over the data's own order
-    holdout: HoldoutOptions
-    drawn: Sequence[Holdout] = ()  # what `choose` set aside
-    was_searched: bool = False
-
-    def choose(self, kind: LabelKind[AnySplit]) -> dict[str, AnySplit]:
-        """By phase."""
-        found, wanted = kind.find(self.data), self.splits.values()
-        chosen = choose_splits(self.data, found, wanted, self.holdout, "train" in self.splits)
-        self.drawn = next(filter(None, (chosen[name].holdouts for name in wanted)), ())
-        self.was_searched = True
-        return {phase: chosen[name] for phase, name in self.splits.items()}
 
 
 def only_dataset(cfg: Config, phase: str) -> Any:

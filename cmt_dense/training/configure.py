@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,78 +13,55 @@ from mmengine.config import Config
 from mmengine.device import get_device
 
 from cmt_dense import shipped
-from cmt_dense.data.checks.scans import measure_pixels, scan_images
+from cmt_dense.data.checks.scans import measure_pixels
+from cmt_dense.data.dataset import Dataset
 from cmt_dense.data.splitting import HoldoutOptions
 from cmt_dense.errors import UserError
+from cmt_dense.media.header import Size
 from cmt_dense.media.pixels import PLAIN
 from cmt_dense.models.timm_models import LOCAL_DIR, TimmBackbone, settings_of
 from cmt_dense.models.variants import STRIDES, resolve_arch
 from cmt_dense.models.weights import PUBLISHED_FILES
 from cmt_dense.options.commands import TrainOptions
-from cmt_dense.options.wording import has_command_line
 from cmt_dense.runner.runner import has_stock_loop
-from cmt_dense.runs import work_dir
 from cmt_dense.runs.config_tree import datasets_in, dicts_in, type_name
-from cmt_dense.runs.model_file import is_model_file
 from cmt_dense.runs.record import Note, RunRecord, Setup
-from cmt_dense.tasks import task_named, task_of
+from cmt_dense.tasks import task_of
 from cmt_dense.tasks.building import forget_pretrained
-from cmt_dense.tasks.data import forget_classes, set_data, set_workers
+from cmt_dense.tasks.data import dataset_for, forget_classes, set_workers, use_dataset
 from cmt_dense.tasks.image_size import set_crop_size
-from cmt_dense.tasks.setup import load_setup
 from cmt_dense.tasks.wiring import retype, set_backbone_widths, use_pixels
-from cmt_dense.training.recipes import choose_recipe
-from cmt_dense.training.weights import PUBLISHED, is_scratch, set_finetune, set_pretrained
+from cmt_dense.training.weights import (
+    is_from_imagenet,
+    is_scratch,
+    set_pretrained,
+)
 
 _IMAGENET_LR_MULT = 0.05
 
-_CACHE = ".windows"  # in the work directory
+_CACHE = ".cmt-dense-windows"  # in the work directory
 _LEAST_SIDE = 32
 _WIDEST = 2  # beyond this ratio, an image size bounds only the short side, as in 2048×512
-_MUCH_SHRUNK = 8
 
 
-def load_for_training(options: TrainOptions) -> Setup:
-    """With only the options that say where the run starts and writes."""
-    source = options.config
-    setup = load_setup(source, options.cfg_options) if source else choose_recipe(options)
-    cfg = setup.cfg
-    if not cfg.get("train_cfg"):
-        advice = ". To go on from it, pass it as --finetune" if is_model_file(source or "") else ""
-        raise UserError(f"{source}: has no train_cfg, so it cannot train{advice}")
-    if work_dir.has_stored_features(cfg):
-        raise UserError(
-            f"{source}: is a pretraining of release 0.1. Repeat its `pretrain` command, with "
-            "--resume, or start from its backbone with --pretrained"
-        )
-    if task_named(options.task) not in (None, task_of(cfg)):
-        raise UserError(
-            f"--task {options.task}: {source or options.finetune} is for {task_of(cfg).name}"
-        )
-    default = Path("work_dirs", Path(cfg.filename).stem)
-    # A notebook's cell is run again and again, where a repeated command is most likely a mistake.
-    if not (has_command_line() or options.resume) and options.launcher == "none":
-        default = work_dir.unused(default)
-    cfg.update(
-        launcher=options.launcher, work_dir=str(options.work_dir or cfg.get("work_dir") or default)
-    )
-    if options.finetune is not None:
-        if options.pretrained is not None:
-            raise UserError("--finetune gives the backbone its weights, so leave out --pretrained")
-        set_finetune(cfg, os.fspath(options.finetune))
-        setup.record.fills_time = None  # its length was planned for other data
-    return setup
-
-
-def apply_options(setup: Setup, options: TrainOptions, start: RunRecord) -> None:
-    """All but the schedule's. `start` is of the checkpoint that the run starts from."""
-    cfg, record, task = setup.cfg, setup.record, task_of(setup.cfg)
+def training_data(setup: Setup, options: TrainOptions, start: RunRecord) -> Dataset[Any] | None:
+    """Returns the data of --data, split as it was for the weights that the run starts from."""
     if options.finetune is not None and options.data is not None:
         forget_classes(setup)
-    holdout = HoldoutOptions(
-        options.split_seed, options.val_share, options.group, start.holdouts or record.holdouts
-    )
-    set_data(setup, options, {"train": "train", "val": "val", "test": "val"}, holdout)
+    recorded = start.holdouts or setup.record.holdouts
+    holdout = HoldoutOptions(options.split_seed, options.val_share, options.group, recorded)
+    return dataset_for(setup, options, {"train": "train", "val": "val", "test": "val"}, holdout)
+
+
+def apply_options(
+    setup: Setup, options: TrainOptions, dataset: Dataset[Any] | None, start: RunRecord
+) -> None:
+    """Applies all but the schedule's options. `start` is of the checkpoint that the run takes."""
+    cfg = setup.cfg
+    record = setup.record
+    task = task_of(cfg)
+    if dataset is not None:
+        use_dataset(setup, dataset, {}, not options.skip_image_check)
     if options.backbone is not None:
         if options.arch or options.finetune or not is_scratch(options.pretrained or "none"):
             raise UserError(
@@ -98,8 +75,8 @@ def apply_options(setup: Setup, options: TrainOptions, start: RunRecord) -> None
         set_arch(cfg, options.arch)
     if options.pretrained is not None:
         set_pretrained(cfg, os.fspath(options.pretrained))
-    if options.backbone or options.pretrained == PUBLISHED:
-        _slow_imagenet_backbone(cfg, options)
+    if options.backbone or options.arch or options.pretrained:
+        _fit_backbone_rate(cfg, options)
     if options.batch_size is not None:
         cfg.train_dataloader.batch_size = options.batch_size
     if options.workers is not None:
@@ -132,11 +109,20 @@ def apply_options(setup: Setup, options: TrainOptions, start: RunRecord) -> None
         raise UserError("--max-time and --accumulate need one of mmengine's two training loops")
 
 
-def _slow_imagenet_backbone(cfg: Config, options: TrainOptions) -> None:
-    """A config's own factor suits the shipped weights, whose short training leaves less to lose."""
+def _fit_backbone_rate(cfg: Config, options: TrainOptions) -> None:
+    """Sets `backbone_lr_mult` by the weights that the backbone now starts from.
+
+    A config's own factor suits the shipped weights, whose short training leaves little to lose.
+    """
     rules = cfg.optim_wrapper.get("paramwise_cfg") or {}
     is_given = any("backbone_lr_mult" in key for key in options.cfg_options or ())
-    if "backbone_lr_mult" in rules and not is_given:
+    if "backbone_lr_mult" not in rules or is_given:
+        return
+    backbone = cfg.model.backbone
+    source = (backbone.get("init_cfg") or {}).get("checkpoint")
+    if is_scratch(options.pretrained):
+        del rules["backbone_lr_mult"]
+    elif backbone.get("pretrained") or (source and is_from_imagenet(source)):
         rules["backbone_lr_mult"] = _IMAGENET_LR_MULT
 
 
@@ -201,22 +187,29 @@ def set_timm_backbone(cfg: Config, name: str) -> None:
     """It gives the strides that CMT gave, and the images are normalised as its weights need."""
     if type_name(cfg.model.get("backbone", {})) == "TimmBackbone":  # as in a stored run
         return
-    cmt, settings = _cmt_of(cfg, f"--backbone {name}"), settings_of("--backbone", name)
-    is_local = name.startswith(LOCAL_DIR)
-    model_name = settings["architecture"] if is_local else name.removeprefix("timm/")
-    strides = [STRIDES[index] for index in cmt.get("out_indices", range(4))]
-    set_backbone_widths(cfg.model, _widths(cmt), TimmBackbone(model_name, strides).out_channels)
+    cmt = _cmt_of(cfg, f"--backbone {name}")
+    backbone = timm_backbone(cmt, name)
+    widths = TimmBackbone(backbone["model_name"], backbone["strides"]).out_channels
+    set_backbone_widths(cfg.model, _widths(cmt), widths)
     forget_pretrained(cfg)
-    cfg.model.backbone = {
-        "type": "cmt_dense.TimmBackbone",
-        "model_name": model_name,
-        "strides": strides,
-        "pretrained": name if is_local else True,
-        "norm_eval": cmt.get("norm_eval", False),
-    }
+    cfg.model.backbone = backbone
+    settings = settings_of("--backbone", name)
     for part in filter(None, (cfg.model.get("data_preprocessor"), cfg.get("data_preprocessor"))):
         part.update({key: [round(255 * x, 3) for x in settings[key]] for key in ("mean", "std")})
         part["to_rgb" if "to_rgb" in part else "bgr_to_rgb"] = True
+
+
+def timm_backbone(cmt: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Returns the settings of the timm model that takes the place of this CMT."""
+    settings = settings_of("--backbone", name)
+    is_local = name.startswith(LOCAL_DIR)
+    return {
+        "type": "cmt_dense.TimmBackbone",
+        "model_name": settings["architecture"] if is_local else name.removeprefix("timm/"),
+        "strides": [STRIDES[index] for index in cmt.get("out_indices", range(4))],
+        "pretrained": name if is_local else True,
+        "norm_eval": cmt.get("norm_eval", False),
+    }
 
 
 def _cmt_of(cfg: Config, asked: str) -> dict:
@@ -252,30 +245,38 @@ def require_usable_precision(cfg: Config) -> None:
         )
 
 
-def set_tile(setup: Setup, options: TrainOptions) -> None:
-    """Call it once --image-size has been applied."""
-    cfg, record, task = setup.cfg, setup.record, task_of(setup.cfg)
+def tile_size(cfg: Config, options: TrainOptions, stored: Size | None) -> Size | None:
+    """Returns the size of the windows that --tile asks for, or else the `stored` one."""
     tile: Any = options.tile
-    if not (tile or record.tile):
-        return
-    if not task.is_dense:
-        raise UserError("--tile: a classifier gives one answer for a whole image")
-    if task.split_of(cfg, "train") is None:
-        raise UserError("--tile needs --data")
+    task = task_of(cfg)
+    if tile or stored:
+        task.require_any_size("--tile")
     if isinstance(tile, list):
         if len(tile) > 2 or min(tile) < _LEAST_SIDE:
             raise UserError(
                 f"--tile takes a side, or a width and a height, of {_LEAST_SIDE} or more"
             )
-        record.tile = (tile[0], tile[-1])
-        if options.size is None:
-            task.set_image_size(cfg, record.tile)
-    elif tile and (options.size or not record.tile):
-        if (size := task.image_size(cfg)) is None:
-            raise UserError("--tile needs a test pipeline with Resize(scale=(width, height))")
-        record.tile = (size[0], size[1]) if max(size) <= _WIDEST * min(size) else (min(size),) * 2
+        return tile[0], tile[-1]
+    if not tile or (stored and not options.size):
+        return stored
+    size = options.size or task.image_size(cfg)
+    if size is None:
+        raise UserError("--tile needs a test pipeline with Resize(scale=(width, height))")
+    return (size[0], size[1]) if max(size) <= _WIDEST * min(size) else (min(size), min(size))
+
+
+def set_tile(setup: Setup, options: TrainOptions) -> None:
+    cfg = setup.cfg
+    task = task_of(cfg)
+    setup.record.tile = tile = tile_size(cfg, options, setup.record.tile)
+    if tile is None:
+        return
+    if task.split_of(cfg, "train") is None:
+        raise UserError("--tile needs --data")
+    if isinstance(options.tile, list) and options.size is None:
+        task.set_image_size(cfg, tile)
     for dataset in datasets_in(cfg.train_dataloader):
-        dataset["windows"] = {"size": record.tile, "cache": str(_cache(setup))}
+        dataset["windows"] = {"size": tile, "cache": str(_cache(setup))}
 
 
 @contextmanager
@@ -286,24 +287,6 @@ def holding_windows(setup: Setup) -> Iterator[None]:
         yield
     finally:
         shutil.rmtree(_cache(setup), ignore_errors=True)
-
-
-def shrinking_notes(setup: Setup) -> list[Note]:
-    task = task_of(setup.cfg)
-    split, size = task.split_of(setup.cfg, "train"), task.image_size(setup.cfg)
-    if setup.record.tile or not (task.is_dense and split and size):
-        return []
-    sizes = {file: scan.header.displayed for file, scan in scan_images(split.files())[0].items()}
-    factors = {file: max(max(s) / max(size), min(s) / min(size)) for file, s in sizes.items()}
-    if not (shrunk := [file for file in factors if factors[file] >= _MUCH_SHRUNK]):
-        return []
-    worst = max(shrunk, key=factors.__getitem__)
-    text = (
-        f"{len(shrunk)} training image(s) are shrunk {_MUCH_SHRUNK} times or more. {worst} is "
-        f"{sizes[worst][0]} by {sizes[worst][1]}, and is shrunk {factors[worst]:.0f} times. If "
-        "small things in them matter, pass --tile to learn from windows at full resolution"
-    )
-    return [Note(text)]
 
 
 def _cache(setup: Setup) -> Path:

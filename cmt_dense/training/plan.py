@@ -1,143 +1,258 @@
-"""Picks the sizes and the length of a run from its data, its device and its time."""
+"""Makes every choice that a `train` without a config leaves open.
 
-import logging
+`plan_run` is a pure function of the options, the data's extent and a measured device. So tests
+compare plans, and need not train.
+"""
+
 import math
 import os
 import time
-from copy import deepcopy
-from dataclasses import fields, replace
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from mmengine import dist
 from mmengine.config import Config
-from mmengine.dataset import default_collate, pseudo_collate
 from mmengine.device import get_device
-from mmengine.optim import build_optim_wrapper
-from mmengine.registry import DATASETS, MODELS
 
 from cmt_dense import shipped
 from cmt_dense.compat.checkpoint import DownloadError, read_checkpoint
-from cmt_dense.console import say, warn
-from cmt_dense.data.mm.jitter import canvas_side
+from cmt_dense.console import warn
+from cmt_dense.data.dataset import Dataset
+from cmt_dense.data.mm.jitter import USUAL_AREA, canvas_side
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
 from cmt_dense.models.variants import title_of
 from cmt_dense.options.commands import TrainOptions
+from cmt_dense.options.declaring import StrPath
 from cmt_dense.options.wording import has_command_line, invocation
-from cmt_dense.runs import work_dir
-from cmt_dense.runs.record import RunRecord, Setup
+from cmt_dense.runner.runner import workers_on_cuda
+from cmt_dense.runs.record import Setup
 from cmt_dense.tasks import task_of
-from cmt_dense.tasks.building import build_model, in_scope, quietly
-from cmt_dense.tasks.data import check_config_data
 from cmt_dense.tasks.image_size import Extent, crop_steps
-from cmt_dense.training.configure import apply_options, fit_pixels, holding_windows
+from cmt_dense.training.configure import tile_size, timm_backbone
+from cmt_dense.training.device import Device, Speed, measure_device, measure_speed
 from cmt_dense.training.recipes import starts_from_scratch
-from cmt_dense.training.resuming import checkpoint_to_resume
 from cmt_dense.training.weights import NONE, PUBLISHED, SHIPPED, is_scratch, variant_at, weights_at
 
 USUAL_SECONDS = 3600  # which a run without --max-time is planned for
+# Under --max-time the clock sets the pace, and can only shorten a schedule. So the schedule is
+# planned this many times as long as the estimate, which is rough.
+SPARE_STEPS = 2
+# The authors' variants that the plan may take, and the pixels that one must be able to train on
+# to overtake the shipped detector.
+_LARGER = ("ti", "s")
+_PIXELS_TO_OVERTAKE = 2e9
 _WANTED_SAMPLES = 20_000  # images are shrunk until the time allows about this many
 _WANTED_STEPS = 2500  # and the batch likewise
 _OBJECTS_SHARE = 0.7  # of a crop's side, which a large object may span
 _MOST_ZOOM = 2.5  # over the size that the time allows for whole images
 _SCORED_SHARE = 0.3  # the val split's pixels over those trained on: about a tenth of the time
-_MOST_EPOCHS, _MOST_STEPS = 300, 3000  # a run with time to spare ends at the later of the two
-_BEYOND_BACKBONE = 1.7  # a step's time over the backbone's own
-_TIMED_STEPS = 4
-_SURPLUS = 1.1  # since --max-time can only shorten a schedule
-_TIMED_SIDE = 192
-_NOT_TIMED = ("init_cfg", "pretrained", "in_channels")  # of a backbone's settings
-
-_LARGER = ("s", "ti")  # the authors' variants that the plan may take, largest first
-# The pixels that one must be able to train on, to overtake the shipped detector.
-_PIXELS_TO_OVERTAKE = 2e9
+_MEMORY_SHARE = 0.8  # of the device's free memory, that a step may take
+# A run with time to spare ends at the later of these.
+_MOST_EPOCHS = 300
+_MOST_STEPS = 3000
 
 
-def plan_sizes(setup: Setup, options: TrainOptions, seconds: float) -> dict[str, Any]:
-    """The sizes of the images, the crops and the batch, where they were left open."""
-    cfg, task, tile = setup.cfg, task_of(setup.cfg), setup.record.tile
-    size, split = options.size or tile, task.split_of(cfg, "train")
-    if (size and options.batch_size) or split is None:
-        return {}
-    extent, pixels = task.extent(split), affordable_pixels(cfg.model.backbone, seconds)
-    chosen: dict[str, Any] = {} if size else {"image_size": _image_size(extent, pixels)}
-    images = extent.images * (max(1, math.prod(extent.typical) / math.prod(tile)) if tile else 1)
-    samples, least = (
-        pixels / math.prod(size or chosen["image_size"]),
-        cfg.train_dataloader.batch_size,
-    )
-    doublings = (1, 2) if get_device() == "cpu" else (1, 2, 4, 8)
-    room = min(samples / _WANTED_STEPS, images / 8) / dist.get_world_size()
-    batch = max(least * n for n in doublings if n == 1 or least * n <= room)
-    if not (size or is_scratch(options.pretrained)) and crop_steps(cfg):
-        crop = options.crop_size or canvas_side(chosen["image_size"])
-        val = task.split_of(cfg, "val")
-        most_pixels = pixels * _SCORED_SHARE / max(1, len(val.files()) if val else 0)
-        larger = _size_for_crops(extent, chosen["image_size"], crop, most_pixels)
-        if larger[0] > chosen["image_size"][0]:
-            chosen |= {"image_size": larger, "crop_size": crop}
-    return chosen | {"batch_size": options.batch_size or batch}
+@dataclass(frozen=True)
+class Plan:
+    """The values of `train`'s options. None leaves an option as it is."""
+
+    arch: str | None
+    pretrained: StrPath | None
+    image_size: Size | None
+    crop_size: int | None
+    batch_size: int
+    accumulate: int | None
+    epochs: int
+    reasons: tuple[str, ...] = field(compare=False)  # a sentence for each choice that was made
+
+    def applied_to(self, options: TrainOptions) -> TrainOptions:
+        chosen = {k: v for k, v in vars(self).items() if k != "reasons" and v is not None}
+        return replace(options, **chosen)
 
 
-def plan_epochs(cfg: Config, deadline: float) -> int:
-    """As many as there is time for, up to a limit. `deadline` is on the monotonic clock."""
-    steps = steps_per_epoch(cfg)
-    affordable = affordable_steps(cfg, deadline) / steps
-    return max(1, round(min(affordable, max(_MOST_EPOCHS, _MOST_STEPS / steps))))
+def plan_run(
+    options: TrainOptions, recipe: Config, extent: Extent, device: Device, seconds: float
+) -> Plan:
+    """Plans a run of about so many seconds. Options that the user gave stay as they are."""
+    seconds = max(seconds, 1) * device.processes
+    reasons: list[str] = []
+    arch, pretrained = _start(options, device, seconds, reasons)
+    backbone = options.backbone or str(arch)
+    pixels = device.speeds[backbone].pixels_per_second * seconds
+    fitting_pixels = _MEMORY_SHARE * device.fitting_pixels(backbone)
+    tile = tile_size(recipe, options, None)
+    size = options.size or tile or _image_size(extent, pixels, fitting_pixels)
+    images: float = extent.images
+    if tile:
+        images *= max(1, math.prod(extent.typical) / math.prod(tile))
+    steps_of_one = pixels / math.prod(size) / _WANTED_STEPS
 
-
-def steps_per_epoch(cfg: Config) -> int:
-    batch = cfg.train_dataloader.batch_size * dist.get_world_size()
-    return math.ceil(len(_training_set(cfg)) / batch)
-
-
-def affordable_steps(cfg: Config, deadline: float) -> float:
-    """A few more than there is time for, by timing some real ones."""
-    loader, dataset, times = cfg.train_dataloader, _training_set(cfg), []
-    with quietly(logging.WARNING), in_scope(cfg):
-        model = build_model(cfg).to(get_device()).train()
-        optimizer = build_optim_wrapper(model, deepcopy(cfg.optim_wrapper))
-        for _ in range(_TIMED_STEPS):
-            started = time.perf_counter()
-            np.random.seed(0)  # the same batch, since a run decodes most images only once
-            rows = np.random.randint(len(dataset), size=loader.batch_size)
-            batch = (default_collate if "collate_fn" in loader else pseudo_collate)(
-                [dataset[n] for n in rows.tolist()]
+    image_size = crop_size = None
+    sample_pixels = math.prod(size)
+    if steps := crop_steps(recipe):
+        crop = options.crop_size or canvas_side(size, steps[0].get("area", USUAL_AREA))
+        sample_pixels = crop**2
+    if not (options.size or tile):
+        image_size = size
+        reason = "is as large as the labels need, and as the time allows"
+        if steps and not is_scratch(pretrained):
+            larger = _size_for_crops(
+                extent, size, crop, pixels * _SCORED_SHARE / max(1, extent.scored)
             )
-            # A GPU's images are loaded meanwhile, by other processes.
-            started = started if get_device() == "cpu" else time.perf_counter()
-            float(model.train_step(batch, optimizer)["loss"].detach())
-            times.append(time.perf_counter() - started)
-    return (deadline - time.monotonic()) / min(times) * _SURPLUS
+            if larger[0] > size[0]:
+                image_size = larger
+                crop_size = crop
+                reason = f"shows small objects larger, in crops of {crop} that cost no more"
+        reasons.append("An image size of {} by {} ".format(*image_size) + reason)
+
+    fitting_images = fitting_pixels / sample_pixels
+    batch = options.batch_size
+    if batch is None:
+        room = min(steps_of_one, images / 8) / device.processes
+        batch = _batch_size(recipe, device, min(room, fitting_images * (options.accumulate or 1)))
+        reasons.append(f"A batch of {batch} leaves enough steps, for this data and this time")
+    parts = options.accumulate
+    if parts is None and batch > fitting_images:
+        parts = math.ceil(batch / max(1, math.floor(fitting_images)))
+        reasons.append(f"Each batch passes in {parts} parts, to fit the device's free memory")
+
+    epochs = options.epochs
+    if epochs is None:
+        affordable = seconds / device.seconds_per_sample(backbone, sample_pixels) / images
+        affordable *= SPARE_STEPS if options.max_time else 1
+        most = max(_MOST_EPOCHS, _MOST_STEPS / math.ceil(images / batch / device.processes))
+        epochs = max(1, round(min(affordable, most)))
+        reasons.append(_length_reason(epochs, affordable >= most, bool(options.max_time)))
+    return Plan(arch, pretrained, image_size, crop_size, batch, parts, epochs, tuple(reasons))
 
 
-def _training_set(cfg: Config) -> Any:
-    with quietly(logging.WARNING), in_scope(cfg):
-        return DATASETS.build(deepcopy(cfg.train_dataloader.dataset))
+def make_plan(setup: Setup, options: TrainOptions, dataset: Dataset[Any], deadline: float) -> Plan:
+    """Measures the data and the device, plans, and fetches the weights that the plan takes.
+
+    `deadline` is on the monotonic clock.
+    """
+    cfg = setup.cfg
+    extent = task_of(cfg).extent(dataset)
+    if options.arch is None and options.pretrained is not None and not options.backbone:
+        options = replace(options, arch=_fetching(partial(variant_at, options.pretrained)))
+    workers = (
+        workers_on_cuda(cfg, "train_dataloader") if options.workers is None else options.workers
+    )
+    speeds = _speeds(cfg, options, (deadline - time.monotonic()) * dist.get_world_size())
+    device = measure_device(speeds, extent.example, workers)
+    plan = plan_run(options, cfg, extent, device, deadline - time.monotonic())
+    if plan.pretrained is None or is_scratch(plan.pretrained):
+        return plan
+    fetch = partial(read_checkpoint, weights_at(os.fspath(plan.pretrained), plan.arch))
+    if options.arch or options.pretrained:
+        _fetching(fetch)
+        return plan
+    try:
+        fetch()
+    except DownloadError as error:
+        warn(
+            f"there is time for {title_of(str(plan.arch))}, but its authors' weights cannot be "
+            f"fetched: {error}. If you have the file, pass --pretrained FILE"
+        )
+        device = replace(device, speeds={shipped.ARCH: speeds[shipped.ARCH]})
+        return plan_run(options, cfg, extent, device, deadline - time.monotonic())
+    return plan
 
 
-def affordable_pixels(backbone: Any, seconds: float) -> float:
-    """That training can take in, roughly, by a few passes through the backbone."""
-    device = get_device()
-    model = MODELS.build({k: v for k, v in backbone.items() if k not in _NOT_TIMED}).to(device)
-    inputs = torch.randn(4 if device == "cpu" else 32, 3, _TIMED_SIDE, _TIMED_SIDE, device=device)
-    times = []
-    for _ in range(_TIMED_STEPS):
-        started = time.perf_counter()
-        torch.stack([level.mean() for level in model(inputs)]).sum().backward()
-        torch.get_device_module(device).synchronize()
-        times.append(time.perf_counter() - started)
-    rate = inputs[:, 0].numel() / min(times) / _BEYOND_BACKBONE
-    return rate * max(seconds, 1) * dist.get_world_size()
+def describe_plan(plan: Plan, recipe: str, options: TrainOptions) -> str:
+    """Gives the plan's reasons, and a command that repeats it."""
+    command = _command(recipe, plan.applied_to(options))
+    return "\n".join([*plan.reasons, "This is the same as:", f"  {command}"])
 
 
-def _image_size(extent: Extent, pixels: float) -> Size:
-    """As large as the objects need and the time allows, and never larger than the images."""
-    long, short = max(extent.typical), min(extent.typical)
-    affordable = math.sqrt(pixels / _WANTED_SAMPLES * long / short)
+def _named_start(options: TrainOptions, device_type: str) -> tuple[str | None, StrPath | None]:
+    """Returns the --arch and the --pretrained that follow from the options alone."""
+    on_cpu = device_type == "cpu"
+    if options.backbone:
+        return None, options.pretrained
+    if starts_from_scratch(options):
+        return options.arch or ("n" if on_cpu else "ti"), options.pretrained or NONE
+    if options.pretrained == PUBLISHED:
+        return options.arch or ("ti" if on_cpu else "s"), PUBLISHED
+    if options.arch in (None, shipped.ARCH):
+        return shipped.ARCH, options.pretrained or SHIPPED
+    return options.arch, options.pretrained or PUBLISHED
+
+
+def _is_start_open(options: TrainOptions) -> bool:
+    return not (options.arch or options.pretrained or options.backbone)
+
+
+def _can_overtake(speed: Speed | None, seconds: float) -> bool:
+    return speed is not None and speed.pixels_per_second * seconds >= _PIXELS_TO_OVERTAKE
+
+
+def _start(
+    options: TrainOptions, device: Device, seconds: float, reasons: list[str]
+) -> tuple[str | None, StrPath | None]:
+    larger = [arch for arch in _LARGER if _can_overtake(device.speeds.get(arch), seconds)]
+    if larger and _is_start_open(options):
+        title = title_of(larger[-1])
+        reasons.append(f"Starting from the ImageNet weights that {title}'s authors published")
+        return larger[-1], PUBLISHED
+    arch, pretrained = _named_start(options, device.type)
+    if options.pretrained is None and pretrained == SHIPPED:
+        reasons.append(f"Starting from the {title_of(str(arch))} weights that ship with cmt-dense")
+    elif options.pretrained is None and pretrained == NONE:
+        reasons.append(f"{title_of(str(arch))} has no weights, so it starts from scratch")
+    return arch, pretrained
+
+
+def _speeds(recipe: Config, options: TrainOptions, seconds: float) -> dict[str, Speed]:
+    """Times each backbone that the plan may take. A larger one is timed only if it has a chance."""
+    cmt = recipe.model.backbone
+    if options.backbone:
+        return {options.backbone: measure_speed(timm_backbone(cmt, options.backbone))}
+    arch = str(_named_start(options, get_device())[0])
+    stem = {"frozen_stages": -1} if starts_from_scratch(options) else {}
+    speeds = {arch: measure_speed({**cmt, **stem, "arch": arch})}
+    for larger in _LARGER if _is_start_open(options) else ():
+        if not _can_overtake(speeds[arch], seconds):
+            break
+        arch = larger
+        speeds[arch] = measure_speed({**cmt, "arch": arch})
+    return speeds
+
+
+def _fetching(read: Callable[[], Any]) -> Any:
+    """Reads weights that the user asked for, and says what to do if they cannot be fetched."""
+    try:
+        return read()
+    except DownloadError as error:
+        raise UserError(
+            f"{error}. Fetch the weights another way and pass --pretrained FILE, or leave out "
+            "--arch and --pretrained to start from the shipped ones"
+        ) from error
+
+
+def _batch_size(recipe: Config, device: Device, room: float) -> int:
+    """Doubles the recipe's batch while there is room for that."""
+    least = recipe.train_dataloader.batch_size
+    factors = (2,) if device.type == "cpu" else (2, 4, 8)
+    return max((least * factor for factor in factors if least * factor <= room), default=least)
+
+
+def _length_reason(epochs: int, is_capped: bool, has_budget: bool) -> str:
+    if is_capped:
+        return f"{epochs} epochs are as many as are worth training"
+    if has_budget:
+        return f"The schedule has {epochs} epoch(s), and the clock paces it to end at --max-time"
+    return f"{epochs} epoch(s) take about an hour"
+
+
+def _image_size(extent: Extent, pixels: float, fitting_pixels: float) -> Size:
+    """Returns a size as large as the objects need, and as the time and the memory allow."""
+    aspect = max(extent.typical) / min(extent.typical)
+    affordable = math.sqrt(min(pixels / _WANTED_SAMPLES, fitting_pixels) * aspect)
     return _fitted(extent, max(min(extent.needed_side, affordable), extent.sides[0]))
 
 
@@ -154,84 +269,6 @@ def _fitted(extent: Extent, side: float) -> Size:
     side = min(side, extent.sides[1], long)
     width, height = (max(1, int(np.round(x / 32))) * 32 for x in (side, side * short / long))
     return width, height
-
-
-def choose_start(options: TrainOptions, seconds: float) -> dict[str, Any]:
-    """The values of --arch and --pretrained, for a run of so many seconds."""
-    if options.backbone:
-        return {}
-    if starts_from_scratch(options):
-        if options.pretrained is None:
-            say(f"{title_of(str(options.arch))} has no weights, so it starts from scratch")
-        arch = options.arch or ("n" if get_device() == "cpu" else "ti")
-        return {"arch": arch, "pretrained": options.pretrained or NONE}
-    if options.pretrained is not None:
-        return _as_asked(os.fspath(options.pretrained), options.arch)
-    if options.arch not in (None, shipped.ARCH):
-        return _as_asked(PUBLISHED, options.arch)
-    if options.arch is None and (larger := _larger_start(seconds)):
-        return larger
-    say(f"Starting from the {title_of(shipped.ARCH)} weights that ship with cmt-dense")
-    return {"arch": shipped.ARCH, "pretrained": SHIPPED}
-
-
-def _as_asked(source: str, arch: str | None) -> dict[str, Any]:
-    if source == PUBLISHED:
-        arch = arch or ("ti" if get_device() == "cpu" else "s")
-    try:
-        if arch is None:
-            arch = variant_at(source)
-        else:
-            read_checkpoint(weights_at(source, arch))
-    except DownloadError as error:
-        raise UserError(
-            f"{error}. Fetch the weights another way and pass --pretrained FILE, or leave out "
-            "--arch and --pretrained to start from the shipped ones"
-        ) from error
-    return {"arch": arch, "pretrained": source}
-
-
-def _larger_start(seconds: float) -> dict[str, Any] | None:
-    """The authors' largest variant that the device and the time favour, if it can be fetched."""
-    arch = None
-    for each in reversed(_LARGER):
-        if affordable_pixels({"type": "CMT", "arch": each}, seconds) < _PIXELS_TO_OVERTAKE:
-            break
-        arch = each
-    if arch is None:
-        return None
-    try:
-        read_checkpoint(weights_at(PUBLISHED, arch))
-    except DownloadError as error:
-        warn(
-            f"there is time for {title_of(arch)}, but its authors' weights cannot be fetched: "
-            f"{error}. If you have the file, pass --pretrained FILE"
-        )
-        return None
-    say(f"Starting from the ImageNet weights that {title_of(arch)}'s authors published")
-    return {"arch": arch, "pretrained": PUBLISHED}
-
-
-def filled_in(setup: Setup, options: TrainOptions, started: float) -> TrainOptions:
-    deadline = started + float(options.max_time or USUAL_SECONDS)
-
-    def tried(options: TrainOptions) -> Setup:
-        apply_options(trial := deepcopy(setup), options, RunRecord())
-        return trial
-
-    # Any refusal comes before a download.
-    checkpoint_to_resume(setup.cfg, options.resume)
-    tried(replace(options, arch=None, pretrained=None, backbone=None))
-    options = replace(options, **choose_start(options, deadline - time.monotonic()))
-    options = replace(options, **plan_sizes(tried(options), options, deadline - time.monotonic()))
-    if options.epochs is None:
-        check_config_data(trial := tried(options), ["train", "val"], not options.skip_image_check)
-        fit_pixels(trial, options, RunRecord(), is_resumed=False)
-        with work_dir.claimed(Path(trial.cfg.work_dir)), holding_windows(trial):
-            options = replace(options, epochs=plan_epochs(trial.cfg, deadline))
-        setup.record.fills_time = True
-    say(f"This is the same as:\n  {_command(Path(setup.cfg.filename).stem, options)}")
-    return options
 
 
 def _command(config: str, options: TrainOptions) -> str:

@@ -1,10 +1,12 @@
 """`cmt-dense pretrain`: distils a backbone, and then trains a whole detector on it."""
 
 import json
+import logging
 import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,34 +17,39 @@ import torch
 from mmengine import dist
 from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
+from mmengine.registry import DATASETS
 from safetensors.torch import save
 from torch import Tensor
 
 from cmt_dense import shipped
-from cmt_dense.checkpoint_files import STAGES, WEIGHTS_FILE
 from cmt_dense.compat.checkpoint import read_checkpoint
 from cmt_dense.data.cache import reading_once
 from cmt_dense.data.mm.views import index_media
 from cmt_dense.errors import Interrupted, UserError
-from cmt_dense.files import replacing, write_atomically
+from cmt_dense.files import OutputFolder, replacing
 from cmt_dense.models.weights import CLASSES_KEY, weights_in
 from cmt_dense.options.commands import PretrainOptions, TrainOptions
 from cmt_dense.options.wording import invocation, takes
+from cmt_dense.run_files import MEDIA_INDEX_FILE, STAGES, WEIGHTS_FILE, last_checkpoint
 from cmt_dense.runner.batches import seed_cpu
 from cmt_dense.runner.distributed import from_rank_zero
 from cmt_dense.runner.scope import RunScope
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.record import RunRecord
-from cmt_dense.runs.run import CheckpointInfo
+from cmt_dense.runs.run import Run, facts_in, read_facts
+from cmt_dense.runs.upgrade import has_stored_features, planned_steps
+from cmt_dense.tasks.building import in_scope, quietly
 from cmt_dense.tasks.setup import load_config
-from cmt_dense.training.configure import apply_options, load_for_training
-from cmt_dense.training.plan import USUAL_SECONDS, affordable_steps, steps_per_epoch
+from cmt_dense.training.configure import apply_options, training_data
+from cmt_dense.training.device import measure_speed
+from cmt_dense.training.plan import SPARE_STEPS, USUAL_SECONDS
+from cmt_dense.training.recipes import load_for_training
 from cmt_dense.training.schedule import constant_then_decay
-from cmt_dense.training.train import Run, run_training, start_of_command
+from cmt_dense.training.train import run_training, start_of_command
 from cmt_dense.training.weights import variant_at
 
 _BACKBONE = STAGES[0]
-INDEX_FILE = "media_index.json"
+_WITH_TEACHER = 1.2  # a step's time, over that of the same step without the teacher
 _BACKBONES_SHARE = 0.15  # of the time, where a detector follows
 _PASSED_ON = ("seed", "amp", "device", "workers", "launcher", "verbose", "skip_image_check")
 
@@ -73,6 +80,8 @@ def pretrain(options: PretrainOptions) -> Run:
         raise UserError(
             f"{folder}: already holds a run. Continue it with --resume, or pass another --work-dir"
         )
+    if not any(map(work_dir.holds_run, folders)):
+        OutputFolder(folder, "--work-dir").require_replaceable(WEIGHTS_FILE)
     if work_dir.holds_run(folder):
         options = _continuing_release_0_1(options)
     stages = _stages(options)
@@ -86,10 +95,10 @@ def pretrain(options: PretrainOptions) -> Run:
             error.args = (f"{where}. To go on, repeat the command with --resume",)
             raise
         if dist.is_main_process():
-            write_weights(work_dir.last_checkpoint(run.work_dir), folder / WEIGHTS_FILE)
+            write_weights(last_checkpoint(run.work_dir), folder / WEIGHTS_FILE)
         dist.barrier()
         options, started = replace(options, pretrained=run.work_dir), time.monotonic()
-    return replace(run, work_dir=folder)
+    return replace(run, source=folder)
 
 
 def _stages(options: PretrainOptions) -> list[_Stage]:
@@ -175,17 +184,26 @@ def _arch(options: PretrainOptions) -> str | None:
 
 
 def _write_index(paths: list[Path], folder: Path) -> Path:
-    index, file = index_media(paths), folder.resolve() / INDEX_FILE
+    index, file = index_media(paths), folder.resolve() / MEDIA_INDEX_FILE
+    work_dir.require_free(folder)
     work_dir.create(folder)
-    write_atomically(file, json.dumps(index))
+    OutputFolder(folder, "--work-dir").write(file.name, json.dumps(index))
     return file
 
 
 def _steps(options: TrainOptions, epochs: int | None, deadline: float) -> int:
-    apply_options(setup := load_for_training(options), options, RunRecord())
+    """Returns the steps of so many epochs, or else as many as there is time for."""
+    setup = load_for_training(options)
+    apply_options(setup, options, training_data(setup, options, RunRecord()), RunRecord())
+    cfg = setup.cfg
+    with quietly(logging.WARNING), in_scope(cfg):
+        dataset = DATASETS.build(deepcopy(cfg.train_dataloader.dataset))
+    batch = cfg.train_dataloader.batch_size
     if epochs:
-        return epochs * steps_per_epoch(setup.cfg)
-    return max(1, math.floor(affordable_steps(setup.cfg, deadline)))
+        return epochs * math.ceil(len(dataset) / (batch * dist.get_world_size()))
+    step_pixels = batch * dataset[0]["inputs"][0].numel() * _WITH_TEACHER
+    pixels = measure_speed(cfg.model.backbone).pixels_per_second * (deadline - time.monotonic())
+    return max(1, math.floor(pixels / step_pixels * (SPARE_STEPS if options.max_time else 1)))
 
 
 def _continuing_release_0_1(options: PretrainOptions) -> PretrainOptions:
@@ -195,20 +213,17 @@ def _continuing_release_0_1(options: PretrainOptions) -> PretrainOptions:
     """
     folder = Path(options.work_dir)
     cfg = work_dir.read_run_config(folder)
-    checkpoint = work_dir.last_checkpoint(folder)
-    if not work_dir.has_stored_features(cfg):
+    checkpoint = last_checkpoint(folder)
+    if not has_stored_features(cfg):
         raise UserError(f"{folder}: holds a run of train, and not of pretrain")
     batch = cfg.train_dataloader.batch_size
-    planned = cfg.train_cfg.max_epochs * math.ceil(
-        cfg.run_size["images"] / batch / cfg.run_size["processes"]
-    )
     arch = cfg.model.backbone.arch
     arch = arch if isinstance(arch, str) else {**arch, "_delete_": True}
     changes = {"model.backbone.arch": arch, **(options.cfg_options or {})}
     return replace(
         options,
         pretrained=checkpoint,
-        steps=[max(1, planned - CheckpointInfo.of(checkpoint).meta["iter"])],
+        steps=[max(1, planned_steps(cfg) - read_facts(checkpoint).meta["iter"])],
         epochs=None,
         arch=None,
         batch_size=batch,
@@ -251,7 +266,7 @@ def write_weights(checkpoint: Path, out: Path) -> None:
         if not name.startswith("distillation.") and not name.endswith("num_batches_tracked")
     }
     metadata = {"format": "pt"}
-    if classes := CheckpointInfo.within(contents, str(checkpoint)).metainfo.get("classes"):
+    if classes := facts_in(contents, str(checkpoint)).metainfo.get("classes"):
         metadata[CLASSES_KEY] = json.dumps(list(classes))
     with replacing(out) as partial:
         partial.write_bytes(save(tensors, metadata))

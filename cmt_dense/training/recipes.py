@@ -1,31 +1,44 @@
-"""Chooses the config for a `train` that names none."""
+"""Loads the config that a `train` starts from, and chooses one if it names none."""
 
+import os
 from pathlib import Path
 
 from cmt_dense import shipped
-from cmt_dense.data.dataset import data_for, kind_of
+from cmt_dense.data.discovery import data_for, kind_of
 from cmt_dense.errors import UserError
 from cmt_dense.models.weights import DEFAULT_WEIGHTS
 from cmt_dense.options.commands import TrainOptions
+from cmt_dense.options.declaring import StrPath
+from cmt_dense.options.wording import has_command_line
+from cmt_dense.run_files import RUN_FILE
 from cmt_dense.runs import work_dir
-from cmt_dense.runs.model_file import ModelFile, is_model_file, read_model_file
-from cmt_dense.runs.record import Setup
-from cmt_dense.runs.work_dir import RUN_FILE
+from cmt_dense.runs.config_tree import dicts_in, type_name
+from cmt_dense.runs.model_file import is_model_file, read_model_file
+from cmt_dense.runs.record import Facts, Setup
+from cmt_dense.runs.upgrade import has_stored_features
 from cmt_dense.tasks import TASKS, task_named, task_of
 from cmt_dense.tasks.base import AnyTask
 from cmt_dense.tasks.setup import apply_overrides, load_setup
-from cmt_dense.training.weights import is_scratch
+from cmt_dense.training.weights import is_scratch, set_finetune
+
+# The light recipes' rates suit only the light heads.
+_STOCK_HEAD_RECIPES = {
+    "detection": "retinanet_cmt_ti_small",
+    "instance": "mask_rcnn_cmt_ti_small",
+    "semantic": "transposed_cmt_ti_small",
+}
 
 
 def choose_recipe(options: TrainOptions) -> Setup:
-    if _resumes_stored_run(options):
-        return load_setup(Path(options.work_dir or ""), options.cfg_options)
+    if stored := _stored_run(options, options.work_dir):
+        return stored
     if options.data is None:
         raise UserError("there is nothing to train on. Pass --data DIR, a config, or both")
     if options.finetune is None:
         task = _task_for(options)
         recipe = task.recipe if starts_from_scratch(options) else task.pretrained_recipe
-        return load_setup(recipe, options.cfg_options)
+        stored = _stored_run(options, options.work_dir or Path("work_dirs", recipe))
+        return stored or load_setup(recipe, options.cfg_options)
     source = Path(options.finetune).expanduser()
     if not source.exists():
         raise UserError(f"--finetune {options.finetune}: no such checkpoint or work directory")
@@ -40,9 +53,10 @@ def choose_recipe(options: TrainOptions) -> Setup:
     return setup
 
 
-def is_automatic(options: TrainOptions) -> bool:
-    """Whether nothing but the data says what to train."""
-    return not (options.config or options.finetune or _resumes_stored_run(options))
+def is_automatic(options: TrainOptions, setup: Setup) -> bool:
+    """Whether nothing but the data says what to train, so that the run needs a plan."""
+    is_stored = setup.record.run_size is not None
+    return not (options.config or options.finetune or is_stored)
 
 
 def starts_from_scratch(options: TrainOptions) -> bool:
@@ -52,8 +66,11 @@ def starts_from_scratch(options: TrainOptions) -> bool:
     return is_scratch(options.pretrained)
 
 
-def _resumes_stored_run(options: TrainOptions) -> bool:
-    return bool(options.resume and options.work_dir and Path(options.work_dir, RUN_FILE).is_file())
+def _stored_run(options: TrainOptions, folder: StrPath | None) -> Setup | None:
+    """Returns the run in `folder`, if --resume asks for it. Its plan is then not made anew."""
+    if options.resume and folder and Path(folder, RUN_FILE).is_file():
+        return load_setup(Path(folder), options.cfg_options)
+    return None
 
 
 def _task_for(options: TrainOptions) -> AnyTask:
@@ -64,17 +81,53 @@ def _task_for(options: TrainOptions) -> AnyTask:
     return next(task for task in TASKS if task.labels is kind and task.suits(splits))
 
 
-def _recipe_around(file: ModelFile) -> Setup:
-    """The file has no recipe of its own. It takes the shipped one that it came from, if any."""
-    theirs = file.setup.cfg
+def _recipe_around(file: Facts) -> Setup:
+    """A model file has no recipe. It takes the shipped one that it came from, or a like one."""
+    theirs = file.cfg
+    assert theirs is not None
     task = task_of(theirs)
-    is_shipped = file.recipe in shipped.config_names()
-    setup = load_setup(file.recipe if is_shipped else task.plain_recipe or task.recipe)
+    recipe = str(file.recipe)
+    if recipe not in shipped.config_names():
+        is_light = any(type_name(part).startswith("Light") for part in dicts_in(theirs.model))
+        recipe = task.recipe if is_light else _STOCK_HEAD_RECIPES.get(task.name, task.recipe)
+    setup = load_setup(recipe)
     cfg = setup.cfg
     if size := task.image_size(theirs):
         task.set_image_size(cfg, size)
     # A segmenter pads its training crops to this, and the crops are the recipe's.
     if crop := (cfg.model.get("data_preprocessor") or {}).get("size"):
         theirs.model.data_preprocessor.update(size=crop, size_divisor=None)
-    cfg.model, setup.record.tile = theirs.model, file.setup.record.tile
+    cfg.model, setup.record.tile = theirs.model, file.record.tile
+    return setup
+
+
+def load_for_training(options: TrainOptions) -> Setup:
+    """With only the options that say where the run starts and writes."""
+    source = options.config
+    setup = load_setup(source, options.cfg_options) if source else choose_recipe(options)
+    cfg = setup.cfg
+    if not cfg.get("train_cfg"):
+        advice = ". To go on from it, pass it as --finetune" if is_model_file(source or "") else ""
+        raise UserError(f"{source}: has no train_cfg, so it cannot train{advice}")
+    if has_stored_features(cfg):
+        raise UserError(
+            f"{source}: is a pretraining of release 0.1. Repeat its `pretrain` command, with "
+            "--resume, or start from its backbone with --pretrained"
+        )
+    if task_named(options.task) not in (None, task_of(cfg)):
+        raise UserError(
+            f"--task {options.task}: {source or options.finetune} is for {task_of(cfg).name}"
+        )
+    default = Path("work_dirs", Path(cfg.filename).stem)
+    # A notebook's cell is run again and again, where a repeated command is most likely a mistake.
+    if not (has_command_line() or options.resume) and options.launcher == "none":
+        default = work_dir.unused(default)
+    cfg.update(
+        launcher=options.launcher, work_dir=str(options.work_dir or cfg.get("work_dir") or default)
+    )
+    if options.finetune is not None:
+        if options.pretrained is not None:
+            raise UserError("--finetune gives the backbone its weights, so leave out --pretrained")
+        set_finetune(cfg, os.fspath(options.finetune))
+        setup.record.fills_time = setup.record.plan = None  # those were for other data
     return setup

@@ -11,10 +11,11 @@ from mmengine.logging import print_log
 from cmt_dense.compat.checkpoint import DamagedCheckpoint
 from cmt_dense.errors import UserError
 from cmt_dense.options.wording import invocation
+from cmt_dense.run_files import RUN_FILE, last_checkpoint, numbered_checkpoints
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.config_tree import dicts_in
-from cmt_dense.runs.record import RunSize, Setup
-from cmt_dense.runs.run import CheckpointInfo
+from cmt_dense.runs.record import Facts, RunSize, Setup
+from cmt_dense.runs.run import read_facts
 
 # Backbone settings that a resumed run may change.
 _FREE = ("init_cfg", "with_cp")
@@ -28,9 +29,9 @@ def checkpoint_to_resume(cfg: Config, asked: object) -> str | None:
         resume = cfg.get("load_from") or "auto"
     if resume == "auto":
         # As in mmdet, a job script may always pass --resume, its first start included.
-        resume = str(work_dir.last_checkpoint(folder)) if work_dir.holds_run(folder) else None
+        resume = str(last_checkpoint(folder)) if work_dir.holds_run(folder) else None
     elif resume is not None and Path(resume).is_dir():
-        resume = str(work_dir.last_checkpoint(Path(resume)))
+        resume = str(last_checkpoint(Path(resume)))
     is_own = resume is not None and Path(resume).resolve().parent == folder.resolve()
     if work_dir.holds_run(folder) and not is_own:
         raise UserError(
@@ -39,9 +40,9 @@ def checkpoint_to_resume(cfg: Config, asked: object) -> str | None:
     return resume
 
 
-def read_resumable(checkpoint: str) -> CheckpointInfo:
+def read_resumable(checkpoint: str) -> Facts:
     try:
-        info = CheckpointInfo.of(checkpoint)
+        info = read_facts(checkpoint)
     except DamagedCheckpoint as error:
         raise UserError(f"{error}. {_way_back(Path(checkpoint))}") from error
     if "iter" not in info.meta or "best" in info.progress:
@@ -54,9 +55,9 @@ def read_resumable(checkpoint: str) -> CheckpointInfo:
 
 def _way_back(damaged: Path) -> str:
     intact = {}
-    for path in work_dir.numbered_checkpoints(damaged.parent):
+    for path in numbered_checkpoints(damaged.parent):
         with suppress(UserError):
-            intact[CheckpointInfo.of(path).meta.get("iter", 0)] = path
+            intact[read_facts(path).meta.get("iter", 0)] = path
     if not intact:
         return "No other checkpoint of the run can be resumed"
     step = max(intact)
@@ -64,10 +65,11 @@ def _way_back(damaged: Path) -> str:
     return f"{intact[step].name}, of step {step}, is intact. To go on:\n  {command}"
 
 
-def require_same_run(setup: Setup, size: RunSize, start: CheckpointInfo) -> None:
+def require_same_run(setup: Setup, size: RunSize, start: Facts) -> None:
     """A checkpoint restores its own schedule, and a forgotten flag would change the run unseen."""
-    folder, stored = Path(start.source).parent, start.setup
-    if stored is None and (folder / work_dir.RUN_FILE).is_file():
+    folder = Path(start.source).parent
+    stored = None if start.cfg is None else Setup(start.cfg, start.record)
+    if stored is None and (folder / RUN_FILE).is_file():
         stored = Setup.of(work_dir.read_run_config(folder))
     if stored is None:
         return

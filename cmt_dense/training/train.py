@@ -6,16 +6,16 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cmt_dense.compat.checkpoint import is_url
+from cmt_dense.console import say
 from cmt_dense.data.cache import reading_once
 from cmt_dense.errors import UserError, first_line, is_out_of_memory
 from cmt_dense.options.commands import TrainOptions
 from cmt_dense.options.wording import has_command_line, invocation, takes, worded
+from cmt_dense.run_files import last_checkpoint
 from cmt_dense.runner.checkpoints import take_over_checkpoints
 from cmt_dense.runner.distributed import from_rank_zero
 from cmt_dense.runner.hooks import MetricsFileHook, PlotHook, headline_scores
@@ -24,10 +24,9 @@ from cmt_dense.runner.runner import Runner, has_stock_loop
 from cmt_dense.runner.scope import RunScope, conclude
 from cmt_dense.runner.steps import keeping_freed_memory
 from cmt_dense.runner.time_budget import TimeBudget, describe_left_out
-from cmt_dense.runner.whole_images import TiledScoringHook
 from cmt_dense.runs import work_dir
-from cmt_dense.runs.record import RunSize, Setup
-from cmt_dense.runs.run import CheckpointInfo, Progress
+from cmt_dense.runs.record import Facts, Progress, RunSize, Setup
+from cmt_dense.runs.run import Run, read_facts
 from cmt_dense.runs.stored_config import dump_config
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.building import forget_pretrained
@@ -37,12 +36,11 @@ from cmt_dense.training.configure import (
     apply_options,
     fit_pixels,
     holding_windows,
-    load_for_training,
     set_patience,
-    shrinking_notes,
+    training_data,
 )
-from cmt_dense.training.plan import filled_in
-from cmt_dense.training.recipes import is_automatic
+from cmt_dense.training.plan import USUAL_SECONDS, describe_plan, make_plan
+from cmt_dense.training.recipes import is_automatic, load_for_training
 from cmt_dense.training.resuming import checkpoint_to_resume, read_resumable, require_same_run
 from cmt_dense.training.schedule import fit_runner_schedule, length_of_schedule, set_epochs
 from cmt_dense.training.weights import FineTuneHook
@@ -51,30 +49,13 @@ _MOST_START_UP_SECONDS = 10
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-@dataclass(frozen=True)
-class Run:
-    """A finished training. Pass it wherever a work directory is taken."""
-
-    work_dir: Path
-    metrics: dict[str, float]  # of the last evaluation, as in metrics.json
-    warnings: list[str]  # what a reader of those figures must know
-
-    @property
-    def best_checkpoint(self) -> Path | None:
-        """The weights that scored best on validation, which may be earlier than the last."""
-        path = self.work_dir / work_dir.BEST_FILE
-        return path if path.is_file() else None
-
-    def __fspath__(self) -> str:
-        return str(self.work_dir)
-
-
-class _Plan(NamedTuple):
+class _Prepared(NamedTuple):
     """What the first process decides for all of them."""
 
     setup: Setup
+    options: TrainOptions  # with the plan's choices
     stock_length: dict[str, Any]  # the train_cfg that the config's schedule was written for
-    start: CheckpointInfo
+    start: Facts
     is_resumed: bool
 
 
@@ -103,20 +84,18 @@ def run_training(options: TrainOptions, started: float, next_step: str | None = 
             setup = load_for_training(options)
             scope.enter_context(_explaining_shortage(Path(setup.cfg.work_dir)))
             scope.join(setup.cfg)
-            if is_automatic(options):
-                options = from_rank_zero(partial(filled_in, setup, options, started))
-            plan = from_rank_zero(lambda: _plan(setup, options, scope))
-            runner = _build(plan, options, scope, started)
+            prepared = from_rank_zero(lambda: _prepare(setup, options, scope, started))
+            runner = _build(prepared, scope, started)
         metrics, plot = MetricsFileHook(), PlotHook()
         for hook in (metrics, plot):
             runner.register_hook(hook, priority="LOWEST")
-        scope.report(runner, plan.setup.notes)
+        scope.report(runner, prepared.setup.notes)
         try:
             with keeping_freed_memory():
                 runner.train()
         finally:
             plot.draw(runner)
-        return _finish(runner, plan.setup, metrics.latest, next_step)
+        return _finish(runner, prepared.setup, metrics.latest, next_step)
 
 
 def _finish(runner: Runner, setup: Setup, metrics: dict[str, Any], next_step: str | None) -> Run:
@@ -124,7 +103,7 @@ def _finish(runner: Runner, setup: Setup, metrics: dict[str, Any], next_step: st
     caveats = [note.text for note in dict.fromkeys(setup.notes) if note.is_caveat]
     if (left_out := getattr(loop, "left_out", 0)) and not setup.record.fills_time:
         caveats.append(describe_left_out(left_out, runner.max_iters))
-    run = Run(Path(setup.cfg.work_dir), metrics, list(map(worded, caveats)))
+    run = Run(Path(setup.cfg.work_dir), metrics=metrics, warnings=list(map(worded, caveats)))
     if isinstance(loop, ResumableLoop) and loop.is_out_of_patience():
         lines.append(f"Stopped early, after {loop.patience} evaluation(s) without a better score")
         runner.logger.info(lines[-1])
@@ -140,17 +119,27 @@ def _finish(runner: Runner, setup: Setup, metrics: dict[str, Any], next_step: st
     return run
 
 
-def _plan(setup: Setup, options: TrainOptions, held: ExitStack) -> _Plan:
+def _prepare(setup: Setup, options: TrainOptions, held: ExitStack, started: float) -> _Prepared:
+    """Reads the data, plans, applies the options, checks the data, and claims the folder."""
     cfg = setup.cfg
+    work_dir.require_free(Path(cfg.work_dir))
     checkpoint, source = checkpoint_to_resume(cfg, options.resume), cfg.get("load_from")
     # mmengine resolves sources such as open-mmlab:// by itself.
     is_readable = source and ("://" not in str(source) or is_url(source))
     if checkpoint is not None:
         start = read_resumable(checkpoint)
     else:
-        start = CheckpointInfo.of(source) if is_readable else CheckpointInfo()
+        start = read_facts(source) if is_readable else Facts()
     stock_length = dict(cfg.train_cfg) if checkpoint else length_of_schedule(setup)
-    apply_options(setup, options, start.record)
+    dataset = training_data(setup, options, start.record)
+    if dataset is not None and is_automatic(options, setup):
+        deadline = started + float(options.max_time or USUAL_SECONDS)
+        plan = make_plan(setup, options, dataset, deadline)
+        say(describe_plan(plan, Path(cfg.filename).stem, options))
+        setup.record.plan = list(plan.reasons)
+        setup.record.fills_time = options.epochs is None or None
+        options = plan.applied_to(options)
+    apply_options(setup, options, dataset, start.record)
     if cfg.get("randomness", {}).get("seed") is None:
         seed = start.meta.get("seed") if checkpoint else None
         seed = secrets.randbelow(2**31) if seed is None else int(seed)
@@ -163,17 +152,17 @@ def _plan(setup: Setup, options: TrainOptions, held: ExitStack) -> _Plan:
     fit_pixels(setup, options, start.record, is_resumed=checkpoint is not None)
     check_pixels(setup, ["train", "val"], images=not options.skip_image_check)
     if not options.skip_image_check:
-        setup.notes += shrinking_notes(setup) + check_lineage(cfg, start)
+        setup.notes += task_of(cfg).size_warnings(setup) + check_lineage(cfg, start)
     task_of(cfg).fit_to_data(setup, is_resumed=checkpoint is not None)
     held.enter_context(work_dir.claimed(Path(cfg.work_dir)))
     if checkpoint_to_resume(cfg, options.resume) != checkpoint:
         raise UserError(f"{cfg.work_dir}: another training has just written there")
     held.enter_context(holding_windows(setup))
-    return _Plan(setup, stock_length, start, checkpoint is not None)
+    return _Prepared(setup, options, stock_length, start, checkpoint is not None)
 
 
-def _build(plan: _Plan, options: TrainOptions, scope: RunScope, started: float) -> Runner:
-    setup, stock_length, start, is_resumed = plan
+def _build(prepared: _Prepared, scope: RunScope, started: float) -> Runner:
+    setup, options, stock_length, start, is_resumed = prepared
     cfg, record, folder = setup.cfg, setup.record, Path(setup.cfg.work_dir)
     # A copy for this one start. The stored config stays that of the whole run.
     now = deepcopy(cfg)
@@ -193,7 +182,7 @@ def _build(plan: _Plan, options: TrainOptions, scope: RunScope, started: float) 
         runner.register_hook(FineTuneHook(now.load_from, start.metainfo.get("classes")))
     runner.val_loop  # noqa: B018 (built now, while the annotations are still parsed)
     if record.tile and runner.val_loop is not None:
-        runner.register_hook(TiledScoringHook(record.tile, "val"), priority="LOWEST")
+        runner.score_whole_images("val", record.tile)
     if checkpoints is not None:
         runner.register_hook(checkpoints)
     if isinstance(loop, ResumableLoop):
@@ -228,7 +217,7 @@ def _explaining_shortage(folder: Path) -> Iterator[None]:
         if not isinstance(error, OSError) or error.errno not in _FULL_DISK:
             raise
         has_run = work_dir.holds_run(folder)
-        kept = f"{work_dir.last_checkpoint(folder)} is intact. " if has_run else ""
+        kept = f"{last_checkpoint(folder)} is intact. " if has_run else ""
         raise UserError(
             f"{folder}: cannot be written ({error.strerror}). {kept}Free some space, and repeat "
             "the command with --resume"

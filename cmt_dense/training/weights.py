@@ -13,22 +13,23 @@ from mmengine.registry import MODELS
 from torch import Tensor
 
 from cmt_dense import shipped
-from cmt_dense.checkpoint_files import starting_weights
 from cmt_dense.compat.checkpoint import read_checkpoint
 from cmt_dense.errors import UserError
 from cmt_dense.models.weights import (
     PUBLISHED_FILES,
     describe_mismatch,
+    has_published_names,
     pretrained_classes,
     variant_in,
+    weights_in,
     whole_model_weights,
     with_adapted_stem,
 )
 from cmt_dense.options.declaring import StrPath
-from cmt_dense.runs import work_dir
+from cmt_dense.run_files import last_checkpoint, starting_weights
 from cmt_dense.runs.config_tree import dicts_in
 from cmt_dense.runs.model_file import is_model_file
-from cmt_dense.runs.run import CheckpointInfo
+from cmt_dense.runs.run import facts_in
 from cmt_dense.tasks.building import forget_pretrained
 from cmt_dense.tasks.wiring import size_heads, takes_weights
 
@@ -47,7 +48,6 @@ def set_pretrained(cfg: Config, source: str) -> None:
         for name, value in (("norm_eval", False), ("frozen_stages", -1)):
             if name in backbone:
                 backbone[name] = value
-        ((cfg.get("optim_wrapper") or {}).get("paramwise_cfg") or {}).pop("backbone_lr_mult", None)
         return
     file = weights_at(source, backbone.get("arch"))
     has_detector = is_model_file(file) or file == shipped.WEIGHTS
@@ -87,12 +87,21 @@ def variant_at(source: StrPath) -> str | None:
     return variant_in(read_checkpoint(file), file, "Name a config that fits it")
 
 
+def is_from_imagenet(source: str) -> bool:
+    """Whether these are the authors' weights: by their URL, or by the names in a local file."""
+    if "://" in source:
+        return source.startswith(shipped.PUBLISHED_URL)
+    return Path(source).is_file() and has_published_names(
+        weights_in(read_checkpoint(source), source)
+    )
+
+
 def set_finetune(cfg: Config, source: str) -> None:
     path = Path(source).expanduser()
     if "://" not in source:
         if not path.exists():
             raise UserError(f"--finetune {source}: no such checkpoint or work directory")
-        source = str((work_dir.last_checkpoint(path) if path.is_dir() else path).resolve())
+        source = str((last_checkpoint(path) if path.is_dir() else path).resolve())
     cfg.load_from = source
 
 
@@ -111,7 +120,7 @@ class FineTuneHook(Hook):
         if mismatch := describe_mismatch(_backbone(wanted), _backbone(found)):
             raise UserError(f"{self.source}: does not fit the config's backbone: {mismatch}")
 
-        old = self.classes or CheckpointInfo.within(checkpoint, self.source).metainfo.get("classes")
+        old = self.classes or facts_in(checkpoint, self.source).metainfo.get("classes")
         new = runner.train_dataloader.dataset.metainfo.get("classes") or ()
         unfit = {n for n in wanted if n not in found or found[n].shape != wanted[n].shape}
         unfit = {name for name in unfit if not name.endswith("num_batches_tracked")}

@@ -168,3 +168,9 @@ def test_type_checkers_are_given_every_public_name():
     imported = {alias.name: node.module for node in static for alias in node.names}
     assert imported == {**cmt_dense._LAZY, "models": "cmt_dense"}
     assert all(getattr(cmt_dense, name).__name__ == name for name in cmt_dense._LAZY)
+
+
+def test_a_path_that_looks_like_a_flag_stays_as_it_is():
+    for call in (cmt_dense.evaluate, cmt_dense.Predictor):
+        with pytest.raises(cmt_dense.UserError, match=r"^a \(--lr 0\.1\)/best\.pth: lies in"):
+            call("a (--lr 0.1)/best.pth")

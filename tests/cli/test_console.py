@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from cmt_dense import console
+from cmt_dense.run_files import last_checkpoint
 from cmt_dense.runs.config_tree import LOADERS
-from cmt_dense.runs.work_dir import last_checkpoint
 from tests.helpers import cli, configured, log_of, quick_train, read, tiny_config
 
 NOISY = """

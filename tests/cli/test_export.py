@@ -32,7 +32,7 @@ def assert_scores_as_its_run(run, figure):
 @pytest.mark.parametrize("run", ["detector", "instance_segmenter"])
 def test_a_detector_finds_what_the_predictor_does(run, shapes, request):
     run, image = request.getfixturevalue(run), Image.open(shapes / "val/0001.png")
-    assert export(run, "model.onnx").compared >= 30
+    assert export(run, "model.onnx").agreement.compared >= 30
     found, expected = run_file("model.onnx", image), Predictor(run)(image)
     np.testing.assert_allclose(found["scores"], expected.scores, atol=1e-5)
     np.testing.assert_allclose(found["boxes"][0], expected.boxes[0], atol=0.01)
@@ -73,7 +73,7 @@ def test_a_segmenter_labels_an_odd_size_as_the_predictor_does(run, masks, reques
 def test_int8_is_near_float32_and_is_the_model_that_test_scores(
     segmenter, classifier, masks, capsys
 ):
-    assert 1e-3 < export(segmenter, "model.onnx", int8=True).int8_error < 0.1
+    assert 1e-3 < export(segmenter, "model.onnx", int8=True).agreement.int8_error < 0.1
     assert cli("test", segmenter, "--onnx", "model.onnx", "--work-dir", "scored") == 0
     right = [
         run_file("model.onnx", Image.open(path))["labels"]
@@ -156,7 +156,8 @@ def operators_of(path):
 def test_standard_operators_and_pooled_keys_serve_every_size(detector):
     # Of the sizes that export checks, some are pooled and some are not.
     changes = {"model.backbone.max_keys": 25}
-    agreement = export(detector, "a.onnx", resize=False, standard_ops=True, cfg_options=changes)
+    flags = dict(resize=False, standard_ops=True, cfg_options=changes)
+    agreement = export(detector, "a.onnx", **flags).agreement
     assert agreement.compared >= 30
     assert {domain for domain, _ in operators_of("a.onnx")} == {""}
 
@@ -170,7 +171,9 @@ def test_standard_operators_and_pooled_keys_serve_every_size(detector):
     ],
 )
 def test_a_portable_file_runs_alike_in_openvino(run, options, shapes_of_outputs, request):
-    assert export(request.getfixturevalue(run), "a.onnx", portable=True, **options).compared
+    assert export(
+        request.getfixturevalue(run), "a.onnx", portable=True, **options
+    ).agreement.compared
     session = onnxruntime.InferenceSession("a.onnx")
     batch, *sides = session.get_inputs()[0].shape
     assert batch == options.get("batch_size", "batch")

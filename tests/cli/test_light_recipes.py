@@ -1,5 +1,6 @@
 """The recipes that `train --data DIR` chooses learn, and work wherever the others do."""
 
+import json
 import sys
 
 import pytest
@@ -38,24 +39,20 @@ def test_the_segmenter_learns_and_exports(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_processes_get_through_batches_without_objects(shapes, tmp_path):
+def test_two_processes_get_through_batches_without_objects_and_through_a_plan(shapes, tmp_path):
     data = edited_copy(shapes, "data", lambda d: d.update(annotations=d["annotations"][:1]))
     config = detector_config(tmp_path, "light_ins_cmt_n_small")
     flags = ("--data", data.absolute(), "--image-size", 64, 64, "--batch-size", 1, "--epochs", 2)
 
+    planned = ("--data", shapes, "--task", "detection", "--max-time", "15s", "--batch-size", 4)
+    planned += ("--cfg-options", "train_cfg.val_interval=1000", "--work-dir", "../planned")
+    commands = [("train", config, *flags, "--work-dir", "../run"), ("train", *planned)]
+    listed = json.dumps([("", list(map(str, words))) for words in commands])
+
     def command(node, port):
         torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2)
-        train = (
-            "-m",
-            "cmt_dense",
-            "train",
-            config,
-            "--launcher",
-            "pytorch",
-            "--work-dir",
-            "../run",
-        )
-        return [*torchrun, "--master-port", port, *train, *flags]
+        return [*torchrun, "--master-port", port, "-m", "tests.mishaps", listed]
 
     assert launch(1, command) == [0]
     assert "coco/segm_mAP" in metrics_of("run")
+    assert "coco/bbox_mAP" in metrics_of("planned")

@@ -2,23 +2,29 @@
 
 import shlex
 import shutil
-from itertools import count
+import time
+from collections import Counter
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
+from mmengine.registry import DATASETS
 from safetensors.torch import load_file
 
 import cmt_dense
 from cmt_dense import shipped
 from cmt_dense.compat import checkpoint
+from cmt_dense.data import dataset as datasets
+from cmt_dense.data import discovery
 from cmt_dense.options.commands import TrainOptions
 from cmt_dense.runner.time_budget import TimeBudget
-from cmt_dense.tasks import task_of
-from cmt_dense.training import plan as one_line
+from cmt_dense.runs.record import RunRecord
+from cmt_dense.tasks.building import in_scope
 from cmt_dense.training import plan as planning
-from cmt_dense.training import plan as start
+from cmt_dense.training import train as training
+from cmt_dense.training.configure import training_data
+from cmt_dense.training.device import Speed
+from cmt_dense.training.recipes import load_for_training
 from tests import label_sets, published
 from tests.helpers import (
     ROOT,
@@ -28,6 +34,7 @@ from tests.helpers import (
     log_of,
     read,
 )
+from tests.mishaps import interrupt_after
 
 
 @pytest.mark.parametrize("kind", ["boxes", "shapes", "masks", "cells"])
@@ -95,21 +102,52 @@ def test_a_score_on_cocos_val_split_comes_with_a_warning(shapes):
     assert cmt_dense.train(pretrained="none", **flags).warnings == []
 
 
-def test_the_authors_weights_are_taken_where_the_time_favours_them(offline, monkeypatch, capsys):
-    def chosen(seconds):
-        return start.choose_start(TrainOptions(), seconds)
+def test_larger_weights_that_cannot_be_fetched_give_way_to_ours(
+    masks, offline, monkeypatch, capsys
+):
+    def chosen():
+        options = TrainOptions(data=masks)
+        setup = load_for_training(options)
+        dataset = training_data(setup, options, RunRecord())
+        return planning.make_plan(setup, options, dataset, time.monotonic() + 1000).arch
 
-    speeds = {"ti": start._PIXELS_TO_OVERTAKE / 100, "s": start._PIXELS_TO_OVERTAKE / 1000}
-    monkeypatch.setattr(start, "affordable_pixels", lambda cmt, time: speeds[cmt["arch"]] * time)
-    ours = {"arch": "micro", "pretrained": "shipped"}
-    assert (chosen(99), offline) == (ours, [])
-    assert chosen(101) == ours
+    speeds = {"micro": 1e8, "ti": 1e7, "s": 1e5}
+    monkeypatch.setattr(planning, "measure_speed", lambda cmt: Speed(speeds[cmt["arch"]]))
+    assert chosen() == "micro"
     assert "there is time for CMT-Ti, but" in (errors := capsys.readouterr().err)
     assert "no route" in errors
     (cache := Path(torch.hub.get_dir(), "checkpoints")).mkdir(exist_ok=True)
-    for file in ("cmt_tiny.pth", "cmt_small.pth"):
-        published.save(cache / file, published.weights("ti"))
-    assert [chosen(seconds)["arch"] for seconds in (99, 101, 1001)] == ["micro", "ti", "s"]
+    published.save(cache / "cmt_tiny.pth", published.weights("ti"))
+    assert chosen() == "ti"
+
+
+def test_repeating_a_stopped_command_with_resume_goes_on_with_its_plan(masks, monkeypatch, capsys):
+    words = ("train", "--data", masks, "--max-time", "1h", "--pretrained", "none")
+    monkeypatch.setattr(planning, "measure_speed", lambda backbone: Speed(20))
+    with monkeypatch.context() as stopping:
+        interrupt_after(stopping, 1)
+        assert cli(*words) == 130
+    planned = read("work_dirs/light_seg_cmt_n_small/run.json")["config"]
+    assert len(planned["plan"]) == 3
+    assert planned["train_cfg"]["max_epochs"] > 1
+    monkeypatch.setattr(planning, "measure_speed", pytest.fail)
+    assert cli(*words, "--resume") == 0
+    assert "Resuming at step 1" in capsys.readouterr().out
+
+
+def test_the_data_is_read_and_the_options_are_applied_once(shapes, monkeypatch):
+    calls = Counter()
+
+    def count(module, name):
+        function = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *a, **k: calls.update([name]) or function(*a, **k))
+
+    count(discovery.LabelKind, "_search")
+    count(datasets, "choose_splits")
+    count(training, "apply_options")
+    count(training, "check_config_data")
+    assert cli("train", "--data", shapes, "--max-time", "1s", "--pretrained", "none") == 0
+    assert list(calls.values()) == [1] * 4
 
 
 def test_a_named_variant_starts_from_its_published_weights_or_says_why_not(masks, offline, capsys):
@@ -131,43 +169,19 @@ def test_a_variant_without_weights_starts_from_scratch_and_says_so(masks, offlin
 
 
 def test_steps_that_the_plan_had_to_spare_bring_no_warning(masks, monkeypatch, capsys):
-    monkeypatch.setattr(one_line, "plan_epochs", lambda cfg, deadline: 4)
-    monkeypatch.setattr(TimeBudget, "stride", lambda self, steps_left, left_out: min(2, steps_left))
-    monkeypatch.setattr(TimeBudget, "spare_share", lambda self, estimate: 0)
+    monkeypatch.setattr(planning, "_MOST_EPOCHS", 4)
+    monkeypatch.setattr(planning, "_MOST_STEPS", 4)
+    monkeypatch.setattr(TimeBudget, "stride", lambda self, step, _, steps: min(2, steps - step))
     flags = ("--pretrained", "none", "--max-time", "1h", "--work-dir", "run")
     assert cli("train", "--data", masks, *flags) == cli("test", "run") == 0
     assert "2 of 4 steps were left out" in log_of("run")
     assert "left out" not in "".join(capsys.readouterr())
 
 
-def test_the_plan_follows_the_objects_and_the_time(monkeypatch):
-    def plan(side, minutes, pretrained="none", scored=1):
-        listed = label_sets.shots(200, size=(1600, 1200), objects=[("a", (8, 8, side, side))])
-        label_sets.coco(None, f"{side}/train", listed, ["a"])
-        label_sets.coco(None, f"{side}/val", listed[:scored], ["a"])
-        label_sets.photograph(str(side), listed[:1])
-        setup = configured("light_det_cmt_n_small", data=str(side))
-        return planning.plan_sizes(setup, TrainOptions(pretrained=pretrained), 60 * minutes)
-
-    monkeypatch.setattr(planning, "affordable_pixels", lambda backbone, seconds: 1e6 * seconds)
-    large, small, hurried = plan(400, 120), plan(60, 120), plan(60, 30)
-    assert [each["image_size"] for each in (large, small, hurried)] == [
-        (256, 192),
-        (640, 480),
-        (352, 256),
-    ]
-    assert (large["batch_size"], hurried["batch_size"]) == (16, 8)
-
-    # From trained weights, small objects are shown larger, in crops that cost no more.
-    assert plan(60, 5, "shipped") == dict(image_size=(640, 480), crop_size=160, batch_size=8)
-    assert plan(20, 5, "shipped")["image_size"] == (640, 480)
-    assert plan(800, 5, "shipped") == dict(image_size=(256, 192), batch_size=8)
-    assert plan(60, 0.01, "shipped", scored=20) == dict(image_size=(256, 192), batch_size=8)
-
-
 def test_crops_have_the_size_that_was_asked_for(shapes):
     cfg = configured("light_det_cmt_micro", data=shapes, image_size=(640, 480), crop_size=96).cfg
-    assert planning._training_set(cfg)[0]["inputs"].shape == (3, 96, 96)
+    with in_scope(cfg):
+        assert DATASETS.build(cfg.train_dataloader.dataset)[0]["inputs"].shape == (3, 96, 96)
     with pytest.raises(cmt_dense.UserError, match="a multiple of 32"):
         configured("light_det_cmt_micro", data=shapes, crop_size=100)
     with pytest.raises(cmt_dense.UserError, match="needs a config that trains with"):
@@ -181,19 +195,7 @@ def test_imagenet_weights_learn_more_slowly_than_the_shipped_ones(shapes):
 
     theirs = dict(arch="ti", pretrained="published")
     assert factor(**theirs) == factor(backbone="resnet18") < factor() < factor(pretrained="none")
-    assert factor(**theirs, cfg_options={"optim_wrapper.paramwise_cfg.backbone_lr_mult": 2}) == 2
-
-
-@pytest.mark.parametrize(
-    ("data", "recipe"), [("shapes", "light_det_cmt_n_small"), ("cells", "classifier_cmt_ti_small")]
-)
-def test_the_length_fills_the_time_up_to_a_limit(data, recipe, request, monkeypatch):
-    cfg = configured(
-        recipe, data=request.getfixturevalue(data), arch="n", image_size=64, batch_size=2
-    ).cfg
-    monkeypatch.setattr(
-        planning, "time", SimpleNamespace(perf_counter=count().__next__, monotonic=lambda: 0)
-    )
-    steps = -(-len(task_of(cfg).split_of(cfg, "train").files()) // 2)
-    assert planning.plan_epochs(cfg, 20 * steps) == 22  # each step takes one tick of that clock
-    assert planning.plan_epochs(cfg, 1e9) == max(300, round(3000 / steps))
+    published.save(Path("theirs.pth"), published.weights("ti"))
+    assert factor(arch="ti") == factor(arch="ti", pretrained="theirs.pth") == factor(**theirs)
+    own = {"optim_wrapper.paramwise_cfg.backbone_lr_mult": 2}
+    assert factor(**theirs, cfg_options=own) == factor(pretrained="none", cfg_options=own) == 2

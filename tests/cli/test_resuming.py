@@ -15,6 +15,8 @@ import torch
 
 from cmt_dense.compat.checkpoint import read_checkpoint
 from cmt_dense.data.mm.load_image import LoadImage
+from cmt_dense.files import PARTIAL
+from cmt_dense.run_files import last_checkpoint
 from cmt_dense.runner import loops
 from cmt_dense.runs import work_dir
 from tests import mishaps
@@ -91,7 +93,7 @@ def test_a_signal_leaves_a_run_that_resumes_exactly(kind, mishap, step, runs, mo
     monkeypatch.setenv("MISHAP", mishap)
     assert cli(*runs.command(kind, "my run")) == (130 if "SIGINT" in mishap else 143)
     assert f"cmt-dense train '{Path.cwd()}/my run' --resume" in capsys.readouterr().err
-    assert read_checkpoint(work_dir.last_checkpoint(Path("my run")))["meta"]["iter"] == step
+    assert read_checkpoint(last_checkpoint(Path("my run")))["meta"]["iter"] == step
 
     loaded, load = [], LoadImage.transform
     with monkeypatch.context() as patch:
@@ -142,7 +144,7 @@ def test_twenty_kills_at_random_moments(runs):
     assert len(steps) > 3
     assert finish(start(["train", "run", "--resume"]))[0] == 0
     assert_same_run("run", "unbroken")
-    assert not list(Path("run").glob("*.partial"))
+    assert not list(Path("run").glob(f"{PARTIAL}*"))
 
 
 def test_a_full_disk_keeps_the_previous_checkpoint(runs):
@@ -169,7 +171,7 @@ def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(
     errors = capsys.readouterr().err
     assert message in errors
     assert errors.partition("last good checkpoint is ")[2].split()[0].endswith("run/epoch_1.pth.")
-    assert work_dir.last_checkpoint(Path("run")).name == "epoch_1.pth"
+    assert last_checkpoint(Path("run")).name == "epoch_1.pth"
     assert all(tensor.isfinite().all() for tensor in last_weights("run").values())
 
 

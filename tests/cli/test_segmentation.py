@@ -9,10 +9,6 @@ from mmengine.registry import DefaultScope
 from mmseg.registry import DATASETS
 from PIL import Image
 
-from cmt_dense.data.splitting import HoldoutOptions
-from cmt_dense.options.commands import RunOptions
-from cmt_dense.runs.record import Setup
-from cmt_dense.tasks.data import set_data
 from cmt_dense.tasks.setup import load_config
 from tests import exports
 from tests.helpers import (
@@ -23,6 +19,7 @@ from tests.helpers import (
     logged_steps,
     metrics_of,
     needs_real_data,
+    point_at,
     quick_train,
     tiny_config,
 )
@@ -139,7 +136,7 @@ def test_ade20k_is_read_as_mmseg_reads_it():
     sample = SHARED_DATA / "ade20k_sample"
     stock, ours = (load_config("transposed_cmt_s_ade20k") for _ in range(2))
     stock.test_dataloader.dataset.data_root = str(sample)
-    set_data(Setup.of(ours), RunOptions(data=sample), {"test": "val"}, HoldoutOptions())
+    point_at(ours, sample, {"test": "val"})
     with DefaultScope.overwrite_default_scope("mmseg"):
         both = [DATASETS.build(cfg.test_dataloader.dataset) for cfg in (stock, ours)]
     labels = [[data[n]["data_samples"].gt_sem_seg.data for n in range(3)] for data in both]

@@ -95,7 +95,7 @@ def test_evaluation_and_prediction_tile_by_themselves(recipe, extra, figure, tmp
     config, data = tiny_config(tmp_path, recipe, extra), write_slides("data")
     flags = ("--tile", 64, "--epochs", 2, "--seed", 0, "--work-dir", "run")
     assert cli("train", config, "--data", data, *flags) == 0
-    assert not Path("run/.windows").exists()
+    assert not Path("run/.cmt-dense-windows").exists()
     assert figure in metrics_of("run")
     assert cmt_dense.evaluate("run", show_dir="shown") == pytest.approx(metrics_of("run"), abs=1e-3)
     predictor = cmt_dense.Predictor(cmt_dense.export("run", "model.safetensors"))

@@ -1,6 +1,7 @@
 """--finetune, --accumulate, --max-time, --max-objects, and what a run leaves to look at."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -10,12 +11,15 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import cmt_dense
 from cmt_dense.compat.checkpoint import read_checkpoint
 from cmt_dense.data.shapes import write_shape_masks
 from cmt_dense.models.backbone.stem import Stem
 from cmt_dense.options.values import duration
+from cmt_dense.run_files import last_checkpoint
 from cmt_dense.runner import loops, time_budget
-from cmt_dense.runs.work_dir import last_checkpoint
+from cmt_dense.tasks import task_named
+from cmt_dense.tasks.setup import load_config
 from cmt_dense.viz.plots import plot_training
 from tests import exports, published
 from tests.helpers import (
@@ -26,6 +30,7 @@ from tests.helpers import (
     logged_steps,
     metrics_of,
     quick_train,
+    read,
     tiny_config,
 )
 
@@ -148,29 +153,6 @@ def test_max_time_runs_the_whole_schedule_in_fewer_steps(recovers, shapes, monke
     assert warning in Path("run/test/report.html").read_text()
 
 
-@pytest.mark.parametrize("counts_steps", [False, True])
-def test_time_that_the_last_evaluation_did_not_need_goes_to_training(
-    counts_steps, shapes, monkeypatch
-):
-    taken, learn = [], loops.ResumableLoop._learn
-    monkeypatch.setattr(loops.ResumableLoop, "_learn", lambda *a: taken.append(20) or learn(*a))
-    monkeypatch.setattr(time_budget.TimeBudget, "spent", property(lambda _: sum(taken)))
-    # The machine is busy until the first of the last evaluations.
-    is_free = Path("run/metrics.json").exists
-    monkeypatch.setattr(loops, "estimate_passes", lambda *_: 1 if is_free() else 250)
-    config = tiny_config(".", extra=EVERY_STEP + BY_STEPS * counts_steps)
-    length = () if counts_steps else ("--epochs", 40)
-    flags = ("--data", shapes, "--image-size", 64, 64, "--work-dir", "run", "--max-time", "10m")
-    assert cli("train", config, *flags, *length) == 0
-    assert 560 <= sum(taken) <= 600
-    rates = [row["lr"] for row in logged_steps("run")]
-    (again,) = [n for n in range(len(rates) // 4, len(rates)) if rates[n] > 2 * rates[n - 1]]
-    assert max(rates[again - 1], rates[-1]) < 1e-4 < 4e-4 < rates[again] < 9e-4
-    meta = read_checkpoint(last_checkpoint(Path("run")))["meta"]
-    ours = meta["cmt_dense"]
-    assert (meta["iter"], ours["finished"], ours["left_out"]) == (80, True, 80 - len(taken))
-
-
 def test_an_option_that_nothing_reads_is_named_at_the_start_and_at_the_end(shapes, capsys):
     assert quick_train(tiny_config("."), shapes, "run", "--cfg-options", "optimizer.lr=0.5") == 0
     printed = capsys.readouterr()
@@ -178,12 +160,12 @@ def test_an_option_that_nothing_reads_is_named_at_the_start_and_at_the_end(shape
         assert "The nearest real key is optim_wrapper.optimizer.lr" in text
 
 
-@pytest.mark.parametrize("parent", ["whole", "without its record", "without its data", "unknown"])
+@pytest.mark.parametrize("parent", ["whole", "without its record", "without its data"])
 def test_fine_tuning_warns_of_val_images_that_the_parent_saw(parent, detector, shapes, capsys):
     first = shutil.copytree(detector, Path("first"))
-    if parent in ("without its record", "unknown"):
+    if parent == "without its record":
         (first / "trained_on.npz").unlink()
-    if parent in ("without its data", "unknown"):
+    if parent == "without its data":
         checkpoint = read_checkpoint(first / "epoch_1.pth")
         ours = checkpoint["meta"]["cmt_dense"]
         ours["config"] = ours["config"].replace(str(shapes), "/gone")
@@ -191,7 +173,7 @@ def test_fine_tuning_warns_of_val_images_that_the_parent_saw(parent, detector, s
     for old, new in (("train", "val"), ("val", "train")):  # as a new export may deal them
         exports.coco(shapes, old, f"data/annotations/{new}.json", f"data/{new}")
     assert quick_train(tiny_config("."), "data", "second", "--finetune", first) == 0
-    if parent == "unknown":
+    if parent == "without its record":
         assert "so val may hold some" in log_of("second")
     else:
         assert "starting weights were trained on, which flatter the score (8)" in log_of("second")
@@ -298,3 +280,32 @@ def test_compile_reaches_the_backbone_in_each_command(shapes, tmp_path, monkeypa
         out = f"found{len(flags)}"
         assert cli("predict", "run", shapes / "val/0001.png", "--out", out, *flags) == 0
     assert len(compiled) == 3
+
+
+def test_a_batch_that_does_not_fit_is_split_until_it_does(shapes, monkeypatch):
+    def forward(stem, images):
+        if stem.training and len(images) > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return stock(stem, images)
+
+    flags = ("--batch-size", 4)
+    assert quick_train(tiny_config("."), shapes, "asked", *flags, "--accumulate", 4) == 0
+    stock = Stem.forward
+    monkeypatch.setattr(Stem, "forward", forward)
+    assert quick_train(tiny_config("."), shapes, "forced", *flags) == 0
+    assert "passes through the model in 4 parts" in log_of("forced")
+    torch.testing.assert_close(last_weights("forced"), last_weights("asked"))
+
+
+def test_test_and_predict_see_images_at_the_same_size(detector):
+    def sizes(config, **flags):
+        checkpoint = detector / "epoch_1.pth"
+        cmt_dense.evaluate(config, checkpoint, data=data, work_dir="tested", **flags)
+        predicted = cmt_dense.Predictor(config, checkpoint, **flags).trained
+        (tested,) = re.findall(r"(\d+) by \d+", Path("tested/report.html").read_text())[:1]
+        return int(tested), predicted.task.image_size(predicted.cfg)[0]
+
+    data = read(detector / "run.json")["config"]["data_folder"]
+    own = task_named("detection").image_size(load_config(tiny_config(".")))[0]
+    assert sizes("tiny.py") == (64, 64)
+    assert sizes(shutil.copy("tiny.py", "other.py")) == (own, own) != (64, 64)

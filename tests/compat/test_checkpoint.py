@@ -109,3 +109,11 @@ def test_the_old_format_loads_or_is_named_where_pytorch_has_dropped_it():
             read_checkpoint("old.pth")
     else:
         assert read_checkpoint("old.pth").sum() == 3
+
+
+def test_two_urls_that_end_alike_each_give_their_own_weights():
+    for name, value in (("a", 1), ("b", 2)):
+        Path("served", name).mkdir(parents=True)
+        torch.save({"value": value}, f"served/{name}/best.pth")
+    with serving("served") as url:
+        assert [read_checkpoint(f"{url}/{name}/best.pth")["value"] for name in "aba"] == [1, 2, 1]

@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cmt_dense import UserError, check, convert, evaluate
-from cmt_dense.cli.common import with_data_apart
+from cmt_dense.cli.commands import with_data_apart
 from cmt_dense.data.labels.collector import placed_bitmap
-from cmt_dense.data.labels.objects import compressed
 from cmt_dense.data.writers import outline
-from cmt_dense.structures import Patch
+from cmt_dense.structures import Patch, compressed
 from tests.exports import write
 from tests.helpers import cli, contents, metrics_of, read, table_row, tiny_config
 from tests.label_sets import Shot, messages, photograph, read_back, shots, write_set

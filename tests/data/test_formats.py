@@ -12,15 +12,11 @@ from PIL import Image
 
 from cmt_dense import UserError, check
 from cmt_dense.data.discovery import OBJECTS
-from cmt_dense.data.splitting import HoldoutOptions
 from cmt_dense.evaluation.coco_metric import CocoMetric
-from cmt_dense.options.commands import RunOptions
-from cmt_dense.runs.record import Setup
-from cmt_dense.tasks.data import set_data
 from cmt_dense.tasks.setup import load_config
 from tests import exports
 from tests.engine.test_coco_metric import feed
-from tests.helpers import SHARED_DATA, contents, needs_real_data, quick_train, tiny_config
+from tests.helpers import SHARED_DATA, contents, needs_real_data, point_at, quick_train, tiny_config
 
 PHASES = {"train": "train", "val": "val"}
 
@@ -32,7 +28,7 @@ def recipe():
 
 def seen(recipe, data):
     """By phase and pixels: each image's named boxes, as the config's data set gives them."""
-    set_data(Setup.of(recipe), RunOptions(data=data), PHASES, HoldoutOptions())
+    point_at(recipe, data, PHASES)
     found = {}
     for phase in PHASES:
         with DefaultScope.overwrite_default_scope("mmdet"):

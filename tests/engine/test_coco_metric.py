@@ -1,5 +1,7 @@
 import json
 from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from cmt_dense.evaluation.coco_metric import CocoMetric
-from cmt_dense.evaluation.matching import SparseEvaluation
+from cmt_dense.evaluation.objects import ObjectScorer
+from cmt_dense.structures import Detections, Sample
 from tests.helpers import SHARED_DATA, edited_copy, needs_real_data, read_coco
 
 
@@ -111,7 +114,7 @@ def test_max_objects_lets_a_crowd_score_in_full(shapes):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_the_sparse_evaluation_is_pycocotools_own(seed):
+def test_the_scorer_gives_what_pycocotools_gives(seed, capsys):
     random = np.random.default_rng(seed)
 
     def rows(count):
@@ -133,10 +136,27 @@ def test_the_sparse_evaluation_is_pycocotools_own(seed):
     truth.dataset = dict(info={}, images=ids, categories=ids, annotations=objects)
     truth.createIndex()
     found = truth.loadRes([row | dict(score=random.integers(1, 20) / 20) for row in rows(500)])
-    theirs, ours = (kind(truth, found, "bbox") for kind in (COCOeval, SparseEvaluation))
-    for evaluation in (theirs, ours):
-        evaluation.evaluate()
-        evaluation.accumulate()
+    theirs = COCOeval(truth, found, "bbox")
+    theirs.evaluate()
+    theirs.accumulate()
+    theirs.summarize()
+    printed = capsys.readouterr().out.splitlines()[-12:]
+
+    ours = ObjectScorer(["a", "b"], max_objects=100)
+    for image in (1, 2):
+        labelled, made = (
+            [row | dict(category_id=row["category_id"] - 1) for row in side.imgToAnns[image]]
+            for side in (truth, found)
+        )
+        detections = Detections.of_records(made, (200, 200), ours.classes, with_masks=False)
+        scores = np.array([row["score"] for row in made])
+        ours.add(Sample(Path(), (200, 200), labelled.copy), replace(detections, scores=scores))
     assert theirs.eval["recall"].max() > 0.5
-    for name in ("precision", "recall"):
-        assert np.array_equal(ours.eval[name], theirs.eval[name])
+    for area in range(4):
+        expected = theirs.eval["precision"][..., area, -1].transpose(2, 0, 1)
+        assert np.nan_to_num(ours.curves("bbox", area), nan=-1) == pytest.approx(
+            expected, abs=1e-12
+        )
+    figures = ours.coco_figures("bbox")
+    assert [each.value for each in figures] == pytest.approx(theirs.stats, abs=1e-12)
+    assert [each.line[:-1] for each in figures] == [line[:-1] for line in printed]  # a tie may round

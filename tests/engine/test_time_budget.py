@@ -12,7 +12,7 @@ def simulate(steps, seconds, step_seconds, evaluation_seconds=lambda now: 30):
         if budget.should_time_evaluation(left_out):
             budget.time_evaluation(lambda: evaluation_seconds(now[0]))
         taken.append(step)
-        step += budget.stride(steps - step, left_out)
+        step += budget.stride(step, left_out, steps)
         now[0] += step_seconds(now[0])
     assert step == steps
     return now[0] + evaluation_seconds(now[0]), taken

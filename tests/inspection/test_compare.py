@@ -4,10 +4,9 @@ from PIL import Image
 
 import cmt_dense
 from cmt_dense.evaluation.compare import interval, resampled
-from cmt_dense.evaluation.suspects import Labelled
-from cmt_dense.tasks import task_named
+from cmt_dense.evaluation.objects import ObjectScorer
 from tests.helpers import cli, edited_copy, read
-from tests.inspection.test_suspects import CLASSES, GRID, objects
+from tests.inspection.test_suspects import CLASSES, GRID, labelled, objects
 
 HEADLINES = {
     "detection": "coco/bbox_mAP",
@@ -55,12 +54,18 @@ def test_an_image_drawn_twice_counts_as_two_images():
 
     def pair():
         boxes = np.array(GRID) + generator.uniform(-4, 4, (9, 4))
-        truth = Labelled(objects(GRID[:6], [0, 1] * 3), objects([[75, 0, 105, 65]]))
+        truth = labelled(GRID[:6], [0, 1] * 3, crowds=[[75, 0, 105, 65]])
         return truth, objects(boxes, [0, 1, 1] * 3, generator.random(9))
 
-    pairs, scorer = [pair() for _ in range(3)], task_named("detection").judge.scorer
-    repeated = scorer([pairs[0], pairs[0], pairs[2]], CLASSES)(np.ones(3))
-    assert scorer(pairs, CLASSES)(np.array([2.0, 0, 1])) == pytest.approx(repeated)
+    def score(pairs, weights):
+        scorer = ObjectScorer(CLASSES)
+        for sample, found in pairs:
+            scorer.add(sample, found)
+        return scorer.weighted_score()(np.array(weights, float))
+
+    pairs = [pair() for _ in range(3)]
+    repeated = score([pairs[0], pairs[0], pairs[2]], [1, 1, 1])
+    assert score(pairs, [2, 0, 1]) == pytest.approx(repeated)
 
 
 def test_runs_on_the_same_images_get_the_same_draws():

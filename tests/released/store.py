@@ -143,7 +143,7 @@ def store(task, folder):
     for path in run.iterdir():  # logs describe the machine, and the rest would only take room
         if path.is_dir():
             shutil.rmtree(path)
-        elif path.name.startswith(("epoch_", ".lock", "training.png")):
+        elif path.name.startswith(("epoch_", ".", "training.png")):
             path.unlink()
 
     images = folder / "data" / data / PREDICTED[data]

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cmt_dense.runs.work_dir import last_checkpoint
+from cmt_dense.run_files import last_checkpoint
 from tests.helpers import cli, contents, metrics_of, read
 from tests.released.store import movement
 
@@ -70,7 +70,9 @@ def test_it_resumes_to_the_weights_that_it_did(stored):
 
 def test_it_predicts_as_it_did_over_its_own_earlier_results(stored):
     old, new = stored.original / "predicted", stored.run.with_name("predicted")
-    (new / "index.json").touch()  # it was written last, which git does not remember
+    if "files" not in read(old / "index.json"):  # so nothing shows whether they have been edited
+        assert cli("predict", stored.run, stored.images, "--out", new, "--no-pictures") == 2
+        shutil.rmtree(new)
     assert cli("predict", stored.run, stored.images, "--out", new, "--no-pictures") == 0
     then, now = read(old / "index.json"), read(new / "index.json")
     assert now["checkpoint"] == str(stored.checkpoint)

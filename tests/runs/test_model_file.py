@@ -13,9 +13,10 @@ from safetensors.torch import load_file, save_file
 
 import cmt_dense
 from cmt_dense import Predictor, UserError
+from cmt_dense.compat.checkpoint import safetensors_metadata
 from cmt_dense.options.commands import TrainOptions
-from cmt_dense.runs.model_file import ModelCard, model_file_bytes, read_model_file
-from cmt_dense.runs.record import RunRecord
+from cmt_dense.runs.model_file import model_file_bytes
+from cmt_dense.runs.record import Facts, RunRecord
 from cmt_dense.shipped import config_names
 from cmt_dense.tasks import TASKS, task_of
 from cmt_dense.tasks.setup import load_config
@@ -59,7 +60,7 @@ def test_the_file_alone_predicts_and_scores_as_its_run(learned):
 
 def test_it_is_exported_again_unchanged_or_at_another_size(file):
     assert cli("export", file, "--out", "same.safetensors") == 0
-    assert read_model_file(Path("same.safetensors")).card == read_model_file(file).card
+    assert safetensors_metadata(Path("same.safetensors")) == safetensors_metadata(file)
     assert cli("export", file, "--out", "large.safetensors", "--image-size", 96, 96) == 0
     prepared = Predictor("large.safetensors").trained.prepare(np.zeros((8, 8, 3), np.uint8))
     assert prepared["inputs"][0].shape == (3, 96, 96)
@@ -77,10 +78,10 @@ def test_fine_tuning_needs_no_config_and_keeps_the_files_model(segmenter, masks)
 
 
 def test_every_shipped_config_and_tested_swap_can_be_one_file():
-    card = ModelCard("", {"classes": ["a"]}, None, RunRecord())
+    facts = Facts(metainfo={"classes": ["a"]}, task="")
     for name in [*config_names(), *SWAPS]:
         cfg = load_config(swapped(*SWAPS[name]) if name in SWAPS else name)
-        Path("a.safetensors").write_bytes(model_file_bytes(cfg, {}, card, False, name))
+        Path("a.safetensors").write_bytes(model_file_bytes(cfg, {}, facts, None))
         assert task_of(load_config("a.safetensors")) is task_of(cfg), name
 
 
@@ -194,3 +195,22 @@ def test_a_misuse_is_named(command, message, file, capsys):
     Path("a.onnx").touch()
     assert cli(*(file if word == "FILE" else word for word in command.split())) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("[1, 1, 2, 1]", "[1, 1, 1000000, 1]", "depths is .* over the limit of 128"),
+        ('"stacked_convs": ', '"stacked_convs": 100000', "stacked_convs is .* over the limit"),
+        ("[6, 12, 16, 24]", "[6, 12, 16000, 24]", "over the limit of 2,000,000,000 parameters"),
+        ('{"__tuple__": [64, 64]}', "[64, 64]", "scale is .* must be a side or"),
+        ("[64, 64]", "[64, 6400000]", "scale is .* over the limit of 32,768"),
+    ],
+)
+def test_a_file_that_asks_for_too_much_is_refused_by_its_header(old, new, message, file):
+    metadata = safetensors_metadata(file)
+    assert old in metadata["cmt_dense"]
+    metadata["cmt_dense"] = metadata["cmt_dense"].replace(old, new)
+    save_file(load_file(file), "greedy.safetensors", metadata)
+    with pytest.raises(cmt_dense.UserError, match=message):
+        Predictor("greedy.safetensors")

@@ -10,12 +10,13 @@ from pycocotools import mask as rle
 
 from cmt_dense.data.checks.description import Description, Samples, photo, sheet_of, shuffled
 from cmt_dense.data.checks.images import Sizes, check_images
-from cmt_dense.data.labels.objects import CocoFile, Record, compressed
+from cmt_dense.data.labels.objects import CocoFile
 from cmt_dense.data.names import common_spellings, match_class
 from cmt_dense.data.problems import MISSING, UNREADABLE, Problem, printable
 from cmt_dense.data.split import ObjectSplit
 from cmt_dense.errors import UserError
 from cmt_dense.media.pixels import PixelRule
+from cmt_dense.structures import Record, compressed
 from cmt_dense.viz.drawing import Box, draw_boxes, draw_masks
 from cmt_dense.viz.tables import table
 

@@ -15,14 +15,14 @@ from cmt_dense.data.checks import classes, masks, objects
 from cmt_dense.data.checks.description import Description
 from cmt_dense.data.checks.images import shared_groups
 from cmt_dense.data.checks.scans import measure_pixels, pixel_problems
-from cmt_dense.data.dataset import Reading, read_for_training
+from cmt_dense.data.dataset import load_dataset
 from cmt_dense.data.discovery import CLASSES, MASKS, OBJECTS, LabelKind
+from cmt_dense.data.files import Unused
 from cmt_dense.data.labels.class_table import read_classes
 from cmt_dense.data.problems import Problem, printable, summarise
 from cmt_dense.data.split import Split
-from cmt_dense.data.unused_files import Unused, unused_files
 from cmt_dense.errors import UserError
-from cmt_dense.files import writing_to
+from cmt_dense.files import OutputFolder
 from cmt_dense.media.pixels import PLAIN, PixelRule
 from cmt_dense.options.commands import CheckOptions
 from cmt_dense.options.wording import takes, worded
@@ -88,34 +88,37 @@ def check(options: CheckOptions) -> Report:
     in the report, and not raised. Files are written only if `out` is given. The keywords are the
     command's flags.
     """
+    output = None if options.out is None else OutputFolder(options.out)
+    if output is not None:
+        output.require_replaceable(REPORT_FILE, JSON_FILE, SHEET_FILE)
     with reading_once():
         report = _report(options)
-    if options.out is not None:
-        with writing_to(out := Path(options.out), "Pass --out DIR"):
-            out.mkdir(parents=True, exist_ok=True)
-            (out / REPORT_FILE).write_text(report.text() + "\n", encoding="utf-8")
-            (out / JSON_FILE).write_text(json.dumps(report.to_json(), indent=1) + "\n")
+    if output is not None:
+        with output.staging() as folder:
+            (folder / REPORT_FILE).write_text(report.text() + "\n", encoding="utf-8")
+            (folder / JSON_FILE).write_text(json.dumps(report.to_json(), indent=1) + "\n")
             if report.sheet is not None:
-                report.sheet.save(out / SHEET_FILE)
+                report.sheet.save(folder / SHEET_FILE)
     return report
 
 
 def _report(options: CheckOptions) -> Report:
-    reading = read_for_training(options, options.task)
-    splits, files = reading.splits, _files_of(reading.splits)
+    dataset = load_dataset(options, options.task)
+    splits, problems = dataset.all_splits()
+    files = _files_of(splits)
     trained = files.get("train") or next(iter(files.values()), [])
-    problems, rule = list(reading.problems), PLAIN
+    rule = PLAIN
     try:
         rule = measure_pixels(trained, options.bands)
         problems += pixel_problems(rule, (file for listed in files.values() for file in listed))
     except UserError as error:
         problems.append(Problem("Bands that cannot be used", str(error), fatal=True))
-    found = _describer(reading, options)(splits, rule)
-    unused, leftovers = unused_files(reading.kind, reading.kind.search(reading.data))
+    found = _describer(dataset.kind, options)(splits, rule)
+    unused, leftovers = dataset.unused_files()
     problems += found.problems + leftovers
     problems += shared_groups(files.get("train", ()), files.get("val", ()), options.group)
     formats = list(dict.fromkeys(b.format.name for s in splits.values() for b in s.batches))
-    heading = f"{printable(str(reading.data))}: {' and '.join(formats)}{found.contents}."
+    heading = f"{printable(str(dataset.source))}: {' and '.join(formats)}{found.contents}."
     if "val" in splits and (drawn := splits["val"].holdouts):
         subject = "It has" if len(drawn) == len(splits["val"].batches) else "Part of it has"
         heading += f" {subject} no val split, so train sets one aside, with seed {drawn[0].seed}."
@@ -134,7 +137,7 @@ def _files_of(splits: Mapping[str, Split]) -> dict[str, list[Path]]:
     return files
 
 
-def _describer(reading: Reading, options: CheckOptions) -> Callable[[Any, PixelRule], Description]:
+def _describer(kind: LabelKind, options: CheckOptions) -> Callable[[Any, PixelRule], Description]:
     def describe_masks(splits: Any, rule: PixelRule) -> Description:
         given = read_classes(options.class_words) if options.class_words else None
         return masks.describe(splits, rule, given, options.ignore_index)
@@ -144,4 +147,4 @@ def _describer(reading: Reading, options: CheckOptions) -> Callable[[Any, PixelR
         MASKS: describe_masks,
         CLASSES: classes.describe,
     }
-    return describers[reading.kind]
+    return describers[kind]

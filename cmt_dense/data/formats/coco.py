@@ -11,12 +11,14 @@ from cmt_dense.data.formats import labelme
 from cmt_dense.data.formats.base import Format, Found, Place, found_in, read_json
 from cmt_dense.data.formats.unsupported import format_of, resembles_coco
 from cmt_dense.data.labels.collector import box_around, turned_box
-from cmt_dense.data.labels.objects import CocoFile, Record, from_document, number
+from cmt_dense.data.labels.objects import CocoFile, from_document, number
 from cmt_dense.data.names import WHOLE
 from cmt_dense.data.problems import Problem
-from cmt_dense.data.tree import HEAD_BYTES, Tree, head
+from cmt_dense.data.tree import Tree
 from cmt_dense.errors import UserError
+from cmt_dense.files import HEAD_BYTES, head
 from cmt_dense.media.images import read_header
+from cmt_dense.structures import Record
 
 # In an annotations/ folder, the first of these wins over any other file of its split.
 _USUAL = {"instances_{}2017.json": "{}2017", "instances_{}.json": "{}", "{}.json": "{}"}

@@ -15,8 +15,9 @@ from cmt_dense.data.formats.base import Format, Found, Place, found_in
 from cmt_dense.data.labels.collector import Collector, box_around
 from cmt_dense.data.labels.objects import CocoFile, number
 from cmt_dense.data.names import folded
-from cmt_dense.data.tree import Tree, head
+from cmt_dense.data.tree import Tree
 from cmt_dense.errors import UserError
+from cmt_dense.files import head
 
 Row = dict[str, str]
 

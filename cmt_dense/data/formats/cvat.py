@@ -19,8 +19,9 @@ from cmt_dense.data.labels.collector import (
     turned_box,
 )
 from cmt_dense.data.labels.objects import CocoFile, number
-from cmt_dense.data.tree import Tree, head
+from cmt_dense.data.tree import Tree
 from cmt_dense.errors import UserError
+from cmt_dense.files import head
 from cmt_dense.media.header import MAX_PIXELS
 
 _WITHOUT_AREA = ("points", "polyline", "skeleton", "cuboid", "tag")

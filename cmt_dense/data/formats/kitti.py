@@ -9,7 +9,8 @@ from cmt_dense.data.formats.base import Format, PerImage, image_of
 from cmt_dense.data.labels.collector import Collector, box_around
 from cmt_dense.data.labels.objects import number
 from cmt_dense.data.names import folded
-from cmt_dense.data.tree import Tree, head
+from cmt_dense.data.tree import Tree
+from cmt_dense.files import head
 
 _VALUES = 14  # after the class. A result has its score too
 _LINE = re.compile(rf"[^\d\s#][^\n]*?(?:[ \t]+[-+\d.eE]+){{{_VALUES},{_VALUES + 1}}}\s*?(?:\n|$)")

@@ -20,11 +20,13 @@ from cmt_dense.data.labels.collector import (
     placed_bitmap,
     turned_box,
 )
-from cmt_dense.data.labels.objects import CocoFile, Record, number
+from cmt_dense.data.labels.objects import CocoFile, number
 from cmt_dense.data.problems import Problem
-from cmt_dense.data.tree import Tree, head
+from cmt_dense.data.tree import Tree
 from cmt_dense.errors import UserError
+from cmt_dense.files import head
 from cmt_dense.media.header import Size
+from cmt_dense.structures import Record
 
 MODEL_VERSION = "cmt-dense"  # marks the predictions of `predict --format labelstudio`
 _UPLOAD_MARK = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")  # put before an uploaded file's name

@@ -22,8 +22,9 @@ from cmt_dense.data.labels.collector import (
 )
 from cmt_dense.data.labels.objects import CocoFile, number
 from cmt_dense.data.names import folded
-from cmt_dense.data.tree import Tree, head
+from cmt_dense.data.tree import Tree
 from cmt_dense.errors import UserError
+from cmt_dense.files import head
 
 
 def is_labelme(tree: Tree, file: Path) -> bool:

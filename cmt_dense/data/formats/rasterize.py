@@ -9,14 +9,15 @@ from pathlib import Path
 from cmt_dense.data.files import locate
 from cmt_dense.data.formats.base import Format, Found, Listing, Place
 from cmt_dense.data.formats.mask_folders import Pair
-from cmt_dense.data.labels.named_masks import BACKGROUND, DrawnMask, Shape
-from cmt_dense.data.labels.objects import CocoFile, Record
-from cmt_dense.data.names import folded
+from cmt_dense.data.labels.named_masks import DrawnMask, Shape
+from cmt_dense.data.labels.objects import CocoFile
+from cmt_dense.data.names import BACKGROUND, folded
 from cmt_dense.data.problems import MISSING, Problem
 from cmt_dense.data.tree import Tree
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
 from cmt_dense.media.masks import IGNORED
+from cmt_dense.structures import Record
 
 _BOXES = "Objects without a mask, whose boxes are ignored"
 

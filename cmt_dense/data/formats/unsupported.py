@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from cmt_dense.data.tree import head
+from cmt_dense.files import head
 
 _NUMBER = r"-?[\d.]+"
 _LIKE_COCO = {

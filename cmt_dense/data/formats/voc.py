@@ -9,7 +9,8 @@ from cmt_dense.data.formats.base import Format, PerImage, image_of, read_xml
 from cmt_dense.data.formats.unsupported import format_of
 from cmt_dense.data.labels.collector import Collector, box_around, turned_box
 from cmt_dense.data.names import folded
-from cmt_dense.data.tree import Tree, head
+from cmt_dense.data.tree import Tree
+from cmt_dense.files import head
 
 
 def _is_voc(tree: Tree, file: Path) -> bool:

@@ -29,8 +29,9 @@ from cmt_dense.data.labels.collector import Collector
 from cmt_dense.data.labels.objects import CocoFile, number
 from cmt_dense.data.names import WHOLE, folded, split_called, split_named_in, split_of_path
 from cmt_dense.data.problems import MISSING, Problem
-from cmt_dense.data.tree import Tree, head
+from cmt_dense.data.tree import Tree
 from cmt_dense.errors import UserError
+from cmt_dense.files import head
 from cmt_dense.media.header import Size
 
 YAML_SUFFIXES = (".yaml", ".yml")

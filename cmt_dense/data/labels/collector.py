@@ -12,13 +12,13 @@ import numpy as np
 from pycocotools import mask as rle
 
 from cmt_dense.data.files import locate
-from cmt_dense.data.labels.objects import UNUSABLE, CocoFile, Record, compressed, from_document
+from cmt_dense.data.labels.objects import UNUSABLE, CocoFile, from_document
 from cmt_dense.data.names import class_name
 from cmt_dense.data.problems import MISSING, UNREADABLE, Problem
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
 from cmt_dense.media.images import read_header
-from cmt_dense.structures import Patch
+from cmt_dense.structures import Patch, Record, compressed
 
 _ELLIPSE_CORNERS = 64
 

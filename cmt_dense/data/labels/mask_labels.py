@@ -15,7 +15,9 @@ from cmt_dense.data.labels.named_masks import NamedMask
 from cmt_dense.data.names import match_class
 from cmt_dense.data.problems import Problem, require_none_fatal
 from cmt_dense.errors import UserError
+from cmt_dense.media.header import Size
 from cmt_dense.media.masks import IGNORED, read_mask
+from cmt_dense.structures import Sample, Segmentation
 
 _BLACK_AND_WHITE = {0, 255}
 MOST_GUESSED_CLASSES = 100
@@ -108,6 +110,11 @@ class MaskCoding:
         if numbers.min() < 0:
             require_none_fatal(self.faults([(path, np.unique(values).tolist())]))
         return numbers.astype(np.uint8)
+
+    def sample(self, pair: Pair, size: Size) -> Sample:
+        return Sample(
+            pair.image, size, mask=lambda: Segmentation(self.classes, self.read(pair.mask))
+        )
 
 
 @lru_cache(maxsize=2)

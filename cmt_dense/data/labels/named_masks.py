@@ -15,8 +15,6 @@ from cmt_dense.media.images import read_header
 from cmt_dense.media.masks import IGNORED, WHITE, Contents, read_contents, read_mask
 from cmt_dense.structures import Patch
 
-BACKGROUND = "background"
-
 
 @dataclass(frozen=True, eq=False)
 class NamedMask(ABC):

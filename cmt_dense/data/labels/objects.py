@@ -1,6 +1,7 @@
 """Objects in COCO's form, which every format is read into, and the mending of bad ones."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from operator import mul
@@ -12,8 +13,7 @@ from pycocotools import mask as rle
 from cmt_dense.data.names import class_name, match_class
 from cmt_dense.data.problems import Problem
 from cmt_dense.errors import UserError
-
-Record = dict[str, Any]
+from cmt_dense.structures import Record, Sample, compressed
 
 ZERO_SIZE = "Boxes of zero size, skipped"
 OUTSIDE = "Boxes outside their image, skipped"
@@ -125,13 +125,6 @@ def _check_run_lengths(mask: Record, width: int, height: int) -> None:
         raise ValueError("has an RLE mask whose counts are damaged")
 
 
-def compressed(mask: Any, size: Sequence[int] = ()) -> Any:
-    """From RLE of either kind, or from polygons in an image of this (width, height)."""
-    if isinstance(mask, list):
-        return rle.merge(rle.frPyObjects(mask, *size[::-1]))
-    return rle.frPyObjects(mask, *mask["size"]) if isinstance(mask["counts"], list) else mask
-
-
 def _mask_area(mask: Any) -> float:
     if isinstance(mask, dict):
         return float(rle.area(compressed(mask)))
@@ -198,6 +191,21 @@ class CocoFile:
         problems = [p for p in self.problems if p.image is None or is_wanted(p.image)]
         annotations = [each for each in self.annotations if each["image_id"] in ids]
         return replace(self, images=images, annotations=annotations, problems=problems)
+
+    def samples(self, classes: Sequence[str], files: Iterable[Path]) -> list[Sample]:
+        """Returns a sample for each image and its file. Objects of other classes are left out."""
+        matches = ((key, match_class(name, classes)) for name, key in self.category_ids.items())
+        labels = {key: classes.index(name) for key, name in matches if name is not None}
+        objects = defaultdict(list)
+        for each in self.annotations:
+            if each["category_id"] in labels:
+                objects[each["image_id"]].append(
+                    {**each, "category_id": labels[each["category_id"]]}
+                )
+        return [
+            Sample(file, (image["width"], image["height"]), objects[image["id"]].copy)
+            for image, file in zip(self.images, files, strict=True)
+        ]
 
 
 def from_document(path: Path, document: Record, problems: Iterable[Problem] = ()) -> CocoFile:

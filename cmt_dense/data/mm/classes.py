@@ -15,6 +15,8 @@ from cmt_dense.data.mm.load_image import WithOurImageReader
 from cmt_dense.data.names import match_class
 from cmt_dense.data.split import ListedSplit
 from cmt_dense.errors import UserError
+from cmt_dense.media.images import read_header
+from cmt_dense.structures import Sample
 
 CIFARS = {10: CIFAR10, 100: CIFAR100}
 
@@ -47,6 +49,13 @@ class ClassFolderDataset(WithOurImageReader, BaseDataset):
         count = len(self.CLASSES)
         print_log(f"{self.split.name} split: {len(examples)} images of {count} classes", "current")
         return [{"img_path": str(image), "gt_label": labels[folder]} for image, folder in examples]
+
+    def samples(self) -> list[Sample]:
+        samples = []
+        for record in map(self.get_data_info, range(len(self))):
+            image = Path(record["img_path"])
+            samples.append(Sample(image, read_header(image).displayed, label=record["gt_label"]))
+        return samples
 
 
 class CifarDataset(WithOurImageReader, BaseDataset):

@@ -11,13 +11,13 @@ from mmengine.dataset import Compose
 from torch.utils.data import get_worker_info
 
 from cmt_dense.media.masks import IGNORED
+from cmt_dense.structures import Record
 
-Record = dict[str, Any]
 Labels = TypeVar("Labels")
 
 GREY = 114
 _MULTIPLE = 32
-_AREA = 0.5
+USUAL_AREA = 0.5
 _SHARPEST_RATIO = 1.5  # beyond it, a view is enlarged from the kept copy
 _CACHE_BYTES = 2**30  # for all of a loader's workers together
 
@@ -68,7 +68,7 @@ class Jitter(BaseTransform, Generic[Labels]):
         self,
         scale: Sequence[int],
         ratio_range: Sequence[float] = (0.4, 2.5),
-        area: float = _AREA,
+        area: float = USUAL_AREA,
         focus: float = 0.75,
         balance: float = 0.5,
         colour: float = 0,
@@ -129,7 +129,7 @@ class Jitter(BaseTransform, Generic[Labels]):
         return view
 
 
-def canvas_side(scale: Sequence[int], area: float = _AREA) -> int:
+def canvas_side(scale: Sequence[int], area: float = USUAL_AREA) -> int:
     return max(2, round(math.sqrt(area * math.prod(scale)) / _MULTIPLE)) * _MULTIPLE
 
 

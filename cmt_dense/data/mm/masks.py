@@ -11,11 +11,13 @@ from mmseg.datasets import BaseSegDataset
 from cmt_dense.data.formats import mask_folders
 from cmt_dense.data.formats.mask_folders import Pair
 from cmt_dense.data.labels.mask_labels import MaskCoding
+from cmt_dense.data.labels.named_masks import size_of
 from cmt_dense.data.mm.jitter import WithJitter
 from cmt_dense.data.mm.load_image import WithOurImageReader
 from cmt_dense.data.mm.windows import Windows
 from cmt_dense.data.split import ListedSplit
 from cmt_dense.media.masks import IGNORED
+from cmt_dense.structures import Sample
 
 
 class MaskFolderDataset(WithJitter, WithOurImageReader, BaseSegDataset):
@@ -55,6 +57,12 @@ class MaskFolderDataset(WithJitter, WithOurImageReader, BaseSegDataset):
     def get_data_info(self, idx: int) -> dict[str, Any]:
         record = {**super().get_data_info(idx), "labels": MaskCoding.from_metainfo(self._metainfo)}
         return self.windows.draw(record) if self.windows else record
+
+    def samples(self) -> list[Sample]:
+        coding = MaskCoding.from_metainfo(self.metainfo)
+        records = map(self.get_data_info, range(len(self)))
+        pairs = (Pair(Path(record["img_path"]), record["mask"]) for record in records)
+        return [coding.sample(pair, size_of(pair.mask)) for pair in pairs]
 
 
 class LoadMask(BaseTransform):

@@ -9,8 +9,8 @@ import numpy as np
 from mmdet.structures.bbox import HorizontalBoxes
 from mmdet.structures.mask import BitmapMasks
 
-from cmt_dense.data.mm.jitter import Jitter, Record, ScaledImage, View
-from cmt_dense.structures import Patch
+from cmt_dense.data.mm.jitter import Jitter, ScaledImage, View
+from cmt_dense.structures import Patch, Record
 
 _LEAST_VISIBLE = 0.2  # of an object, or of the part that it fills
 _LEAST_SIDE = 2

@@ -18,6 +18,7 @@ from cmt_dense.data.names import match_class
 from cmt_dense.data.problems import summarise
 from cmt_dense.data.split import ObjectSplit
 from cmt_dense.errors import UserError
+from cmt_dense.structures import Sample
 
 
 class CocoDataset(WithJitter, WithOurImageReader, datasets.CocoDataset):
@@ -42,8 +43,7 @@ class CocoDataset(WithJitter, WithOurImageReader, datasets.CocoDataset):
         return ObjectSplit.from_config(self.ann_file, self.data_prefix["img"], self.subset)
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        masks = any(getattr(step, "with_mask", False) for step in self.pipeline.transforms)
-        coco = self.split.read(masks)
+        coco = self._read()
         files = self._files(coco)
         classes = list(self._metainfo["classes"])
         self._check(coco, classes)
@@ -86,6 +86,14 @@ class CocoDataset(WithJitter, WithOurImageReader, datasets.CocoDataset):
     def get_data_info(self, idx: int) -> dict[str, Any]:
         record = super().get_data_info(idx)
         return self.windows.draw(record) if self.windows else record
+
+    def samples(self) -> list[Sample]:
+        coco = self._read()
+        return coco.samples(self.metainfo["classes"], self._files(coco))
+
+    def _read(self) -> CocoFile:
+        steps = self.pipeline.transforms
+        return self.split.read(masks=any(getattr(step, "with_mask", False) for step in steps))
 
     def labels_by_sample(self) -> list[np.ndarray]:
         """Of the objects that count. A window's are those that it may reach."""

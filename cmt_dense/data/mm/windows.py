@@ -17,11 +17,10 @@ from cmt_dense.data.labels.mask_labels import MaskCoding
 from cmt_dense.data.labels.named_masks import DrawnMask, size_of
 from cmt_dense.files import writing_to
 from cmt_dense.media.header import Size
-from cmt_dense.structures import Patch
+from cmt_dense.structures import Patch, Record
 
 _REMEDY = "--tile keeps each image there, uncompressed, until the training ends"
 
-Record = dict[str, Any]
 Cell = tuple[int, int]  # column, row
 
 _LEAST_VISIBLE = 0.25  # of an object, or of the window that it fills. A smaller piece is ignored

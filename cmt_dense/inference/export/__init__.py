@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cmt_dense.compat.environment import require_onnx
+from cmt_dense.console import LibraryWarnings
 from cmt_dense.errors import UserError
-from cmt_dense.files import write_atomically, writing_to
+from cmt_dense.files import OutputFolder
 from cmt_dense.inference.model import TrainedModel
 from cmt_dense.options.commands import ExportOptions
 from cmt_dense.options.wording import takes
-from cmt_dense.runner.logs import LibraryWarnings
 from cmt_dense.runs.model_file import is_model_file, model_file_bytes
+from cmt_dense.runs.run import Run
 
 _MOST_FEATURE_ERROR = 1e-3  # of the features' norm
 _MOST_INT8_ERROR = 0.25
@@ -74,9 +75,11 @@ def export(options: ExportOptions) -> Exported:
         raise UserError(f"--out {out}: must be a file whose name ends in .onnx or .safetensors")
     if options.batch_size and not options.portable:
         raise UserError("--batch-size needs --portable, since other files take one image")
+    output = OutputFolder(out.parent)
+    output.require_replaceable(out.name)
     with LibraryWarnings():
         if is_model_file(out):
-            _write_safetensors(options, out)
+            output.write(out.name, _model_file(options, out))
             return Exported(out, None)
         require_onnx("export to ONNX")
         from cmt_dense.inference.export.as_onnx import write_onnx
@@ -85,14 +88,11 @@ def export(options: ExportOptions) -> Exported:
         return Exported(out, (write_portable if options.portable else write_onnx)(options))
 
 
-def _write_safetensors(options: ExportOptions, out: Path) -> None:
+def _model_file(options: ExportOptions, out: Path) -> bytes:
     if options.int8 or options.images or not options.resize:
         raise UserError(f"{out}: --int8, --images and --no-resize are for an .onnx file")
     if options.portable or options.standard_ops:
         raise UserError(f"{out}: --portable and --standard-ops are for an .onnx file")
-    trained = TrainedModel(options.model, options, "cpu")
-    state, has_threshold = trained.model.state_dict(), trained.task.has_threshold
-    contents = model_file_bytes(trained.cfg, state, trained.card(), has_threshold, trained.recipe)
-    with writing_to(f"--out {out}"):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(out, contents)
+    trained = TrainedModel(Run.open(options.model, options.checkpoint), options, "cpu")
+    state = trained.model.state_dict()
+    return model_file_bytes(trained.cfg, state, trained.exported_facts(), trained.threshold)

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import cycle
@@ -20,7 +20,7 @@ from onnxruntime.quantization import QuantType, quantize_static
 
 from cmt_dense.data.mm.load_image import image_of
 from cmt_dense.errors import UserError, first_line
-from cmt_dense.files import replacing, writing_to
+from cmt_dense.files import OutputFolder
 from cmt_dense.inference.export import Agreement
 from cmt_dense.inference.export.graphs import INPUTS, PROBES, WholeModel, as_loaded, flattened
 from cmt_dense.inference.export.operators import trace
@@ -32,6 +32,8 @@ from cmt_dense.media.pixels import PixelRule
 from cmt_dense.models.backbone import fuse_backbones
 from cmt_dense.options.commands import ExportOptions
 from cmt_dense.options.declaring import StrPath
+from cmt_dense.runs.model_file import card_of
+from cmt_dense.runs.run import Run
 from cmt_dense.tasks.base import Arrays
 from cmt_dense.tasks.building import quietly
 
@@ -114,8 +116,8 @@ def write_onnx(options: ExportOptions) -> Agreement:
     if options.image_size is not None and not resize:
         raise UserError("--image-size and --no-resize contradict each other")
     trained, fused = stock_and_fused(options)
-    if not (resize or trained.task.is_dense):
-        raise UserError("--no-resize: a classifier needs its resize and crop")
+    if not resize:
+        trained.task.require_any_size("--no-resize")
     whole, rule = WholeModel(fused, resize), trained.setup.record.pixels
     photos = typical_photos(trained, options.images)
     if int8 and not photos:
@@ -145,7 +147,8 @@ def write_onnx(options: ExportOptions) -> Agreement:
 
 def stock_and_fused(options: ExportOptions) -> tuple[TrainedModel, TrainedModel]:
     """The one to check against, and the one to trace."""
-    trained, fused = (TrainedModel(options.model, options, "cpu") for _ in range(2))
+    run = Run.open(options.model, options.checkpoint)
+    trained, fused = (TrainedModel(run, options, "cpu") for _ in range(2))
     fuse_backbones(fused.model)
     return trained, fused
 
@@ -160,14 +163,9 @@ def at_sizes(
     return [cv2.resize(image, size) for image, size in zip(cycle(images), sizes)]
 
 
-@contextmanager
-def partial_file(out: Path) -> Iterator[Path]:
-    """It takes the place of `out` if nothing is raised."""
-    with writing_to(f"--out {out}"):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(out) as partial:
-            partial.touch()
-            yield partial
+def partial_file(out: Path) -> AbstractContextManager[Path]:
+    """Yields a file that takes the place of `out`, unless the block raises."""
+    return OutputFolder(out.parent).writing(out.name)
 
 
 @contextmanager
@@ -182,7 +180,7 @@ def explaining_trace(trained: TrainedModel) -> Iterator[None]:
 def finish(model: onnx.ModelProto, outputs: int, trained: TrainedModel, **facts: str) -> None:
     """Hides the probes, which follow the outputs, and describes the model."""
     del model.graph.output[outputs:]
-    card = trained.card().to_metadata(trained.task.has_threshold)
+    card = card_of(trained.exported_facts(), trained.threshold)
     onnx.helper.set_model_props(model, card | facts)
 
 

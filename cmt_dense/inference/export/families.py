@@ -163,6 +163,7 @@ class PortableForm(NamedTuple):
     answer: Callable[[Any, Any, Tensor], tuple[Tensor, ...]]  # of the model, features and images
     # One image's outputs as the task's own, given PyTorch's prediction. Only the check needs it.
     comparable: Callable[[Arrays, Any], Arrays] = lambda found, sample: found
+    is_cropped: bool = False  # its pipeline ends in a crop, which then sets the size of the input
 
 
 class Family(NamedTuple):
@@ -210,7 +211,7 @@ def _portable_scores(model: Any, features: Any, *_: Tensor) -> tuple[Tensor]:
 _R_CNN = {"rpn_head": "RPNHead", "roi_head": "StandardRoIHead"}
 _ANCHORS = PortableForm(("boxes", "scores"), every_anchor, anchors_of)
 _LABELS = PortableForm(("labels",), _portable_labels)
-_SCORES = PortableForm(("scores",), _portable_scores)
+_SCORES = PortableForm(("scores",), _portable_scores, is_cropped=True)
 # Each key begins with the name of the model's class.
 FAMILIES = {
     "RetinaNet": Family(

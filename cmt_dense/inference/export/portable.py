@@ -32,7 +32,7 @@ def write_portable(options: ExportOptions) -> Agreement:
         raise UserError("--portable never resizes. Give its size with --image-size W H")
     trained, fused = as_onnx.stock_and_fused(options)
     module, photos = PortableModel(fused), as_onnx.typical_photos(trained, options.images)
-    size, batch = _fixed_size(trained, options.size), options.batch_size
+    size, batch = _fixed_size(trained, module.form, options.size), options.batch_size
     rule, outputs = trained.setup.record.pixels, [*module.form.outputs, "features"]
     images = as_onnx.at_sizes(photos, [size] * (batch or _CHECKED_BATCH), rule)
     with as_onnx.partial_file(Path(options.out)) as partial:
@@ -77,9 +77,11 @@ def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
     return folded
 
 
-def _fixed_size(trained: TrainedModel, asked: tuple[int, int] | None) -> tuple[int, int]:
+def _fixed_size(
+    trained: TrainedModel, form: PortableForm, asked: tuple[int, int] | None
+) -> tuple[int, int]:
     """By default, the size at which the model sees a typical image."""
-    if asked and trained.task.is_dense:
+    if asked and not form.is_cropped:
         return asked
     typical = trained.setup.record.typical_image or _USUAL_PHOTO
     _, height, width = trained.blank(typical)["inputs"][0].shape
@@ -96,7 +98,7 @@ def _compare(
     errors, counts = [], []
     for row, image in enumerate(images):
         found = {name: values[row] for name, values in outputs.items()}
-        batch = trained.prepare(image, (1.0, 1.0) if trained.task.is_dense else None)
+        batch = trained.prepare(image, None if form.is_cropped else (1.0, 1.0))
         batch["inputs"] = [as_loaded(pixels[row], rule)]
         sample, error = in_pytorch(trained, batch, found["features"])
         errors.append(error)

@@ -14,7 +14,6 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from cmt_dense.checkpoint_files import starting_weights
 from cmt_dense.compat.checkpoint import DownloadError, read_checkpoint
 from cmt_dense.errors import UserError
 from cmt_dense.kernels import candidates
@@ -35,6 +34,7 @@ from cmt_dense.models.weights import (
     load_backbone_weights,
     variant_in,
 )
+from cmt_dense.run_files import starting_weights
 
 _VERSIONS_OF_A_BLOCK = 64
 

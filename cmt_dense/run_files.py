@@ -1,15 +1,37 @@
-"""Finds the checkpoints in a work directory. The backbone needs this too, to load from one."""
+"""Names the files of a work directory, and finds its checkpoints.
+
+The backbone needs this to load from a run, and the data readers need it to pass one over.
+"""
 
 import re
 from pathlib import Path, PureWindowsPath
 
 from cmt_dense.errors import UserError
+from cmt_dense.files import head
 
+RUN_FILE = "run.json"
+METRICS_FILE = "metrics.json"
+PLOT_FILE = "training.png"
+SPLIT_FILE = "split.json"
+SEEN_FILE = "trained_on.npz"
+MEDIA_INDEX_FILE = "media_index.json"
+# A run keeps these up to date, and so it must not start where a user has a file of such a name.
+RUN_FILES = (RUN_FILE, METRICS_FILE, PLOT_FILE, SPLIT_FILE, SEEN_FILE, MEDIA_INDEX_FILE)
 BEST_FILE = "best.pth"
 POINTER_FILE = "last_checkpoint"
 # What `pretrain` writes: a folder for each stage, and the weights of the last one that finished.
 STAGES = ("backbone", "detector")
 WEIGHTS_FILE = "weights.safetensors"
+
+
+def is_work_dir(folder: Path) -> bool:
+    """Whether a training of cmt-dense has started there."""
+    return bool(re.match(r'{\s*"format": \d+,.*"config": {', head(folder / RUN_FILE), re.DOTALL))
+
+
+def is_log_folder(parent: Path, name: str) -> bool:
+    """Whether it is the folder that mmengine makes for one start of a command."""
+    return bool(re.fullmatch(r"\d{8}_\d{6}", name)) and (parent / name / f"{name}.log").is_file()
 
 
 def starting_weights(folder: Path) -> Path:
