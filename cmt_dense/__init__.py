@@ -9,7 +9,7 @@ from cmt_dense.compat.environment import restore_find_loader
 from cmt_dense.errors import Interrupted, UserError
 from cmt_dense.shipped import config
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CMT",
     "Classification",

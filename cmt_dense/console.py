@@ -128,7 +128,8 @@ class LibraryWarnings:
         self._keep: Callable[[str], None] = self._held.append
 
     def __enter__(self) -> Self:
-        self._show, warnings.showwarning = warnings.showwarning, self._sort
+        self._show = warnings.showwarning
+        warnings.showwarning = self._sort
         return self
 
     def __exit__(self, *error: object) -> None:

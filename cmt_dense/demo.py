@@ -1,4 +1,4 @@
-"""The demos: each task's small recipe on generated shapes, and pictures of what it finds."""
+"""The demos: each task's recommended recipe on generated shapes, and pictures of what it finds."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,16 +9,14 @@ from cmt_dense.data.shapes import MASK_CLASSES, write_shape_masks, write_shapes
 from cmt_dense.errors import UserError
 from cmt_dense.inference.predictor import Predictor
 from cmt_dense.media.images import read_image
-from cmt_dense.options.commands import TrainOptions as TrainOptions
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.run import Run
 from cmt_dense.tasks.building import device_for_run
 from cmt_dense.tasks.setup import load_config
 from cmt_dense.training.train import train
 from cmt_dense.viz.drawing import contact_sheet
-from cmt_dense.viz.drawing import with_legend as with_legend
 
-_SIDE = 96
+_SIDE = 128
 _SHOWN = 12
 _PICTURE_SIDE = 320
 
@@ -27,9 +25,8 @@ _PICTURE_SIDE = 320
 class Demo:
     config: str
     sheet: str
-    train_images: int
-    epochs: int
-    batch_size: int = 8
+    train_images: int = 600
+    epochs: int = 4
     val_images: int = 100
     write: Callable[[Path, int, int, int], None] = write_shapes
     val_folder: str = "val"
@@ -39,20 +36,11 @@ class Demo:
 
 
 DEMOS = {
-    "detection": Demo("retinanet_cmt_ti_small", "detections.png", train_images=1200, epochs=4),
-    "instance": Demo(
-        "mask_rcnn_cmt_ti_small",
-        "instances.png",
-        train_images=1600,
-        epochs=2,
-        batch_size=4,
-        cfg_options={"optim_wrapper.optimizer.lr": 1e-3, "model.train_cfg.rcnn.sampler.num": 32},
-    ),
+    "detection": Demo("light_det_cmt_micro", "detections.png"),
+    "instance": Demo("light_ins_cmt_micro", "instances.png"),
     "semantic": Demo(
-        "transposed_cmt_ti_small",
+        "light_seg_cmt_micro",
         "labels.png",
-        train_images=1200,
-        epochs=2,
         write=write_shape_masks,
         val_folder="images/val",
         classes=MASK_CLASSES,
@@ -64,7 +52,8 @@ DEMOS = {
 def run_demo(folder: Path | None = None, task: str = "detection", device: str | None = None) -> Run:
     """The figures are of images that training never saw."""
     demo, folder = DEMOS[task], folder or work_dir.unused(Path("work_dirs", "demo"))
-    data, results = folder / "data", folder.resolve() / "val"
+    data = folder / "data"
+    results = folder.resolve() / "val"
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder}: not an empty folder. Pass another --work-dir")
     device = str(device_for_run(device, load_config(demo.config), "none"))  # before any writing
@@ -75,7 +64,6 @@ def run_demo(folder: Path | None = None, task: str = "detection", device: str | 
         data=data,
         classes=demo.classes,
         epochs=demo.epochs,
-        batch_size=demo.batch_size,
         image_size=(_SIDE, _SIDE),
         seed=0,
         device=device,
@@ -86,7 +74,8 @@ def run_demo(folder: Path | None = None, task: str = "detection", device: str | 
 
 
 def _save_pictures(folder: Path, demo: Demo, device: str) -> None:
-    predictor, pictures = Predictor(folder, device=device), []
+    predictor = Predictor(folder, device=device)
+    pictures = []
     (folder / "pictures").mkdir()
     for file in sorted((folder / "data" / demo.val_folder).iterdir())[:_SHOWN]:
         pictures.append(predictor(file).draw(read_image(file), _PICTURE_SIDE))

@@ -39,6 +39,7 @@ class OutputFolder:
     def __init__(self, path: str | os.PathLike[str], flag: str = "--out") -> None:
         self.path = Path(path)
         self.flag = flag
+        self._has_manifest = False
         self._read_manifest()
 
     def owns(self, name: str) -> bool:
@@ -175,7 +176,7 @@ class OutputFolder:
         file.replace(self.path / name)
 
     def _read_manifest(self) -> None:
-        self._has_manifest: bool = os.path.lexists(self.path / MANIFEST)
+        self._has_manifest = os.path.lexists(self.path / MANIFEST)
         self._digests: dict[str, set[str]] = defaultdict(set)
         self._latest: dict[str, str] = {}
         entries = (

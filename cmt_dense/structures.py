@@ -21,6 +21,7 @@ from cmt_dense.viz.drawing import Box, colour_of, draw_boxes, draw_labels, with_
 
 Record = dict[str, Any]  # an image, an object or a result, as COCO's files have them
 
+COCO_MOST_OBJECTS = 100  # that its AP counts in an image
 USUAL_THRESHOLD = 0.3  # mmdet's, for a model that has none of its own
 _LEAST_THRESHOLD = 0.05
 _FAINT = 0.1  # a confidence; a detector keeps many such guesses, whose doubts would add up
@@ -132,10 +133,13 @@ def _run_lengths(counts: Sequence[int] | str | bytes) -> Sequence[int]:
     """COCO packs each into letters of five bits, as a difference from the run before last."""
     if not isinstance(counts, str | bytes):
         return counts
-    runs, value, shift = list[int](), 0, 0
+    runs = list[int]()
+    value = 0
+    shift = 0
     for letter in counts.encode() if isinstance(counts, str) else counts:
         has_more, bits = divmod(letter - ord("0"), 32)
-        value, shift = value + (bits << shift), shift + 5
+        value = value + (bits << shift)
+        shift = shift + 5
         if not has_more:
             value -= (bits >= 16) << shift
             runs.append(value + (runs[-2] if len(runs) > 2 else 0))
@@ -277,7 +281,8 @@ class Detections:
             )
         import supervision
 
-        sure, masks = self.confident(threshold), None
+        sure = self.confident(threshold)
+        masks = None
         if sure.patches is not None:
             masks = np.array(list(map(sure.mask, range(len(sure)))), bool)
             masks = masks.reshape(len(sure), *self.size[::-1])
@@ -302,9 +307,11 @@ class Detections:
             cover = Image.fromarray((patch.bitmap * 255 * _MASK_OPACITY).astype(np.uint8))
             picture.paste(colour_of(label), patch.box, cover)
         room = min(_MOST_CAPTIONS, picture.width * picture.height / _PIXELS_PER_CAPTION)
-        is_crowded, boxes = len(shown) > room, []
+        is_crowded = len(shown) > room
+        boxes = []
         for row in reversed(range(len(shown))):  # so that the surest is drawn on top
-            (left, top, right, bottom), label = shown.boxes[row], int(shown.labels[row])
+            (left, top, right, bottom) = shown.boxes[row]
+            label = int(shown.labels[row])
             score = "" if shown.scores is None else f" {shown.scores[row]:.2f}"
             caption = "" if is_crowded else self.classes[label] + score
             boxes.append(Box((left, top, right - left, bottom - top), label, caption))

@@ -49,8 +49,7 @@ def branches_on_the_task(source):
         if isinstance(node, ast.Compare | ast.BoolOp) or is_isinstance:
             conditions.append(node)
         for text in map(ast.unparse, filter(None, conditions)):
-            # Two models' kinds of labels may be compared with each other.
-            attribute = re.search(r"\btask(_of\([\w.]+\))?\.(?!labels\b)\w+\b(?!\()", text)
+            attribute = re.search(r"\btask(_of\([\w.]+\))?\.\w+\b(?!\()", text)
             if attribute or NAMES & {*re.findall(r"(?<![.\w])\w+", text)}:
                 yield node.lineno if hasattr(node, "lineno") else node.target.lineno
 

@@ -22,13 +22,15 @@ from cmt_dense.data.checks.objects import check_objects, object_tables
 from cmt_dense.data.discovery import OBJECTS
 from cmt_dense.viz.tables import table
 
-_COCO_IMAGES, _COCO_ANNOTATIONS = 118_000, 860_000
+_COCO_IMAGES = 118_000
+_COCO_ANNOTATIONS = 860_000
 _POINTS = 24  # of a polygon, which gives about the bytes of COCO's own file
 
 
 def write_set(folder: Path, share: float) -> None:
     """`share` of COCO's size. The images are empty files, which are found but not read."""
-    random, count = np.random.default_rng(0), round(share * _COCO_IMAGES)
+    random = np.random.default_rng(0)
+    count = round(share * _COCO_IMAGES)
     (folder / "train").mkdir(parents=True)
     images = [
         {"id": number, "file_name": f"{number:012}.jpg", "width": 640, "height": 480}
@@ -38,7 +40,8 @@ def write_set(folder: Path, share: float) -> None:
         (folder / "train" / str(image["file_name"])).touch()
     annotations = []
     for number in range(round(share * _COCO_ANNOTATIONS)):
-        corner, size = random.uniform(0, 240, 2), random.uniform(4, 240, 2)
+        corner = random.uniform(0, 240, 2)
+        size = random.uniform(4, 240, 2)
         annotations.append(
             {
                 "id": number,
@@ -60,7 +63,8 @@ def write_set(folder: Path, share: float) -> None:
 
 def measure(is_ours: bool, folder: Path) -> tuple[float, float]:
     """Seconds, and the peak megabytes added."""
-    memory, started = PeakMemory("cpu"), time.perf_counter()
+    memory = PeakMemory("cpu")
+    started = time.perf_counter()
     with reading_once(), redirect_stdout(io.StringIO()):
         if is_ours:
             split = OBJECTS.find(folder)["train"]

@@ -130,7 +130,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.out.exists():
         parser.error(f"{options.out}: exists. Name a new folder")
-    clones, boxes = options.clones or options.out / "clones", options.out / "boxes"
+    clones = options.clones or options.out / "clones"
+    boxes = options.out / "boxes"
     classes = list(CocoDataset.METAINFO["classes"])
     gather_photos(clones, options.out / "photos")
     gather_coco(clones, boxes)

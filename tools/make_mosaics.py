@@ -15,11 +15,14 @@ from cmt_dense.data.split import ObjectSplit
 from cmt_dense.media.images import read_image
 
 CELL = (320, 240)  # the size at which the small recipes see an image
-COLUMNS, ROWS = 13, 8
+COLUMNS = 13
+ROWS = 8
 
 
 def write_split(name: str, split: ObjectSplit, target: Path) -> None:
-    coco, images, annotations = split.read(), [], list[dict[str, Any]]()
+    coco = split.read()
+    images = []
+    annotations = list[dict[str, Any]]()
     scenes = list(zip(coco.images, split.files(), strict=True))
     (target / name).mkdir(parents=True)
     for number, start in enumerate(range(0, len(scenes), COLUMNS * ROWS), 1):

@@ -38,7 +38,8 @@ def plant(
         classes = {x["category_id"] for x in real} - {each["category_id"]}
         each["category_id"] = int(generator.choice(sorted(classes)))
     for each in planted["box"]:
-        axis, box = generator.integers(2), each["bbox"]
+        axis = generator.integers(2)
+        box = each["bbox"]
         shift = generator.uniform(*_SHIFTS) * box[axis + 2] * generator.choice([-1, 1])
         fits = 0 <= box[axis] + shift <= sizes[each["image_id"]][axis] - box[axis + 2]
         box[axis] += shift if fits else -shift

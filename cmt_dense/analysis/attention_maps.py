@@ -114,7 +114,8 @@ def attention_of(
         steps = np.divide(extent, (columns, rows))
         edges = seen.to_image(steps * np.arange(max(rows, columns) + 1)[:, None])
         number = _block_number(backbone, index, block)
-        x_edges, y_edges = edges[: columns + 1, 0], edges[: rows + 1, 1]
+        x_edges = edges[: columns + 1, 0]
+        y_edges = edges[: rows + 1, 1]
         stages.append(StageAttention(index + 1, number, weights.cpu().numpy(), x_edges, y_edges))
     notes = ["The model saw {} by {} pixels.".format(*seen.size)]
     subject.has_random_heads = False  # they play no part here

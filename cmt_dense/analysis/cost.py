@@ -81,13 +81,16 @@ class BlockCost:
     @property
     def paper_macs(self) -> int:
         """The paper's formula for a CMT block, which takes the FFN's ratio to be 4."""
-        n, d, k = self.positions, self.width, self.reduction
+        n = self.positions
+        d = self.width
+        k = self.reduction
         return 10 * n * d**2 + (2 * n * d**2 + 2 * n**2 * d) // k**2 + 45 * n * d
 
     @property
     def transformer_macs(self) -> int:
         """The paper's formula for a plain transformer block of the same width."""
-        n, d = self.positions, self.width
+        n = self.positions
+        d = self.width
         return 12 * n * d**2 + 2 * n**2 * d
 
 

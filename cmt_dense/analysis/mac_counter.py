@@ -97,7 +97,8 @@ class _Watcher(TorchDispatchMode):
         return output
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operator, (name, module) = func.overloadpacket, self.running[-1]
+        operator = func.overloadpacket
+        (name, module) = self.running[-1]
         if operator not in _MACS:
             output = func(*args, **kwargs or {})
             if operator is aten.grid_sampler_2d and _is_attention(module):
@@ -156,14 +157,16 @@ def _samples(meta: dict[str, Any]) -> list[Any]:
 
 
 def _run_two_stages(model: Any, images: Tensor, meta: dict[str, Any]) -> list[str]:
-    heads, limits = model.roi_head, model.test_cfg
+    heads = model.roi_head
+    limits = model.test_cfg
     if type(heads).__name__ not in _PLAIN_ROI_HEADS or not model.with_rpn:
         if heads.test_cfg:
             heads.test_cfg = type(heads.test_cfg)(heads.test_cfg, score_thr=-1)
         model(images, _samples(meta), mode="predict")
         return ["roi_head depends on the image, and is counted on all that a blank one proposes."]
     model.rpn_head(model.extract_feat(images))
-    boxes, masks = limits["rpn"]["max_per_img"], limits["rcnn"]["max_per_img"]
+    boxes = limits["rpn"]["max_per_img"]
+    masks = limits["rcnn"]["max_per_img"]
     _run_on_regions(heads, heads.bbox_head, heads.bbox_roi_extractor, boxes, images)
     counted = f"{boxes:,} proposals"
     if heads.with_mask:

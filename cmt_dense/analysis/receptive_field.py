@@ -93,7 +93,8 @@ def _head_outputs(model: Any, features: Any) -> Iterator[tuple[str, Tensor]]:
         for index, head in enumerate(child if is_list else [child]):
             if not _reads_only_maps(head):
                 continue
-            label, output = f"{name}[{index}]" if is_list else name, head(features)
+            label = f"{name}[{index}]" if is_list else name
+            output = head(features)
             if hasattr(head, "prior_generator"):
                 for (stride, _), scores in zip(
                     head.prior_generator.strides, output[0], strict=True
@@ -150,7 +151,8 @@ def _under_the_heads_of(other: Subject, depth: int) -> Subject:
         resnet = ResNet(depth).to(other.device)
         resnet.eval()  # which returns None, in mmdet
         return Subject(resnet)
-    cfg, stages = deepcopy(other.host.cfg), other.backbone.out_indices
+    cfg = deepcopy(other.host.cfg)
+    stages = other.backbone.out_indices
     expansion = ResNet.arch_settings[depth][0].expansion
     widths = [64 * 2**stage * expansion for stage in stages]
     set_backbone_widths(cfg.model, other.backbone.out_channels, widths)
@@ -233,7 +235,8 @@ def compare_fields(
     if width * height > _MOST_PIXELS:
         raise UserError(f"--image-size {width} {height}: must have at most {_MOST_PIXELS:,} pixels")
     pixels = _inputs(files, samples, (width, height), seed)
-    models, notes = [], []
+    models = []
+    notes = []
     for subject in subjects:
         fields = effective_fields(subject, pixels, attention_heads=attention_heads, seed=seed)
         heads = {layer for layer in fields if not layer.startswith("stage")}

@@ -31,7 +31,9 @@ _LINE_LENGTH = 100
 _INDENT = "    "
 
 DEFAULT_BASE = "classifier_cmt_s_imagenet"
-_DEPTH, _WIDTH, _RESOLUTION = 1.2, 1.3, 1.15
+_DEPTH = 1.2
+_WIDTH = 1.3
+_RESOLUTION = 1.15
 _OF_THE_BASE_ALONE = ("load_from", "published_weights", "work_dir")
 _LARGEST_PHI = 16  # where CMT-S passes 10^12 parameters
 

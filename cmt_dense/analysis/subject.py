@@ -83,7 +83,9 @@ class UntrainedModel(TrainedModel):
     """A config's model with random weights, and its test pipeline."""
 
     def __init__(self, cfg: Config, device: str | None) -> None:
-        self.cfg, self.device, self._pipelines = cfg, usable_device(device, cfg), {}
+        self.cfg = cfg
+        self.device = usable_device(device, cfg)
+        self._pipelines = {}
         self.model = build(cfg).to(self.device)
 
 

@@ -59,7 +59,8 @@ def run(
     output.require_replaceable(out.name, plot.name)
     with writing_to(f"--out {out}"):
         out.parent.mkdir(parents=True, exist_ok=True)
-    rows, cases = [], {}
+    rows = []
+    cases = {}
     for kind, (width, height) in product(mode, image_size or _SIZES):
         settings = Settings(mode=kind, image_size=(width, height), **options)
         print(description := benchmark.describe(settings), flush=True)

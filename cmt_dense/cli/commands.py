@@ -192,10 +192,12 @@ def with_data_apart(words: Sequence[str]) -> list[str]:
     """--data takes several paths, and a config or a checkpoint may still follow it."""
     if not words or words[0] not in ("train", "test", "review", "compare"):
         return list(words)
-    apart, is_data = list[str](), False
+    apart = list[str]()
+    is_data = False
     for word in words:
         if apart[-1:] == ["--data"] and not word.startswith("-"):
-            apart[-1], is_data = f"--data={word}", True
+            apart[-1] = f"--data={word}"
+            is_data = True
             continue
         is_data = is_data and not word.startswith("-") and not _is_model(word)
         apart.append(f"{_FURTHER}={word}" if is_data else word)

@@ -80,10 +80,8 @@ def run(
     for what, count in summary.lost.items():
         print(f"{what} ({count})")
     if len(unsure := list(dict.fromkeys(row["file_name"] for row in summary.to_label))) > _NAMED:
-        first, ranking = (
-            printable(", ".join(unsure[:_NAMED])),
-            "to_label.csv" if format else "index.json",
-        )
+        first = printable(", ".join(unsure[:_NAMED]))
+        ranking = "to_label.csv" if format else "index.json"
         print(f"The model is least sure of {first}. {ranking} ranks them all, for labelling")
     if summary.unused:
         listed = ", which index.json lists" * (format in (None, "csv"))

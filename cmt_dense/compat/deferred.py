@@ -41,7 +41,8 @@ class _Watcher:
             self._work()
 
     def _unwatched(self, function: Callable[[Any], Any], argument: Any) -> Any:
-        was_busy, self._is_busy = self._is_busy, True
+        was_busy = self._is_busy
+        self._is_busy = True
         try:
             return function(argument)
         finally:

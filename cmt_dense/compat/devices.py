@@ -23,7 +23,8 @@ _MOST_UNREAD = 1000
 @contextmanager
 def running_on(device: torch.device) -> Iterator[None]:
     is_numbered = device.type == "cuda" and device.index is not None
-    before, utils.DEVICE = utils.DEVICE, device.type
+    before = utils.DEVICE
+    utils.DEVICE = device.type
     try:
         with torch.cuda.device(device) if is_numbered else nullcontext():
             yield
@@ -99,7 +100,9 @@ class PatientHub(MessageHub):
         return super().state_dict()
 
     def _read(self) -> None:
-        unread, self._unread, self._unread_keys = self._unread, [], set()
+        unread = self._unread
+        self._unread = []
+        self._unread_keys = set()
         fetched = iter(floats_of([row[1] for row in unread if _is_remote(row[1])]))
         for key, value, *rest in unread:
             super().update_scalar(key, next(fetched) if _is_remote(value) else value, *rest)

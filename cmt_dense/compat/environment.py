@@ -89,7 +89,8 @@ def _require_compiled_operators() -> None:
     """One built for another PyTorch may fail to load, or load and then misread every tensor."""
     torch = import_module("torch")  # whose libraries the extension links to
     try:
-        boxes, scores = torch.ones(1, 4, device="cpu"), torch.ones(1, device="cpu")
+        boxes = torch.ones(1, 4, device="cpu")
+        scores = torch.ones(1, device="cpu")
         import_module("mmcv._ext").nms(boxes, scores, iou_threshold=0.5, offset=0)
     except (ImportError, RuntimeError, TypeError) as error:
         raise BrokenInstall(

@@ -46,7 +46,8 @@ def pixel_accuracy(logits: Tensor, labels: Tensor, ignore_index: int | None = No
         counted = torch.ones_like(labels, dtype=torch.bool)
     else:
         counted = labels != ignore_index
-    right, tiny = (logits.max(dim=1).indices == labels) & counted, torch.finfo(torch.float32).eps
+    right = (logits.max(dim=1).indices == labels) & counted
+    tiny = torch.finfo(torch.float32).eps
     return (100 * (right.sum() + tiny) / (counted.sum() + tiny))[None]
 
 

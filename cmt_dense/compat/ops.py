@@ -42,7 +42,8 @@ def soft_nms(
     areas = np.prod(corners[:, 2:] - corners[:, :2], axis=1)
     live = np.arange(len(corners))
     live_scores = scores.detach().float().numpy().copy()
-    kept, kept_scores = [], []
+    kept = []
+    kept_scores = []
     while live.size:
         position = live_scores.argmax()
         best = live[position]
@@ -61,7 +62,8 @@ def soft_nms(
 
         stays = live_scores >= min_score
         stays[position] = False
-        live, live_scores = live[stays], live_scores[stays]
+        live = live[stays]
+        live_scores = live_scores[stays]
 
     indices = torch.tensor(kept, dtype=torch.long)
     dets[: len(kept), :4] = boxes[indices]

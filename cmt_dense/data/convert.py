@@ -95,7 +95,8 @@ def _read_masks(
     found = Survey.joined(map(survey, pairs.values()))
     require_none_fatal(found.problems)
     given = read_classes(options.class_words) if options.class_words else None
-    first, flags = next(iter(splits.values())), (given, options.ignore_index, None)
+    first = next(iter(splits.values()))
+    flags = (given, options.ignore_index, None)
     labels = published_for(first.read()[0], *flags) or decide_labels(first.path, found, *flags)
     require_none_fatal(problems := check_masks(splits, labels))
     classes = list(labels.classes) if options.to == "masks" else object_classes(labels.classes)

@@ -46,7 +46,8 @@ def without_duplicates(
 
     kept: dict[int, int] = {}  # each with its number of images
     owners: dict[object, list[int]] = defaultdict(list)
-    passed_over, problems = dict[Path, str](), []
+    passed_over = dict[Path, str]()
+    problems = []
     for number in sorted(range(len(batches)), key=rank):
         batch = batches[number]
         try:
@@ -95,7 +96,8 @@ def _compete(first: Batch, second: Batch) -> bool:
 
 
 def _require_choosable(first: Batch, second: Batch) -> None:
-    one, other = first.place.path, second.place.path
+    one = first.place.path
+    other = second.place.path
     is_tied = (first.format, first.split) == (second.format, second.split) and first.split != "test"
     if is_tied and one != other and one.is_file() and other.is_file():
         raise UserError(
@@ -134,7 +136,8 @@ class LabelKind(Generic[AnySplit]):
         for path in (path for path in data.paths if not path.exists()):
             raise UserError(f"{path}: no such folder. --data takes {self.noun}: {self.expected}")
         given = {path.resolve(): path for path in data.paths}
-        found, batches = Discovery[AnySplit]({}, list(map(Tree.of, given))), list[Batch]()
+        found = Discovery[AnySplit]({}, list(map(Tree.of, given)))
+        batches = list[Batch]()
         for (real, path), tree in zip(given.items(), found.trees, strict=True):
             # As in --data train val
             split = split_called(real.stem) if len(given) > 1 else None
@@ -162,7 +165,8 @@ class LabelKind(Generic[AnySplit]):
             if is_refined or (each.only_on_request and each.key != data.format):
                 continue
             for found in each.find(tree):
-                path, export = found.place.path, found.export or found.place.path
+                path = found.place.path
+                export = found.export or found.place.path
                 findings.sources += found.sources
                 if found.passed_over and found.place.part is None:
                     findings.passed_over[path] = found.passed_over

@@ -13,7 +13,8 @@ from typing import Any, Self
 from cmt_dense.data.cache import once
 from cmt_dense.data.names import folded, split_called
 
-BY_VIDEO, BY_FOLDER = "", "folder"
+BY_VIDEO = ""
+BY_FOLDER = "folder"
 _ROBOFLOW_COPY = re.compile(r"(?:_(?:jpe?g|png|bmp|tiff?|webp))*\.rf\.[0-9a-f]{32}$")
 _VIDEO = r"(?:.*[^a-z])?(?:video|vid|clip|movie|seq|sequence)(?![a-z])"
 _FRAMES = [
@@ -87,9 +88,11 @@ class Holdout:
         sizes = Counter(value for value, _ in distinct)
         if len(sizes) > 1:
             held = _held_out(sizes, share)
-            cut, spared = max(held), {value for value in sizes if value not in held}
+            cut = max(held)
+            spared = {value for value in sizes if value not in held}
         else:  # it cannot be split, so chance sends it to one side
-            cut, spared = f"{round(share * 16**_DIGITS):0{_DIGITS}x}", set()
+            cut = f"{round(share * 16**_DIGITS):0{_DIGITS}x}"
+            spared = set()
         for copies in identical(images):
             twins = {_hash(seed, image, group) for image in copies}
             if max(twins) > cut or twins & spared:
@@ -129,7 +132,8 @@ class Holdout:
 def _held_out(sizes: Mapping[str, int], share: float) -> set[str]:
     """The lowest hashes, passing over any group that would overshoot."""
     total = sum(sizes.values())
-    held, wanted = set[str](), min(max(1, round(share * total)), total - 1)
+    held = set[str]()
+    wanted = min(max(1, round(share * total)), total - 1)
     for value in sorted(sizes):
         if sizes[value] < 2 * wanted and len(held) < len(sizes) - 1:
             held.add(value)
@@ -147,7 +151,8 @@ def _hash(seed: int, image: str | PurePath, pattern: str | None) -> str:
 
 
 def identical(images: Iterable[Path]) -> list[list[Path]]:
-    by_size, by_contents = defaultdict(list), defaultdict(list)
+    by_size = defaultdict(list)
+    by_contents = defaultdict(list)
     for image in filter(Path.is_file, dict.fromkeys(images)):
         by_size[image.stat().st_size].append(image)
     for image in (image for group in by_size.values() if len(group) > 1 for image in group):

@@ -33,7 +33,9 @@ def match_class(name: str, known: Collection[str]) -> str | None:
 
 def common_spellings(lists: Iterable[Sequence[str]]) -> dict[str, str]:
     """Each class's first spelling. Case counts only where one list has, say, both "a" and "A"."""
-    lists, spellings, first = list(lists), {}, dict[str, str]()
+    lists = list(lists)
+    spellings = {}
+    first = dict[str, str]()
     keeps_case = any(len({*map(folded, names)}) < len({*names}) for names in lists)
     for name in (name for names in lists for name in names):
         spellings[name] = name if keeps_case else first.setdefault(folded(name), name)

@@ -93,14 +93,16 @@ def merge_objects(parts: Sequence[tuple[CocoFile, Path]], path: Path, folder: Pa
     spellings = common_spellings(list(part.category_ids) for part, _ in parts)
     ids = {name: n for n, name in enumerate(dict.fromkeys(spellings.values()), 1)}
     sources = tuple(source for part, _ in parts for source in part.sources)
-    merged, owners = CocoFile(path, [], [], ids, [], sources), _owners(parts)
+    merged = CocoFile(path, [], [], ids, [], sources)
+    owners = _owners(parts)
     for number, (part, images) in enumerate(parts):
         merged.problems.extend(part.problems)
         if part.is_nameless() and not all(other.is_nameless() for other, _ in parts):
             message = f"{part.path}: add a classes.txt, or name them in order with --classes"
             merged.problems.append(Problem(_NAMELESS, message, fatal=True))
         classes = {key: ids[spellings[name]] for name, key in part.category_ids.items()}
-        used, kept = {each["image_id"] for each in part.annotations}, {}
+        used = {each["image_id"] for each in part.annotations}
+        kept = {}
         files = locate([image["file_name"] for image in part.images], images)
         for image, file in zip(part.images, files, strict=True):
             if file is None:
@@ -132,7 +134,8 @@ def _owners(parts: Sequence[tuple[CocoFile, Path]]) -> dict[Path | None, int]:
 
 def merge_listings(parts: Sequence[Listing[Any]]) -> Listing[Any]:
     folders = ({e.folder: 0 for e in part.items if isinstance(e, Example)} for part in parts)
-    spellings, items = common_spellings(map(list, folders)), dict[Path, Pair | Example]()
+    spellings = common_spellings(map(list, folders))
+    items = dict[Path, Pair | Example]()
     problems = [problem for part in parts for problem in part.problems]
     for each in (each for part in parts for each in part.items):
         each = each._replace(folder=spellings[each.folder]) if isinstance(each, Example) else each
@@ -253,7 +256,8 @@ def _objects_of(batch: Batch) -> CocoFile:
         whole = replace(whole, category_ids={name: n for n, name in enumerate(batch.names)})
     if batch.holdout is None:
         return whole
-    folder, is_grouped = batch.place.images, batch.holdout.group is not None
+    folder = batch.place.images
+    is_grouped = batch.holdout.group is not None
     names = [image["file_name"] for image in whole.images]
     files = dict(zip(names, locate(names, folder), strict=True)) if is_grouped else {}
     return whole.only(lambda name: batch.has(files.get(name) or folder / name))

@@ -35,7 +35,8 @@ def draw_holdouts(
     if all(known):
         return list(known)
     first = next(filter(None, known), None)
-    seed, share = first.seed if first else options.seed or 0, options.share or VAL_SHARE
+    seed = first.seed if first else options.seed or 0
+    share = options.share or VAL_SHARE
     pattern = options.group or (first and first.group) or BY_VIDEO
     files, labelled = ([batch.files(only) for batch in batches] for only in (False, True))
     everything, all_labelled = ([f for each in lists for f in each] for lists in (files, labelled))
@@ -47,7 +48,8 @@ def draw_holdouts(
     twins = {file: copies for copies in identical([*sides, *everything]) for file in copies}
 
     def one_by_one(group: str | None) -> list[Holdout]:
-        drawn, settled = [], _Settled(sides, twins, group)
+        drawn = []
+        settled = _Settled(sides, twins, group)
         for holdout, own, used in zip(known, files, labelled, strict=True):
             drawn.append(holdout or Holdout.draw(own, used, seed, share, group, settled.among(own)))
             settled.add({file: drawn[-1].side_of(file) for file in own})
@@ -74,7 +76,8 @@ class _Settled:
     def __init__(
         self, sides: Mapping[Path, str], twins: Mapping[Path, list[Path]], pattern: str | None
     ) -> None:
-        self._twins, self._pattern = twins, pattern
+        self._twins = twins
+        self._pattern = pattern
         self._sides: dict[Path | str, str] = {}
         self.add(sides)
 

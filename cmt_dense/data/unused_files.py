@@ -38,7 +38,8 @@ def unused_files(kind: LabelKind, found: Discovery) -> tuple[list[Unused], list[
     def key(file: Path) -> tuple[str, str]:
         return real_folder(file.parent), file.name
 
-    used, is_whole = set(map(key, found.sources)), True
+    used = set(map(key, found.sources))
+    is_whole = True
     for split in found.splits.values():
         for batch in split.batches:
             used.add(key(batch.place.path))
@@ -49,7 +50,8 @@ def unused_files(kind: LabelKind, found: Discovery) -> tuple[list[Unused], list[
                 used.update(key(Path(each.message.partition(": ")[0])) for each in faults)
             except UserError:  # which the checks report
                 is_whole = False
-    unused, problems = list[Unused](), list(found.problems)
+    unused = list[Unused]()
+    problems = list(found.problems)
     for tree in (tree for tree in found.trees if not tree.only):
         left = [file for files in tree.folders.values() for file in files if key(file) not in used]
         masks = _masks_beside(tree, kind.also_read_as) if any(map(is_image, left)) else {}
@@ -84,7 +86,8 @@ def _explained(
 
 def _why_unread(tree: Tree, file: Path) -> str | None:
     """None for a file that is no label file."""
-    suffix, has_image = file.suffix.lower(), folded(file.stem) in tree.images
+    suffix = file.suffix.lower()
+    has_image = folded(file.stem) in tree.images
     if name := format_of(file):
         return f"it is in a format that cmt-dense does not read: {name}"
     if file.name.lower() in _COMPANIONS or suffix not in (*_LABEL_SUFFIXES, ".txt"):

@@ -65,7 +65,8 @@ def _joined(rings: list[np.ndarray]) -> np.ndarray:
     for ring in others:
         distances, nearest = KDTree(whole).query(ring)
         start = int(np.argmin(distances))
-        at, ring = int(np.asarray(nearest)[start]), np.roll(ring, -start, axis=0)
+        at = int(np.asarray(nearest)[start])
+        ring = np.roll(ring, -start, axis=0)
         whole = np.concatenate([whole[: at + 1], ring, ring[:1], whole[at:]])
     return whole
 
@@ -95,7 +96,8 @@ def copied(
             (split, each) for split, listed in samples.items() for each in listed
         ):
             # Label files go by the stem, and batches may use the same names.
-            stem, number = (sample.stem or sample.image.stem).strip(), 1
+            stem = (sample.stem or sample.image.stem).strip()
+            number = 1
             while folded(name := stem if number == 1 else f"{stem}_{number}") in taken:
                 number += 1
             taken.add(folded(name))
@@ -135,7 +137,8 @@ def labelme(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lo
     for _, sample, file in copied(samples, out.joinpath):
         shapes: list[Record] = []
         for number, each in enumerate(_single(sample, "labelme", lost)):
-            (x, y, width, height), mask = each["bbox"], each.get("segmentation")
+            (x, y, width, height) = each["bbox"]
+            mask = each.get("segmentation")
             parts = [[part] for part in mask] if isinstance(mask, list) else [mask] * bool(mask)
             drawn = [("polygon", outline(part, sample.size).tolist()) for part in parts]
             for kind, points in drawn or [("rectangle", [[x, y], [x + width, y + height]])]:
@@ -178,16 +181,12 @@ def _results(sample: Sample, classes: Sequence[str], lost: Lost) -> Iterator[Rec
     percent = 100 / np.array(sample.size)
     for number, each in enumerate(_single(sample, "Label Studio", lost)):
         if mask := each.get("segmentation"):
-            kind, value = (
-                "polygonlabels",
-                {"points": (outline(mask, sample.size) * percent).clip(0, 100).tolist()},
-            )
+            kind = "polygonlabels"
+            value = {"points": (outline(mask, sample.size) * percent).clip(0, 100).tolist()}
         else:
             sides = (np.reshape(each["bbox"], (2, 2)) * percent).clip(0, 100).ravel().tolist()
-            kind, value = (
-                "rectanglelabels",
-                dict(zip(("x", "y", "width", "height"), sides, strict=True)),
-            )
+            kind = "rectanglelabels"
+            value = dict(zip(("x", "y", "width", "height"), sides, strict=True))
         yield {
             "id": f"object{number}",
             "type": kind,
@@ -210,7 +209,8 @@ def _coco(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lost
     categories = [{"id": number, "name": name} for number, name in enumerate(classes, 1)]
     lists: dict[str, tuple[list[Record], list[Record]]] = {split: ([], []) for split in samples}
     for split, sample, file in copied(samples, out.joinpath):
-        (images, objects), (width, height) = lists[split], sample.size
+        (images, objects) = lists[split]
+        (width, height) = sample.size
         images.append(
             {"id": len(images) + 1, "file_name": file.name, "width": width, "height": height}
         )
@@ -242,7 +242,8 @@ def _yolo(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lost
 
 def _yolo_lines(sample: Sample, has_masks: bool, lost: Lost) -> Iterator[str]:
     for each in sample.objects():
-        mask, (x, y, width, height) = each.get("segmentation"), each["bbox"]
+        mask = each.get("segmentation")
+        (x, y, width, height) = each["bbox"]
         if each["iscrowd"]:
             lost["YOLO cannot mark a crowd or a region to ignore, so those are left out"] += 1
             continue

@@ -18,7 +18,7 @@ from cmt_dense.evaluation.matching import AT_50, AT_75
 from cmt_dense.evaluation.objects import ObjectRow, ObjectScorer
 from cmt_dense.evaluation.scorer import ScorerMetric
 from cmt_dense.structures import Detections, Record, Sample
-from cmt_dense.tasks.objects import IOU_TYPES
+from cmt_dense.tasks.data.objects import IOU_TYPES
 
 
 @dataclass

@@ -32,6 +32,7 @@ from cmt_dense.options.commands import CompareOptions
 from cmt_dense.options.wording import takes
 from cmt_dense.runs.config_tree import dicts_in, type_name
 from cmt_dense.tasks import TASKS
+from cmt_dense.tasks.data import data_side
 
 _MOST_ROUNDS, _AMPLE_SECONDS = 25, 10  # of timing
 
@@ -87,7 +88,7 @@ def _common_scorer(evaluators: Sequence[Evaluator]) -> Callable[[Sequence[str]],
     """Chooses the score that every model has: that of boxes, if only some of them give masks."""
     first = evaluators[0]
     for evaluator in evaluators:
-        if evaluator.task.labels is not first.task.labels:
+        if data_side(evaluator.task).labels is not data_side(first.task).labels:
             raise UserError(
                 f"{evaluator.name} is a {evaluator.task.noun} and {first.name} a "
                 f"{first.task.noun}, so they have no score in common"
@@ -213,7 +214,9 @@ def interval(samples: np.ndarray) -> tuple[float, float]:
 
 def main_settings(trained: TrainedModel) -> dict[str, Any]:
     """A model file knows only its config, variant and image size."""
-    cfg, record, size = trained.cfg, trained.setup.record, trained.task.image_size(trained.cfg)
+    cfg = trained.cfg
+    record = trained.setup.record
+    size = trained.task.image_size(trained.cfg)
     backbone = cfg.model.get("backbone", {})
     name = backbone.get("arch") or backbone.get("model_name") or type_name(backbone)
     settings = {"config": trained.recipe, "backbone": name}

@@ -16,14 +16,17 @@ from cmt_dense.options.wording import worded
 from cmt_dense.viz.plots import line_colour
 from cmt_dense.viz.tables import table
 
-PLOT, TABLE, VALUES = "compare.png", "compare.txt", "compare.json"
+PLOT = "compare.png"
+TABLE = "compare.txt"
+VALUES = "compare.json"
 _WIDEST_CELL = 36
 _KEY = (
     "Brackets hold 95% intervals, from resampling the images. A * marks a difference from the\n"
     "first run whose interval leaves out 0. They do not show what another seed would change."
 )
 
-_MOST_CLASSES, _LONGEST_NAME = 25, 32
+_MOST_CLASSES = 25
+_LONGEST_NAME = 32
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,8 @@ def plot_comparison(found: Comparison) -> bytes:
         )
 
     kept = sorted(found.classes, key=spread, reverse=True)[:_MOST_CLASSES]
-    classes, count = [name for name in found.classes if name in kept], len(found.runs)
+    classes = [name for name in found.classes if name in kept]
+    count = len(found.runs)
     figure = Figure(
         figsize=(12, max(4.5, 1.5 + len(classes) * (0.15 + 0.08 * count))), layout="constrained"
     )

@@ -32,7 +32,14 @@ from cmt_dense.runs.record import Note, Setup
 from cmt_dense.runs.run import Run
 from cmt_dense.structures import USUAL_THRESHOLD
 from cmt_dense.tasks import task_of
-from cmt_dense.tasks.data import check_config_data, check_pixels, set_test_data, set_workers
+from cmt_dense.tasks.data import (
+    check_config_data,
+    check_pixels,
+    data_of,
+    data_side,
+    set_test_data,
+    set_workers,
+)
 from cmt_dense.tasks.setup import fit_to_weights, load_for_inference
 from cmt_dense.tasks.wiring import use_pixels
 
@@ -132,7 +139,7 @@ def _build(
 ) -> Runner:
     cfg = setup.cfg
     task = task_of(cfg)
-    split = task.split_of(cfg, "test")
+    split = data_side(task).split_of(cfg, "test")
     images = split.files() if split and (options.out or options.show_dir) else []
     if options.out is not None:
         out = os.fspath(options.out)
@@ -176,7 +183,7 @@ def _require_same_classes(exported: Model, runner: Runner) -> None:
 
 def _needs_stock_pictures(cfg: Config, options: EvaluateOptions) -> bool:
     """Whether OpenMMLab's hook must draw: into a window, or from a stock data set."""
-    is_stock = task_of(cfg).split_of(cfg, "test") is None
+    is_stock = data_of(cfg).split_of(cfg, "test") is None
     return options.show or bool(options.show_dir and is_stock)
 
 

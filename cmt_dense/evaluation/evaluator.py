@@ -26,8 +26,8 @@ from cmt_dense.runs.config_tree import tested_dataset
 from cmt_dense.runs.run import Run
 from cmt_dense.structures import Prediction, Sample
 from cmt_dense.tasks.building import in_scope, quietly
-from cmt_dense.tasks.data import check_config_data, check_pixels, set_test_data
-from cmt_dense.tasks.lineage import seen_among
+from cmt_dense.tasks.data import check_config_data, check_pixels, data_side, set_test_data
+from cmt_dense.tasks.data.lineage import seen_among
 from cmt_dense.tasks.wiring import use_pixels
 
 SCORERS: dict[str, Callable[[Sequence[str]], Scorer[Any, Any]]] = {
@@ -84,7 +84,7 @@ class Evaluator:
             setup, RunOptions(data=options.data, format=options.format), options.split, facts
         )
         use_pixels(setup.cfg, setup.record.pixels)
-        split = self.task.split_of(setup.cfg, "test")
+        split = data_side(self.task).split_of(setup.cfg, "test")
         if split is None:
             raise UserError(f"{self.name}: reads a stock data set. Pass its folder as --data DIR")
         check_config_data(setup, ["test"])

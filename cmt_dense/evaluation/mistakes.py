@@ -13,8 +13,10 @@ from cmt_dense.evaluation.matching import average_precision, greedy_matches, ove
 from cmt_dense.media.header import Size
 from cmt_dense.structures import Record, compressed
 
-_NEAR, _MATCH = 0.1, 0.5
-HIT, MISSED = "hit", "missed"
+_NEAR = 0.1
+_MATCH = 0.5
+HIT = "hit"
+MISSED = "missed"
 KINDS = {
     "class": "Right place, wrong class",
     "place": "Right class, badly placed",
@@ -68,13 +70,16 @@ def _judged(
         others = (p for p in pairs if p not in same and not crowds[p[1]])
         other_iou, other = max(others, default=(0, None))
         if hit >= 0:
-            kind, nearest = HIT, hit
+            kind = HIT
+            nearest = hit
         elif _NEAR <= iou < _MATCH:
             kind = "place"
         elif other_iou >= _MATCH:
-            kind, nearest = "class", other
+            kind = "class"
+            nearest = other
         else:
-            kind, nearest = "duplicate" if iou else "both" if other_iou else "background", None
+            kind = "duplicate" if iou else "both" if other_iou else "background"
+            nearest = None
         target = None if nearest is None else objects[nearest]
         yield Verdict(row["image_id"], row["category_id"], row["score"], kind, target)
 
@@ -85,7 +90,8 @@ def gains(verdicts: Sequence[Verdict], objects: Sequence[Record]) -> dict[str, f
     before = _mean_precision([(v.category, v.kind == HIT) for v in verdicts], counts)
     after = {}
     for kind in KINDS:
-        found, mended = {v.target["id"] for v in verdicts if v.kind == HIT and v.target}, []
+        found = {v.target["id"] for v in verdicts if v.kind == HIT and v.target}
+        mended = []
         for verdict in verdicts:
             if verdict.kind != kind:
                 mended.append((verdict.category, verdict.kind == HIT))
@@ -119,7 +125,8 @@ def confusions(
 ) -> np.ndarray:
     """[labelled, predicted], with the background last. Each object and detection counts once."""
     place = {category: number for number, category in enumerate(categories)}
-    counts, left = np.zeros((len(place) + 1,) * 2, int), {each["id"]: each for each in objects}
+    counts = np.zeros((len(place) + 1,) * 2, int)
+    left = {each["id"]: each for each in objects}
     for verdict in sorted(verdicts, key=lambda each: each.kind != HIT):
         is_on_it = verdict.target and verdict.kind in (HIT, "class")
         taken = left.pop(verdict.target["id"], None) if verdict.target and is_on_it else None

@@ -77,7 +77,9 @@ def _scored(scorer: ObjectScorer, row: ObjectRow) -> Detections:
 def _add_classes(page: Page, scorer: ObjectScorer, kind: str, threshold: float, rule: str) -> None:
     noun = _NOUNS[kind]
     tallies = scorer.tallies(kind, threshold)[1]
-    rows, bars, curves = [], [], []
+    rows = []
+    bars = []
+    curves = []
     for name, tally, precision in zip(scorer.classes, tallies, scorer.curves(kind), strict=True):
         aps = [precision.mean(), precision[AT_50].mean(), precision[AT_75].mean()]
         recall = tally.found / tally.objects if tally.objects else None

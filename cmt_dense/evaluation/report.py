@@ -20,6 +20,7 @@ from cmt_dense.media.images import read_image
 from cmt_dense.runs.record import Note
 from cmt_dense.structures import Sample
 from cmt_dense.tasks import task_of
+from cmt_dense.tasks.data import data_side
 from cmt_dense.viz.pages import Page, Table
 
 REPORT_FILE = "report.html"
@@ -32,7 +33,8 @@ class ReportHook(Hook):
     """`threshold` is the score that did best on validation, if the run knows it."""
 
     def __init__(self, notes: Sequence[Note], threshold: float | None) -> None:
-        self.notes, self.threshold = notes, threshold
+        self.notes = notes
+        self.threshold = threshold
 
     def before_test(self, runner: Any) -> None:
         metrics = runner.test_evaluator.metrics
@@ -75,9 +77,10 @@ def _read_sample(dataset: Any, sample: Sample) -> np.ndarray:
 
 
 def _facts(runner: Any) -> dict[str, str]:
-    cfg, task = runner.cfg, task_of(runner.cfg)
+    cfg = runner.cfg
+    task = task_of(runner.cfg)
     facts = {"Checkpoint": str(cfg.load_from)}
-    if split := task.split_of(cfg, "test"):
+    if split := data_side(task).split_of(cfg, "test"):
         facts["Data"] = str(split)
     facts["Images"] = f"{len(runner.test_dataloader.dataset):,}"
     if size := task.image_size(cfg):
@@ -112,7 +115,8 @@ class PicturesHook(Hook):
                 name = f"{path.stem}_{number + row}{path.suffix}"
             self._names.add(name)
             size = (sample.ori_shape[1], sample.ori_shape[0])
-            image, side = read_image(path, size, rule_of(dataset)), int(np.clip(max(size), *_SIDES))
+            image = read_image(path, size, rule_of(dataset))
+            side = int(np.clip(max(size), *_SIDES))
             picture = scorer.draw_tested(sample.to_dict(), image, side, self.threshold)
             picture.save(self.folder / picture_name(name))
 

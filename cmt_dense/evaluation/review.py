@@ -21,12 +21,17 @@ from cmt_dense.structures import backdrop
 from cmt_dense.viz.pages import rendered
 from cmt_dense.viz.tables import write_csv
 
-PAGE, SUSPECTS, IMAGES, CROPS = "review.html", "suspects.csv", "images.csv", "crops"
+PAGE = "review.html"
+SUSPECTS = "suspects.csv"
+IMAGES = "images.csv"
+CROPS = "crops"
 _LEAST_SCORE = 0.15
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _COLUMNS = ["rank", "file_name", "kind", "score", "rank_in_kind", "labelled", "predicted"]
 
-_SIDE, _LEAST_VIEW, _CONTEXT = 224, 48, 1.8
+_SIDE = 224
+_LEAST_VIEW = 48
+_CONTEXT = 1.8
 _LABEL, _MODEL = "#22FFF0", "#FF8A00"  # as the page's key has them
 _REGION_OPACITY = 90
 
@@ -63,7 +68,8 @@ def review(options: ReviewOptions) -> Review:
     home = next(runs, Path("work_dirs", model.stem))
     folder = Path(options.out or home / "review")
     with LibraryWarnings():
-        evaluator, notes = Evaluator(str(options.model), options, options.checkpoint), []
+        evaluator = Evaluator(str(options.model), options, options.checkpoint)
+        notes = []
         for text in evaluator.warnings:
             warn(text)
         if evaluator.seen:
@@ -104,7 +110,8 @@ def _suspect_rows(found: Sequence[tuple[int, Suspect]], names: Sequence[str]) ->
 def _image_rows(suspects: Sequence[Row], names: Sequence[str]) -> list[Row]:
     """Every image, by its surest suspect."""
     surest = {row["file_name"]: row for row in reversed(suspects)}
-    counts, clean = Counter(row["file_name"] for row in suspects), {"score": 0, "kind": None}
+    counts = Counter(row["file_name"] for row in suspects)
+    clean = {"score": 0, "kind": None}
     order = sorted(names, key=lambda name: -surest.get(name, clean)["score"])
     return [
         {"rank": rank, "file_name": name}
@@ -143,11 +150,14 @@ def cropped(image: np.ndarray, suspect: Suspect) -> Image.Image:
     boxes = {colour: np.reshape(x.box, (2, 2)) for colour, x in sides.items() if x and x.box}
     if not boxes:
         return backdrop(image, _SIDE)
-    corners, whole = np.concatenate(list(boxes.values())), np.array(image.shape[1::-1])
+    corners = np.concatenate(list(boxes.values()))
+    whole = np.array(image.shape[1::-1])
     side = max(_LEAST_VIEW, _CONTEXT * np.ptp(corners, axis=0).max())
-    size, centre = np.minimum(whole, side).astype(int), (corners.min(0) + corners.max(0)) / 2
+    size = np.minimum(whole, side).astype(int)
+    centre = (corners.min(0) + corners.max(0)) / 2
     start = np.clip(centre - size / 2, 0, whole - size).astype(int)
-    (left, top), (right, bottom) = start, start + size
+    (left, top) = start
+    (right, bottom) = start + size
     picture = backdrop(image[top:bottom, left:right], _SIDE)
     if suspect.region is not None:
         area = suspect.region.within((left, top, right, bottom)).astype(np.uint8) * _REGION_OPACITY

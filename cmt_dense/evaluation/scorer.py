@@ -120,11 +120,14 @@ def ratios(parts: np.ndarray, wholes: np.ndarray) -> np.ndarray:
 
 def add_confusions(page: Page, classes: Sequence[str], counts: np.ndarray, unit: str) -> None:
     """`counts` is [labelled, predicted]."""
-    right, labelled, predicted = counts.diagonal(), counts.sum(axis=1), counts.sum(axis=0)
+    right = counts.diagonal()
+    labelled = counts.sum(axis=1)
+    predicted = counts.sum(axis=0)
     wholes = {"Recall": labelled, "Precision": predicted}
     if unit == "pixels":
         wholes = {"IoU": labelled + predicted - right, **wholes}
-    rows, bars = [], []
+    rows = []
+    bars = []
     for n, name in enumerate(classes):
         shares = [right[n] / whole[n] if whole[n] else None for whole in wholes.values()]
         cells = ["–" if share is None else f"{100 * share:.2f}" for share in shares]
@@ -137,7 +140,8 @@ def add_confusions(page: Page, classes: Sequence[str], counts: np.ndarray, unit:
 
 
 def add_matrix(page: Page, classes: Sequence[str], counts: np.ndarray, unit: str) -> None:
-    shown, labelled = np.arange(len(classes)), counts.sum(axis=1)
+    shown = np.arange(len(classes))
+    labelled = counts.sum(axis=1)
     wrong = counts - np.diag(counts.diagonal())
     note = f"Each row is a labelled class: the percentage of its {unit} predicted as each column."
     if len(classes) > _MOST_IN_MATRIX:

@@ -4,8 +4,9 @@ import hashlib
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import cv2
 import numpy as np
@@ -147,7 +148,8 @@ def _regions(truth: Segmentation, found: Segmentation) -> Iterator[Suspect]:
         _, regions, facts, _ = cv2.connectedComponentsWithStats(area)
         for region, (x, y, across, down, pixels) in enumerate(facts[1:].tolist(), 1):
             window = np.s_[y : y + down, x : x + across]
-            inside, box = regions[window] == region, (x, y, x + across, y + down)
+            inside = regions[window] == region
+            box = (x, y, x + across, y + down)
             size = 1 - math.exp(-math.sqrt(pixels / area.size / _AMPLE_AREA))
             score = float(confidence[window][inside].mean()) ** 2 * size
             sides = (Side(truth.classes[n], box) for n in (labelled, predicted))

@@ -30,7 +30,9 @@ def suspects_in(pairs: Iterable[tuple[Labelled, Detections]]) -> Iterator[list[S
 
     Those are the labels of the same class, and those of the same image.
     """
-    by_image, seen, labelled = [], Counter[str](), Counter[str]()
+    by_image = []
+    seen = Counter[str]()
+    labelled = Counter[str]()
     for truth, found in pairs:
         options, unlabelled, is_seen = _examined(truth, found)
         labelled.update(names := truth.objects.names)
@@ -50,7 +52,9 @@ def _examined(
     truth: Labelled, found: Detections
 ) -> tuple[list[list[Suspect]], list[Suspect], list[bool]]:
     """How each label could be wrong, `spurious` first; what has no label; which were found."""
-    labels, sure, faint = truth.objects, found.confidence(), found.confidence(_LENIENCY)
+    labels = truth.objects
+    sure = found.confidence()
+    faint = found.confidence(_LENIENCY)
     rows = nms(torch.tensor(found.boxes), torch.tensor(sure), _SAME_OBJECT).numpy()
     ious = _ious(labels.boxes, found.boxes[rows])
     is_own = labels.labels[:, None] == found.labels[rows]
@@ -63,7 +67,8 @@ def _examined(
         if (column := matched.get(label)) is None:
             options.append([Suspect("spurious", 1, side, None)])
             continue
-        row, iou = rows[column], ious[label, column]
+        row = rows[column]
+        iou = ious[label, column]
         is_twin = _ious(found.boxes[[row]], found.boxes)[0] >= _SAME_OBJECT
         own = sure[is_twin & (found.labels == labels.labels[label])].max(initial=0)
         said = _side(found, row)
@@ -81,7 +86,8 @@ def _examined(
             score = own * _ramp(share, _WELL_PLACED, 0.3)
             options[-1].append(Suspect("region", score, side, said, region))
 
-    boxes, crowds = as_coco(found.boxes[rows]), as_coco(truth.crowds.boxes)
+    boxes = as_coco(found.boxes[rows])
+    crowds = as_coco(truth.crowds.boxes)
     in_crowd = overlapping(boxes, crowds, [1] * len(crowds), _MATCH)
     apart = _ramp(ious.max(axis=0, initial=0), _SAME_OBJECT, 0.25)
     unlabelled = [
@@ -112,5 +118,6 @@ def _ramp(value: np.ndarray | float, zero: float, one: float) -> np.ndarray:
 def _difference(first: Patch, second: Patch) -> tuple[float, Patch]:
     """Their IoU, and where they differ."""
     box = Patch.joined([first, second]).box
-    one, other = first.within(box), second.within(box)
+    one = first.within(box)
+    other = second.within(box)
     return (one & other).sum() / max(1, (one | other).sum()), Patch.of(one ^ other, *box[:2])

@@ -46,14 +46,16 @@ def write_label_set(
             summary.images.append({"file_name": stem + image.suffix, "uncertainty": uncertainty})
         WRITERS[form](folder, classes, {_SPLIT: samples}, lost)
         shutil.rmtree(frames)
-        summary.to_label, summary.lost = ranking(summary.images), dict(+lost)
+        summary.to_label = ranking(summary.images)
+        summary.lost = dict(+lost)
         write_ranking(folder / RANKING_FILE, summary.to_label)
     return summary
 
 
 def _file_of(result: Result, folder: Path) -> Path:
     """The input itself, or else a frame or an array, saved."""
-    source, image = result.source, result.image
+    source = result.source
+    image = result.image
     if source.path is not None and result.frame is None:
         return source.path
     assert image is not None

@@ -29,8 +29,7 @@ from cmt_dense.runs.run import Run
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.base import AnyTask
 from cmt_dense.tasks.building import build_model, in_scope, quietly, usable_device
-from cmt_dense.tasks.data import require_data
-from cmt_dense.tasks.setup import fit_to_weights, load_for_inference
+from cmt_dense.tasks.setup import fit_to_weights, load_for_inference, require_data
 from cmt_dense.tasks.wiring import LABEL_READERS, size_heads, use_pixels
 
 Inputs = dict[str, list[Any]]

@@ -24,10 +24,11 @@ from cmt_dense.media.masks import write_mask
 from cmt_dense.media.video import Moment, VideoWriter
 from cmt_dense.runs.work_dir import locked
 from cmt_dense.structures import Classification, Detections, Prediction, Segmentation
-from cmt_dense.tasks.identities import Identities
+from cmt_dense.tasks.base import Identities
 from cmt_dense.viz.tables import write_csv
 
-OBJECTS_FILE, RANKING_FILE = "objects.csv", "to_label.csv"
+OBJECTS_FILE = "objects.csv"
+RANKING_FILE = "to_label.csv"
 _ORIGIN = ("image_id", "file_name", "frame")
 
 Row = Mapping[str, Any]
@@ -70,10 +71,12 @@ def write_objects(path: Path, results: Path, names: Mapping[int, str], threshold
         with results.open("rb") as file:
             for row in (json.loads(line.rstrip(b",\n")) for line in file if line.startswith(b"{")):
                 if row["score"] >= threshold:
-                    (x, y, width, height), mask = row["bbox"], row.get("segmentation")
+                    (x, y, width, height) = row["bbox"]
+                    mask = row.get("segmentation")
                     area = float(rle.area(mask)) if mask else width * height
                     sizes = (round(value, 1) for value in (x, y, x + width, y + height, area))
-                    name, score = names[row["category_id"]], round(row["score"], 4)
+                    name = names[row["category_id"]]
+                    score = round(row["score"], 4)
                     yield [*map(row.get, _ORIGIN), name, score, *sizes]
 
     write_csv(path, [*_ORIGIN, "class", "score", "xmin", "ymin", "xmax", "ymax", "area"], rows())
@@ -199,7 +202,8 @@ class Outputs(ABC):
     def _go_on(
         self, sources: Sequence[Source], predict: Callable[..., Iterable[Result]], summary: Summary
     ) -> None:
-        journal, known = self._journal, self.identities.known
+        journal = self._journal
+        known = self.identities.known
         keys = {s: journal.key_of(s, s.path and known.get(s.path)) for s in sources}
         journal.take_up(keys.values())
         summary.taken_up = len(journal.entries)
@@ -208,7 +212,8 @@ class Outputs(ABC):
                 self.identities.image(source.path, source.name)  # uses up the ids that they took
 
         def recall(source: Source, frame: int) -> Prediction | None:
-            key, kind = keys[source], self.trained.task.prediction
+            key = keys[source]
+            kind = self.trained.task.prediction
             return journal.recall(key, frame, kind, self.trained.classes) if key else None
 
         try:

@@ -30,6 +30,7 @@ from cmt_dense.options.declaring import StrPath
 from cmt_dense.options.wording import worded, wording_errors
 from cmt_dense.runs.run import Run
 from cmt_dense.structures import USUAL_THRESHOLD, Prediction
+from cmt_dense.tasks.base import Identities
 
 _MUCH_LARGER = 3  # on a side, than the typical training image
 _SHRUNK = (
@@ -93,7 +94,8 @@ class Predictor:
             self.trained, self.tiling = _load(Run.open(work_dir, options.checkpoint), options)
             self._rule = self.trained.setup.record.pixels
             self._rule = self._rule.picking(options.bands) if options.bands else self._rule
-        self.task, self.classes = self.trained.task.name, self.trained.classes
+        self.task = self.trained.task.name
+        self.classes = self.trained.classes
         self.batch_size = options.batch_size
         self.validated_threshold = self.trained.facts.threshold
         choices = (options.threshold, self.validated_threshold, USUAL_THRESHOLD)
@@ -138,9 +140,9 @@ class Predictor:
             if format not in (None, *PREDICTION_FORMATS):
                 raise UserError(f"--format {format}: must be one of {PREDICTION_FORMATS}")
             sources, unused = self._sources(inputs)
-            trained, files = self.trained, [s.path for s in sources if s.path and not s.is_video]
-            folder = Path(data) if data else None
-            identities = trained.task.identify(trained.setup, trained.classes, files, folder)
+            trained = self.trained
+            files = [s.path for s in sources if s.path and not s.is_video]
+            identities = self._identities(files, Path(data) if data else None)
             sources = [replace(s, labelled=identities.labelled_size(s.path)) for s in sources]
             output = OutputFolder(out)
             if format not in (None, "csv"):
@@ -159,6 +161,14 @@ class Predictor:
     def predict_scaled(self, name: str, image: np.ndarray) -> Prediction:
         """For an image that has the model's bands and 8 bits already."""
         return self._predict([(name, image)])[0]
+
+    def _identities(self, files: Sequence[Path], data: Path | None) -> Identities:
+        trained = self.trained
+        if trained.facts.is_exported and data is None:  # such a file names no data
+            return Identities(trained.task.category_ids(trained.setup.record, len(self.classes)))
+        from cmt_dense.tasks.data import data_side
+
+        return data_side(trained.task).identify(trained.setup, self.classes, files, data)
 
     def _sources(self, inputs: Iterable[Any]) -> tuple[list[Source], list[Unused]]:
         unused: list[Unused] = []
@@ -198,7 +208,8 @@ class Predictor:
     def _results(
         self, sources: Sequence[Source], recall: Recall | None, has_bar: bool
     ) -> Iterator[Result]:
-        total, failed = sum(source.count() for source in sources), set[Source]()
+        total = sum(source.count() for source in sources)
+        failed = set[Source]()
         frames = self._frames(sources, recall, failed)
         with progress("Predicting", total, "image", disable=not has_bar) as bar:
             while batch := list(islice(frames, self.batch_size)):
@@ -225,7 +236,8 @@ class Predictor:
         return [replace(each, prediction=found.get(each, each.prediction)) for each in batch]
 
     def _predict(self, named: Sequence[tuple[str, np.ndarray]]) -> list[Prediction]:
-        trained, images = self.trained, [image for _, image in named]
+        trained = self.trained
+        images = [image for _, image in named]
         try:
             if self.tiling:
                 tiled = partial(self.tiling.predict, trained.task, trained.predict)
@@ -241,7 +253,8 @@ class Predictor:
         return [each.at_threshold(self.threshold) for each in found]
 
     def _advise_tiles(self, image: np.ndarray, name: str) -> None:
-        typical, (height, width) = self.trained.setup.record.typical_image, image.shape[:2]
+        typical = self.trained.setup.record.typical_image
+        (height, width) = image.shape[:2]
         if typical is not None and max(width, height) >= _MUCH_LARGER * max(typical):
             self._remark(name, _SHRUNK, width, height, *typical)
 

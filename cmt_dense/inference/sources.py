@@ -36,7 +36,8 @@ def as_array(pixels: Any, name: str, rule: PixelRule) -> np.ndarray:
         raise UserError(
             f"{name}: is of type {type(pixels).__name__}, not a path, array, tensor or image"
         )
-    shape, pixels = pixels.shape, pixels[..., None] if pixels.ndim == 2 else pixels
+    shape = pixels.shape
+    pixels = pixels[..., None] if pixels.ndim == 2 else pixels
     if pixels.ndim != 3 or not _fits(pixels.shape[2], rule) or not pixels.size:
         wanted = (
             f"[height, width, {rule.file_bands}]"
@@ -56,7 +57,8 @@ def _fits(bands: int, rule: PixelRule) -> bool:
 
 
 def _from_pillow(image: Image.Image, name: str, rule: PixelRule) -> np.ndarray:
-    is_deep, file = image.mode.startswith(("I", "F")), Path(getattr(image, "filename", "") or "")
+    is_deep = image.mode.startswith(("I", "F"))
+    file = Path(getattr(image, "filename", "") or "")
     was_deep = any(
         ";16" in str(tile[3])
         for tile in getattr(image, "tile", ())
@@ -152,7 +154,8 @@ def list_sources(
                 cause = f". {others[0].path.name}: {others[0].reason}" if others else ""
                 raise UserError(f"{given}: holds no images or videos{cause}")
         elif path.is_file():
-            files, path = [path], path.parent
+            files = [path]
+            path = path.parent
         else:
             raise UserError(f"{given}: no such file or folder")
         for file in files:
@@ -172,7 +175,8 @@ def _sorted_out(folder: Path) -> tuple[list[Path], list[Unused]]:
     listed: dict[Path, list[Path]] = {}
     for parent, files in walk(folder, closed):
         listed.setdefault(parent.resolve(), files)
-    files, others = [], [Unused(*each) for each in closed.items()]
+    files = []
+    others = [Unused(*each) for each in closed.items()]
     for file in sorted(file for each in listed.values() for file in each):
         if is_image(file) or file.suffix.lower() in VIDEO_SUFFIXES:
             files.append(file)
@@ -189,7 +193,8 @@ def _flattened(inputs: Iterable[Any]) -> Iterator[Any]:
 def _with_unique_names(sources: list[Source]) -> list[Source]:
     """Files of one name gain as many of their folders as it takes."""
     while True:
-        uses, longer = Counter(source.name for source in sources), []
+        uses = Counter(source.name for source in sources)
+        longer = []
         for source in sources:
             if uses[source.name] > 1 and source.path is not None:
                 parts = source.path.parts[1:][-len(PurePosixPath(source.name).parts) - 1 :]
@@ -202,7 +207,9 @@ def _with_unique_names(sources: list[Source]) -> list[Source]:
 
 def _with_stems(sources: list[Source]) -> list[Source]:
     stems = [str(PurePosixPath(source.name).with_suffix("")) for source in sources]
-    uses, taken, named = Counter(map(folded, stems)), set(), []
+    uses = Counter(map(folded, stems))
+    taken = set()
+    named = []
     for source, stem in zip(sources, stems, strict=True):
         if uses[folded(stem)] > 1:  # a.jpg and a.png, or A.jpg
             stem += PurePosixPath(source.name).suffix.replace(".", "_")

@@ -67,7 +67,8 @@ def biased_attention_backward(
     threads = torch.get_num_threads()
     shares = min(threads // math.gcd(threads, batch * heads), math.ceil(queries / _LEAST_SHARE))
     padded = width + -width % _WIDEST_VECTOR
-    d_q, d_table = q.new_empty(q.shape), q.new_empty(batch, *table.shape)
+    d_q = q.new_empty(q.shape)
+    d_table = q.new_empty(batch, *table.shape)
     d_k, d_v = q.new_zeros(2, shares, batch, heads, k.shape[1], padded)
     saved = out.contiguous(), totals.contiguous(), gradient.contiguous()
     call("attention_backward", *inputs, *saved, d_q, d_k, d_v, d_table, shares, padded)

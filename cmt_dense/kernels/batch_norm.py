@@ -57,7 +57,8 @@ def norm_arguments(
 def batch_norm(
     x: Tensor, gain: Tensor, shift: Tensor, fixed: Tensor | None, epsilon: float, with_gelu: bool
 ) -> tuple[Tensor, Tensor]:
-    out, statistics = x.new_empty(x.shape), statistics_for(x, fixed)
+    out = x.new_empty(x.shape)
+    statistics = statistics_for(x, fixed)
     norm = norm_arguments(x, gain, shift, statistics, fixed is None, epsilon)
     call("batch_norm", *_pixels(x), with_gelu, *norm, out)
     return out, statistics

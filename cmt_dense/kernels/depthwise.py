@@ -43,7 +43,8 @@ def depthwise_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     layer = depthwise_arguments(x, kernel, bias)
     require_shapes("depthwise", gradient=(gradient, x.shape))
-    d_x, d_taps = x.new_empty(x.shape), x.new_empty(TAPS, x.shape[3])
+    d_x = x.new_empty(x.shape)
+    d_taps = x.new_empty(TAPS, x.shape[3])
     call("depthwise_backward", *layer, gradient.contiguous(), d_x, d_taps)
     return d_x, *kernel_and_bias(d_taps)
 

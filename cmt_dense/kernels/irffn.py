@@ -51,7 +51,8 @@ def irffn(
     fixed2: Tensor | None,
     epsilon2: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    statistics1, statistics2 = statistics_for(x, fixed1), statistics_for(x, fixed2)
+    statistics1 = statistics_for(x, fixed1)
+    statistics2 = statistics_for(x, fixed2)
     first = norm_arguments(x, gain1, shift1, statistics1, fixed1 is None, epsilon1)
     second = norm_arguments(x, gain2, shift2, statistics2, fixed2 is None, epsilon2)
     wide = x.new_empty(x.shape)
@@ -80,12 +81,15 @@ def irffn_backward(
     unscaled = norm(1, torch.ones_like(gain2), torch.zeros_like(shift2), False)
     call("middle", *layer, *norm(0, gain1, shift1, False), *unscaled, wide := x.new_empty(x.shape))
     rows = as_rows(gradient).contiguous()
-    by_unscaled, d_last_bias = product(rows.T, as_rows(wide)), rows.sum(0)
-    d_gain2, d_shift2 = (by_unscaled * weight).sum(0), d_last_bias @ weight
+    by_unscaled = product(rows.T, as_rows(wide))
+    d_last_bias = rows.sum(0)
+    d_gain2 = (by_unscaled * weight).sum(0)
+    d_shift2 = d_last_bias @ weight
     d_weight = by_unscaled.mul_(gain2).addr_(d_last_bias, shift2)
 
     norms = *norm(0, gain1, shift1, are_live[0]), *norm(1, gain2, shift2, are_live[1])
-    d_taps, d_first = x.new_empty(TAPS, x.shape[3]), [x.new_empty(x.shape[3]) for _ in range(2)]
+    d_taps = x.new_empty(TAPS, x.shape[3])
+    d_first = [x.new_empty(x.shape[3]) for _ in range(2)]
     d_x = wide  # which has served, and whose pages are mapped already
     d_wide = product(rows, weight)
     call("middle_backward", *layer, *norms, d_wide, d_gain2, d_shift2, d_x, d_taps, *d_first)

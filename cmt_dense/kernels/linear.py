@@ -14,9 +14,11 @@ plain = F.linear
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b + bias. Either matrix may be a transposed view, at no cost."""
-    (rows, depth), columns = a.shape, b.shape[1]
+    (rows, depth) = a.shape
+    columns = b.shape[1]
     require_shapes("linear", a=(a, a.shape), b=(b, (depth, columns)), bias=(bias, (columns,)))
-    out, bias = a.new_empty(rows, columns), bias if bias is None else bias.contiguous()
+    out = a.new_empty(rows, columns)
+    bias = bias if bias is None else bias.contiguous()
     call("matmul", *_matrix(a), *_matrix(b), rows, depth, columns, bias, out)
     return out
 
@@ -47,7 +49,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 @once_differentiable
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    (x, weight), rows = ctx.saved_tensors, as_rows(gradient).contiguous()
+    (x, weight) = ctx.saved_tensors
+    rows = as_rows(gradient).contiguous()
     of_x, of_weight, of_bias = ctx.needs_input_grad
     return (
         matmul(rows, weight).view(x.shape) if of_x else None,

@@ -16,7 +16,9 @@ from cmt_dense.kernels.calling import ANY_DEVICE, operator
 def by_channel(x: Tensor, kernel: Tensor, bias: Tensor, step: int, pad: int) -> Tensor:
     if torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
-        x, kernel, bias = x.to(dtype), kernel.to(dtype), bias.to(dtype)
+        x = x.to(dtype)
+        kernel = kernel.to(dtype)
+        bias = bias.to(dtype)
     return _sealed(x, kernel, bias, step, pad)
 
 

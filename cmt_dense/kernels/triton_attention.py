@@ -63,10 +63,12 @@ def triton_attention_backward(
     means = (out.float() * gradient).sum(dim=3).transpose(1, 2).contiguous()
     require_shapes("attention", gradient=(gradient, q.shape), totals=(totals, means.shape))
     saved = gradient.to(q.dtype).contiguous(), totals.contiguous(), means
-    d_q, d_table = q.new_empty(q.shape), means.new_empty(len(q), *table.shape)
+    d_q = q.new_empty(q.shape)
+    d_table = means.new_empty(len(q), *table.shape)
     launcher.over_queries("by_queries", *saved, d_q, d_table)
     # There are few keys, so each tile of them takes the queries in several shares.
-    tiles, parts = launcher.key_tiles, launcher.parts
+    tiles = launcher.key_tiles
+    parts = launcher.parts
     shares = min(math.ceil(_ENOUGH_PROGRAMS / (tiles * parts)), launcher.query_tiles)
     d_k, d_v = (means.new_empty(shares, *k.shape) for _ in range(2))
     launcher.run("by_keys", (tiles, parts, shares), *saved, d_k, d_v)
@@ -76,11 +78,14 @@ def triton_attention_backward(
 
 class _Launcher:
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, table: Tensor, factor: Tensor) -> None:
-        (batch, queries, heads, width), (keys, rank) = q.shape, factor.shape
-        key_shape, table_shape = (batch, keys, heads, width), (heads, queries, rank)
+        (batch, queries, heads, width) = q.shape
+        (keys, rank) = factor.shape
+        key_shape = (batch, keys, heads, width)
+        table_shape = (heads, queries, rank)
         require_shapes("attention", k=(k, key_shape), v=(v, key_shape), table=(table, table_shape))
         self.inputs = [x.contiguous() for x in (q, k, v, table, factor)]
-        self.sizes, self.parts = (queries, keys, heads, width**-0.5), batch * heads
+        self.sizes = (queries, keys, heads, width**-0.5)
+        self.parts = batch * heads
         self.constants = constants(width, rank, q.dtype)
         self.query_tiles = math.ceil(queries / self.constants["QUERIES"])
         self.key_tiles = math.ceil(keys / self.constants["KEYS"])

@@ -80,13 +80,16 @@ def attend(
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of queries. `totals` gets log2 of each softmax's denominator."""
-    part, rows = tl.program_id(1).to(tl.int64), tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
-    ours, theirs = _origin(part, heads, queries, WIDTH), _origin(part, heads, keys, WIDTH)
+    part = tl.program_id(1).to(tl.int64)
+    rows = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
+    ours = _origin(part, heads, queries, WIDTH)
+    theirs = _origin(part, heads, keys, WIDTH)
     stride = heads * WIDTH
     q = _read(q_all + ours, rows, queries, stride, WIDTH, PADDED)
     table = _read(tables + part % heads * queries * RANK, rows, queries, RANK, RANK, PADDED_RANK)
     highest = tl.full([QUERIES], -3e38, tl.float32)
-    total, sums = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, PADDED], tl.float32)
+    total = tl.zeros([QUERIES], tl.float32)
+    sums = tl.zeros([QUERIES, PADDED], tl.float32)
     for first in range(0, keys, KEYS):
         some = first + tl.arange(0, KEYS)
         k = _read(k_all + theirs, some, keys, stride, WIDTH, PADDED)
@@ -94,7 +97,8 @@ def attend(
         factor = _read(factors, some, keys, RANK, RANK, PADDED_RANK)
         scores = _scores(q, k, table, factor, scale, some < keys)
         higher = tl.maximum(highest, tl.max(scores, 1))
-        kept, weights = tl.exp2(highest - higher), tl.exp2(scores - higher[:, None])
+        kept = tl.exp2(highest - higher)
+        weights = tl.exp2(scores - higher[:, None])
         total = total * kept + tl.sum(weights, 1)
         sums = sums * kept[:, None] + _times(weights, v)
         highest = higher
@@ -111,8 +115,10 @@ def by_queries(
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The gradients of a tile of q, and of its rows of the table, which has a copy per image."""
-    part, rows = tl.program_id(1).to(tl.int64), tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
-    ours, theirs = _origin(part, heads, queries, WIDTH), _origin(part, heads, keys, WIDTH)
+    part = tl.program_id(1).to(tl.int64)
+    rows = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
+    ours = _origin(part, heads, queries, WIDTH)
+    theirs = _origin(part, heads, keys, WIDTH)
     stride = heads * WIDTH
     q = _read(q_all + ours, rows, queries, stride, WIDTH, PADDED)
     d_out = _read(d_out_all + ours, rows, queries, stride, WIDTH, PADDED)
@@ -143,14 +149,18 @@ def by_keys(
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The gradients of a tile of k and v from one share of the queries. The caller sums them."""
-    part, some = tl.program_id(1).to(tl.int64), tl.program_id(0) * KEYS + tl.arange(0, KEYS)
-    ours, theirs = _origin(part, heads, queries, WIDTH), _origin(part, heads, keys, WIDTH)
-    stride, share = heads * WIDTH, tl.program_id(2)
+    part = tl.program_id(1).to(tl.int64)
+    some = tl.program_id(0) * KEYS + tl.arange(0, KEYS)
+    ours = _origin(part, heads, queries, WIDTH)
+    theirs = _origin(part, heads, keys, WIDTH)
+    stride = heads * WIDTH
+    share = tl.program_id(2)
     k = _read(k_all + theirs, some, keys, stride, WIDTH, PADDED)
     v = _read(v_all + theirs, some, keys, stride, WIDTH, PADDED)
     factor = _read(factors, some, keys, RANK, RANK, PADDED_RANK)
     head_table = tables + part % heads * queries * RANK
-    d_k, d_v = tl.zeros([KEYS, PADDED], tl.float32), tl.zeros([KEYS, PADDED], tl.float32)
+    d_k = tl.zeros([KEYS, PADDED], tl.float32)
+    d_v = tl.zeros([KEYS, PADDED], tl.float32)
     for first in range(share * QUERIES, queries, tl.num_programs(2) * QUERIES):
         rows = first + tl.arange(0, QUERIES)
         q = _read(q_all + ours, rows, queries, stride, WIDTH, PADDED)

@@ -97,7 +97,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _solid(labels: np.ndarray) -> frozenset[int]:
-    labels, block = labels.astype(np.uint16), np.ones((3, 3), np.uint8)
+    labels = labels.astype(np.uint16)
+    block = np.ones((3, 3), np.uint8)
     inner = labels[cv2.erode(labels, block) == cv2.dilate(labels, block)]
     return frozenset(np.flatnonzero(np.bincount(inner)).tolist())
 

@@ -45,11 +45,14 @@ class PixelRule:
     def fault(self, count: int) -> str | None:
         """Why an image of so many bands cannot be read."""
         if not self.bands:
-            needed, fits = "grey or RGB", count <= 4
+            needed = "grey or RGB"
+            fits = count <= 4
         elif self.count:
-            needed, fits = f"images of {self.count}", count == self.count
+            needed = f"images of {self.count}"
+            fits = count == self.count
         else:
-            needed, fits = f"band {max(self.bands) + 1}", count > max(self.bands)
+            needed = f"band {max(self.bands) + 1}"
+            fits = count > max(self.bands)
         if fits:
             return None
         can_pick = count >= (len(self.bands) or 3) and (self.count or not self.bands)
@@ -126,7 +129,8 @@ def low_and_gain(ranges: Sequence[Range]) -> tuple[np.ndarray, np.ndarray]:
 
 def scaled(pixels: np.ndarray, ranges: Sequence[Range]) -> np.ndarray:
     """What lies outside its range is clipped, and NaN becomes 0."""
-    (low, gain), image = low_and_gain(ranges), np.empty(pixels.shape, np.uint8)
+    (low, gain) = low_and_gain(ranges)
+    image = np.empty(pixels.shape, np.uint8)
     with np.errstate(over="ignore", invalid="ignore"):
         for top in range(0, len(pixels), _ROWS):
             levels = (pixels[top : top + _ROWS].astype(np.float32) - low) * gain + 0.5

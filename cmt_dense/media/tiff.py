@@ -36,13 +36,15 @@ class Tiff:
     """A page is one picture, with all its bands, however many directories hold it."""
 
     def __init__(self, file: tifffile.TiffFile, path: Path) -> None:
-        self._file, self._path = file, path
+        self._file = file
+        self._path = path
         first, *others = file.series
         self._first = page = first.keyframe
         others = [s for s in others if first.kind in _PLAIN_KINDS and not s.keyframe.is_reduced]
         self._pages = [(s, row) for s in (first, *others) for row in _directories(s)]
         sizes = dict(zip(_axes(first), first.shape, strict=True))
-        size, bands = (sizes.get("X", 1), sizes.get("Y", 1)), sizes.get("S", 1) * sizes.get("C", 1)
+        size = (sizes.get("X", 1), sizes.get("Y", 1))
+        bands = sizes.get("S", 1) * sizes.get("C", 1)
         for each in (first, *others):
             require_within_limit(path, (each.keyframe.imagewidth, each.keyframe.imagelength))
         require_within_limit(path, size)
@@ -76,10 +78,12 @@ class Tiff:
         series, directories = self._pages[number]
         page = series.keyframe
         if len(directories) == len(series.pages):
-            pixels, axes = series.asarray(), _axes(series)
+            pixels = series.asarray()
+            axes = _axes(series)
         else:
             pixels = self._file.asarray(key=directories.tolist(), series=series)
-            pixels, axes = pixels.reshape(-1, *page.shape), "C" + page.axes
+            pixels = pixels.reshape(-1, *page.shape)
+            axes = "C" + page.axes
         pixels = np.moveaxis(pixels, [axes.index("Y"), axes.index("X")], [0, 1])
         pixels = pixels.reshape(*pixels.shape[:2], -1)
         if pixels.dtype.kind not in "buif":

@@ -18,7 +18,8 @@ _USUAL_RATE = 25
 _ENOUGH = 0.9  # of the length that the header announces, which some formats only estimate
 _TICK = Fraction(1, 90_000)  # of a second, as MPEG counts
 # VP9, because the free builds of browsers lack H.264.
-_CODEC, _SETTINGS = "libvpx-vp9", {"crf": "24", "b": "0", "deadline": "realtime", "cpu-used": "7"}
+_CODEC = "libvpx-vp9"
+_SETTINGS = {"crf": "24", "b": "0", "deadline": "realtime", "cpu-used": "7"}
 _BT601 = 6  # the matrix by which FFmpeg converts. Untagged, a browser would guess it from the size
 
 
@@ -40,14 +41,18 @@ def count_frames(path: Path) -> int:
 
 def read_frames(path: Path) -> Iterator[tuple[np.ndarray, Moment]]:
     """As RGB, and upright. Of a damaged video, those that can be read come before the error."""
-    count, end, origin = 0, 0.0, None
+    count = 0
+    end = 0.0
+    origin = None
     with _opened(path) as stream:
-        announced, step = _seconds(stream), 1 / _rate(stream)
+        announced = _seconds(stream)
+        step = 1 / _rate(stream)
         for frame in stream.container.decode(stream):
             origin = (frame.time or 0) if origin is None else origin
             start = end if frame.time is None else frame.time - origin
             length = float(frame.duration * frame.time_base) if frame.duration else step
-            count, end = count + 1, start + length
+            count = count + 1
+            end = start + length
             yield _upright(frame), Moment(start, length)
         is_complete = count == stream.frames or end + step >= _ENOUGH * announced
     if not count:
@@ -70,7 +75,8 @@ def count_seconds(path: Path) -> int:
 def read_frame(path: Path, second: float) -> np.ndarray:
     """The first frame from that time on, or the last one, as `read_frames` would give it."""
     with _opened(path) as stream:
-        due, frame = (stream.start_time or 0) + round(second / stream.time_base), None
+        due = (stream.start_time or 0) + round(second / stream.time_base)
+        frame = None
         if second:
             stream.container.seek(due, stream=stream)
         for frame in stream.container.decode(stream):
@@ -96,15 +102,19 @@ class VideoWriter:
             stream: Any = self._file.add_stream(_CODEC, rate, _SETTINGS)
             self._stream = stream
             stream.width, stream.height = (side + side % 2 for side in picture.size)
-            stream.pix_fmt, stream.time_base = "yuv420p", _TICK
+            stream.pix_fmt = "yuv420p"
+            stream.time_base = _TICK
             codec = stream.codec_context
-            codec.time_base, codec.colorspace, codec.color_range = _TICK, _BT601, ColorRange.MPEG
+            codec.time_base = _TICK
+            codec.colorspace = _BT601
+            codec.color_range = ColorRange.MPEG
         size = (self._stream.width, self._stream.height)
         padded = ImageOps.pad(picture, size, color="white", centering=(0, 0))
         frame = av.VideoFrame.from_ndarray(np.asarray(padded), "rgb24")
         frame = frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU601)
         self._latest = max(round(moment.start / _TICK), self._latest + 1)
-        frame.pts, frame.time_base = self._latest, _TICK
+        frame.pts = self._latest
+        frame.time_base = _TICK
         self._lengths[self._latest] = round(moment.length / _TICK)
         self._encode(frame)
 

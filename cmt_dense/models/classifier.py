@@ -26,7 +26,8 @@ class CMTHead(ClsHead):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.num_classes, self.in_channels = num_classes, in_channels
+        self.num_classes = num_classes
+        self.in_channels = in_channels
         self.expand = nn.Conv2d(in_channels, hidden_channels, 1)
         self.norm = build_norm(norm_cfg or {"type": "BN"}, hidden_channels)
         self.dropout = nn.Dropout(dropout)

@@ -36,7 +36,9 @@ class FeatureLoss(nn.Module):
         self, teacher: str, widths: Sequence[int], strides: Sequence[int], weight: float = 1
     ) -> None:
         super().__init__()
-        self.teacher, self.strides, self.weight = Teacher(teacher, strides), strides, weight
+        self.teacher = Teacher(teacher, strides)
+        self.strides = strides
+        self.weight = weight
         self.levels: Any = nn.ModuleList(map(_Level, widths, self.teacher.widths))
         self.register_buffer("is_fitted", torch.tensor(False))
 

@@ -207,13 +207,15 @@ class LightSegHead(DilatedConvHead):
         return super().forward([x.contiguous(memory_format=torch.channels_last) for x in inputs])
 
     def loss_by_feat(self, logits: Tensor, samples: Sequence[Any]) -> dict[str, Tensor]:
-        labels, step = self._stack_batch_gt(samples)[:, 0], self.loss_stride
+        labels = self._stack_batch_gt(samples)[:, 0]
+        step = self.loss_stride
         taken = slice(step // 2, None, step)
         down, across = (
             self._enlarger(old, new, logits)[:, taken]
             for old, new in zip(logits.shape[2:], labels.shape[1:], strict=True)
         )
-        logits, labels = down.T @ logits @ across, labels[:, taken, taken]
+        logits = down.T @ logits @ across
+        labels = labels[:, taken, taken]
         losses = self.loss_decode
         return {
             str(loss.loss_name): loss(logits, labels, ignore_index=self.ignore_index)

@@ -23,7 +23,8 @@ _head_lists: WeakKeyDictionary[nn.Module, tuple[str, CMT]] = WeakKeyDictionary()
 def check_widths(name: str, part: nn.Module, backbone: CMT) -> None:
     """`part` reads the backbone's maps, and has the key `name` in the config's model."""
     if isinstance(part, nn.Sequential) and len(part):  # a list of necks
-        name, part = f"{name}[0]", part[0]
+        name = f"{name}[0]"
+        part = part[0]
     if not type(part).__module__.startswith(_KNOWN_PACKAGES):
         return
     find = _head_problems if hasattr(part, "in_index") else _pyramid_problems
@@ -61,7 +62,8 @@ def _classifier_problems(name: str, head: Any, backbone: CMT) -> Iterator[str]:
 
 def _pyramid_problems(name: str, part: nn.Module, backbone: CMT) -> Iterator[str]:
     """A neck, or a MaskFormer head, takes every level."""
-    expected, right = _expected_widths(part), list(backbone.out_channels)
+    expected = _expected_widths(part)
+    right = list(backbone.out_channels)
     order = -1 if type(part).__name__ == "YOLOV3Neck" else 1
     if expected is None or expected == right[::order]:
         return

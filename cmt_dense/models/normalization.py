@@ -23,7 +23,8 @@ class Normalization(NamedTuple):
         swaps = [getattr(preprocessor, flag) for flag in SWAP_FLAGS if hasattr(preprocessor, flag)]
         if not swaps:
             return None
-        mean, std = getattr(preprocessor, "mean", None), getattr(preprocessor, "std", None)
+        mean = getattr(preprocessor, "mean", None)
+        std = getattr(preprocessor, "std", None)
         return cls(_rounded(mean, 0), _rounded(std, 1), bool(swaps[0]))
 
     def __str__(self) -> str:

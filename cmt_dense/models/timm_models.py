@@ -40,7 +40,9 @@ class TimmBackbone(nn.Module):
         super().__init__()
         if ":" in model_name:  # a stored run would fetch a stranger's settings as it is opened
             raise UserError(f"--backbone {model_name}: needs one of timm's own names")
-        self.model_name, self.strides, self.norm_eval = model_name, tuple(strides), norm_eval
+        self.model_name = model_name
+        self.strides = tuple(strides)
+        self.norm_eval = norm_eval
         with torch.device("meta"):
             layout = _create("--backbone", model_name)
         options: dict[str, Any] = {"features_only": True, "in_chans": in_channels}
@@ -89,7 +91,8 @@ class Teacher:
             torch.tensor(values)[:, None, None]
             for values in (settings["mean"], settings["std"], PUBLISHED.mean, PUBLISHED.std)
         )
-        self._scale, self._shift = our_std / 255 / std, (our_mean / 255 - mean) / std
+        self._scale = our_std / 255 / std
+        self._shift = (our_mean / 255 - mean) / std
         patch = getattr(getattr(self._model, "patch_embed", None), "patch_size", None)
         self._multiple = patch[0] if patch else 1
         self._fitted_to: tuple[Any, ...] = ()

@@ -95,7 +95,8 @@ def add_flags(
 ) -> None:
     for each in fields(options):
         if each.metadata and (not only or each.name in only):
-            read, settings = each.metadata["read"], each.metadata["settings"] | changes
+            read = each.metadata["read"]
+            settings = each.metadata["settings"] | changes
             settings |= {"type": for_argparse(read)} if read else {}
             name = settings.pop("spelled", flag_name(each.name))
             parser.add_argument(name, dest=each.name, default=each.default, **settings)

@@ -55,7 +55,8 @@ def word(value: object) -> str:
 
 def duration(value: object) -> float:
     """In seconds, from 90, 45m, 1h30m or 1:30:00."""
-    text, number = str(value), r"(\d+(?:\.\d+)?)"
+    text = str(value)
+    number = r"(\d+(?:\.\d+)?)"
     match = re.fullmatch(rf"(?:{number}d)?(?:{number}h)?(?:{number}m(?:in)?)?(?:{number}s?)?", text)
     match = match or re.fullmatch(r"()(\d+):(\d\d):(\d\d)", text)
     parts = zip(match.groups(), (86400, 3600, 60, 1), strict=True) if match else ()

@@ -105,7 +105,8 @@ def _flag_like_parts(values: Iterable[object]) -> Iterator[str]:
 
 def invocation(command: str, *arguments: object, **options: object) -> str:
     """A command to type next. An option of None is left out."""
-    words, options = list(map(word, arguments)), {k: v for k, v in options.items() if v is not None}
+    words = list(map(word, arguments))
+    options = {k: v for k, v in options.items() if v is not None}
     if has_command_line():
         for name, value in options.items():
             values = value if isinstance(value, list | tuple) else [] if value is True else [value]
@@ -125,7 +126,8 @@ def _plain(value: object) -> object:
 
 def _argument(option: Field[Any], rest: str, is_subject: bool) -> tuple[str, int]:
     """The option with the value that begins `rest`, and how much of `rest` that was."""
-    name, settings = option.name, option.metadata["settings"]
+    name = option.name
+    settings = option.metadata["settings"]
     if isinstance(option.default, bool) and "action" in settings:
         return f"{name}={not option.default}", 0
     if match := re.match(rf"(?: {_SETTING})+", rest):

@@ -37,7 +37,8 @@ class BatchSource:
     """
 
     def __init__(self, loader: DataLoader, seed: int, keeps_workers: bool = False) -> None:
-        self._loader, self._jobs = loader, _Jobs()
+        self._loader = loader
+        self._jobs = _Jobs()
         self._endless: Iterator[list[int]] | None = None
         settings = ("num_workers", "pin_memory", "prefetch_factor", "timeout", "worker_init_fn")
         self._batches = DataLoader(
@@ -109,8 +110,10 @@ def _pin_fields(sample: Any) -> None:
 
 class _WholeBatches(Dataset):
     def __init__(self, loader: DataLoader, seed: int) -> None:
-        self.samples, self.collate = loader.dataset, loader.collate_fn
-        self.seed, self.rank = seed, get_rank()
+        self.samples = loader.dataset
+        self.collate = loader.collate_fn
+        self.seed = seed
+        self.rank = get_rank()
 
     def __getitem__(self, job: tuple[int, list[int]]) -> Any:
         step, indices = job

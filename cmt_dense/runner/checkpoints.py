@@ -61,7 +61,9 @@ class Checkpoints(Hook):
         filename_tmpl: str | None = None,
         **contents: bool,
     ) -> None:
-        self.interval, self.by_epoch, self.begin = interval, by_epoch, save_begin
+        self.interval = interval
+        self.by_epoch = by_epoch
+        self.begin = save_begin
         self.kept = max_keep_ckpts
         self.template = filename_tmpl or ("epoch_{}.pth" if by_epoch else "iter_{}.pth")
         self.contents = contents

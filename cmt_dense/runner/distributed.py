@@ -23,7 +23,8 @@ Result = TypeVar("Result")
 _TIMEOUT_SECONDS = 7200  # the others wait while the first checks the data
 _GRACE_SECONDS = 10  # for a process to meet the same error, and to end by itself
 _FAILURE = "failure"
-_commands, _rounds = count(), count()
+_commands = count()
+_rounds = count()
 
 
 def join_processes(launcher: str, env_cfg: Mapping[str, Any] | None) -> None:
@@ -51,7 +52,8 @@ def stopping_together() -> Iterator[None]:
         yield
         return
     # A connection of its own, since the main thread may be waiting on the usual one.
-    store, has_ended = _store(f"command {next(_commands)}").clone(), Event()
+    store = _store(f"command {next(_commands)}").clone()
+    has_ended = Event()
     watcher = Thread(target=_watch, args=(store, has_ended), daemon=True)
     watcher.start()
     try:
@@ -92,7 +94,8 @@ def max_over_ranks(*values: int) -> list[int]:
     rank, size = dist.get_dist_info()
     if size == 1:
         return list(map(int, values))
-    store, number = _store("greatest"), next(_rounds)
+    store = _store("greatest")
+    number = next(_rounds)
     store.set(f"{number}/{rank}", json.dumps(list(map(int, values))))
     rows = store.multi_get([f"{number}/{each}" for each in range(size)])
     with suppress(RuntimeError):  # after the last round, the store's process may have ended

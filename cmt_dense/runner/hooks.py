@@ -120,7 +120,8 @@ class PlotHook(Hook):
     def draw(self, runner: Runner) -> None:
         if not (self._has_news and is_main_process()):
             return
-        history, scores = step_history(runner), defaultdict(list)
+        history = step_history(runner)
+        scores = defaultdict(list)
         for step, figures in evaluations(runner).values():
             for name, value in figures.items():
                 scores[name].append((step, value))
@@ -128,14 +129,16 @@ class PlotHook(Hook):
         rates = history.get("base_lr", history.get("lr", np.empty(0)))
         with suppress(OSError):  # a full disk is for the checkpoints to report
             write_atomically(Path(runner.work_dir, PLOT_FILE), plot_training(losses, rates, scores))
-        self._drawn_at, self._has_news = time.monotonic(), False
+        self._drawn_at = time.monotonic()
+        self._has_news = False
 
 
 class DisplayHook(Hook):
     """For the first process alone."""
 
     def __init__(self, has_bar: bool) -> None:
-        self._has_bar, self._read_at = has_bar, -math.inf
+        self._has_bar = has_bar
+        self._read_at = -math.inf
         self._bar = progress("", 0, "", disable=True)
 
     def close(self) -> None:
@@ -163,7 +166,8 @@ class DisplayHook(Hook):
         self._read_at = -math.inf
 
     def after_val_epoch(self, runner: Any, metrics: Mapping[str, Any] | None = None) -> None:
-        state, figures = _state(runner), task_of(runner.cfg).summary(metrics or {})
+        state = _state(runner)
+        figures = task_of(runner.cfg).summary(metrics or {})
         is_best = evaluations_since_best(runner) == 0
         say("; ".join([state.capitalize(), *figures]) + " (best so far)" * is_best)
 

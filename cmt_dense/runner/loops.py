@@ -48,7 +48,8 @@ class ResumableLoop:
 
     def run(self) -> Any:
         runner = self.runner
-        self._stop, self._watch = StopRequest(), LossWatch(runner.optim_wrapper)
+        self._stop = StopRequest()
+        self._watch = LossWatch(runner.optim_wrapper)
         self._saved_at = time.monotonic()
         self._to_skip = self._unsaved = 0
         keeps_workers = not runner.cfg.get("custom_hooks")
@@ -92,7 +93,8 @@ class ResumableLoop:
     def _advance(self, source: batches.Batches, index: int) -> bool:
         """Takes the schedule's next step, or passes over it. False once `source` is empty."""
         if self._to_skip:
-            self._to_skip, self.left_out = self._to_skip - 1, self.left_out + 1
+            self._to_skip = self._to_skip - 1
+            self.left_out = self.left_out + 1
             for scheduler in self.runner.param_schedulers or ():
                 if not scheduler.by_epoch:
                     scheduler.step()
@@ -250,7 +252,8 @@ class EpochLoop(ResumableLoop, EpochBasedTrainLoop):
     _epoch: int
 
     def _train(self) -> None:
-        runner, length = self.runner, len(self.dataloader)
+        runner = self.runner
+        length = len(self.dataloader)
         while self._epoch < self._max_epochs and not self.stop_training:
             runner.call_hook("before_train_epoch")
             runner.model.train()
@@ -261,7 +264,8 @@ class EpochLoop(ResumableLoop, EpochBasedTrainLoop):
                     if self.position < length:
                         self._save_if_due(None)
             runner.call_hook("after_train_epoch")
-            self._epoch, self.position = self._epoch + 1, 0
+            self._epoch = self._epoch + 1
+            self.position = 0
             self._save_if_due(self._epoch)
             self._evaluate_if_due()
 

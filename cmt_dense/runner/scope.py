@@ -25,14 +25,16 @@ class RunScope(ExitStack):
 
     def __init__(self, options: RunOptions) -> None:
         super().__init__()
-        self._options, self._warnings = options, LibraryWarnings()
+        self._options = options
+        self._warnings = LibraryWarnings()
 
     def __enter__(self) -> Self:
         self.enter_context(self._warnings)
         return self
 
     def join(self, cfg: Config) -> None:
-        device, launcher = self._options.device, self._options.launcher
+        device = self._options.device
+        launcher = self._options.launcher
         self.enter_context(running_on(device_for_run(device, cfg, launcher)))
         join_processes(launcher, cfg.get("env_cfg"))
         self.enter_context(stopping_together())

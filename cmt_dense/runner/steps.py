@@ -34,7 +34,8 @@ def train_step_in_parts(
     logged: dict[str, Any] = defaultdict(float)
     for rows in np.array_split(np.arange(size), min(parts, size)):
         part = {key: values[rows[0] : rows[-1] + 1] for key, values in batch.items()}
-        is_last, share = rows[-1] == size - 1, len(rows) / size
+        is_last = rows[-1] == size - 1
+        share = len(rows) / size
         with nullcontext() if is_last or module is model else model.no_sync():
             with optimizer.optim_context(model):
                 losses = model._run_forward(module.data_preprocessor(part, True), mode="loss")
@@ -75,7 +76,8 @@ class LossWatch:
             self.check()
 
     def check(self) -> None:
-        steps, self._unread = self._unread, []
+        steps = self._unread
+        self._unread = []
         losses = floats_of([values["loss"] for values, _, _ in steps])
         for loss, (values, images, where) in zip(losses, steps, strict=True):
             self._in_a_row = 0 if math.isfinite(loss) else self._in_a_row + 1

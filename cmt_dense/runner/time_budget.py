@@ -28,7 +28,8 @@ class TimeBudget:
         self, seconds: float, started: float, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.seconds = seconds
-        self._started, self._clock = started, clock
+        self._started = started
+        self._clock = clock
         self._passes = 0.0  # the model's share of one evaluation
         self._scoring: float | None = None  # and the metric's
         self._left_when_timed = math.inf
@@ -99,7 +100,8 @@ class TimeBudget:
 
 def estimate_passes(model: Any, step: Callable[[Any], Any], loader: Any) -> float:
     """The seconds that `model` takes over `loader`, from a few batches. The first is slow."""
-    was_training, times = model.training, [time.monotonic()]
+    was_training = model.training
+    times = [time.monotonic()]
     model.eval()
     with torch.no_grad():
         for batch in islice(loader, _TIMED_BATCHES):

@@ -98,7 +98,8 @@ def _metainfo(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _record(values: Mapping[str, Any]) -> RunRecord:
     """Keeps the fields that an exported file may hold, and checks their types."""
-    stored, record = RunRecord.from_config(values), RunRecord()
+    stored = RunRecord.from_config(values)
+    record = RunRecord()
     if stored.typical_image:
         width, height = _listed(stored.typical_image, int)
         record.typical_image = (width, height)
@@ -126,7 +127,8 @@ def model_file_bytes(
 ) -> bytes:
     """Returns a model file, which holds the weights, the model's config and its test pipeline."""
     values = deepcopy(cfg).to_dict()
-    model, pipeline = values["model"], tested_dataset(values)["pipeline"]
+    model = values["model"]
+    pipeline = tested_dataset(values)["pipeline"]
     if values.get("data_preprocessor") is not None:  # as the Runner does
         model.setdefault("data_preprocessor", values["data_preprocessor"])
     for part, name in product(list(dicts_in(model)), _WEIGHT_SOURCES):

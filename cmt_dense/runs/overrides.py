@@ -33,9 +33,11 @@ def idle_overrides(values: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
                 f"{root} {cause}. The nearest real key is {_nearest(key, real)}"
             )
             continue
-        node, place = values.get(root), root
+        node = values.get(root)
+        place = root
         while rest and (child := _children(node).get(rest[0])) is not None:
-            node, place = child, f"{place}.{rest.pop(0)}"
+            node = child
+            place = f"{place}.{rest.pop(0)}"
         if rest and isinstance(node, Mapping) and not {"type", rest[0]} & {*node}:
             alike = [k for k in _keys_under(node, place) if _likeness(k, rest[0]) >= _ALIKE]
             if alike:

@@ -79,10 +79,12 @@ class RunRecord:
 
     def set_data(self, data: DataSource | None, holdouts: Sequence[Holdout]) -> None:
         first, *others = [str(path.resolve()) for path in data.paths] if data else [None]
-        self.data_folder, self.more_data = first, list(filter(None, others)) or None
+        self.data_folder = first
+        self.more_data = list(filter(None, others)) or None
         self.data_format = data.format if data else None
         self.data_classes = list(data.classes) if data and data.classes else None
-        self.holdout, self.more_holdouts = next(iter(holdouts), None), list(holdouts[1:]) or None
+        self.holdout = next(iter(holdouts), None)
+        self.more_holdouts = list(holdouts[1:]) or None
 
     def over(self, other: Self) -> Self:
         """With what this one lacks taken from `other`."""

@@ -29,8 +29,10 @@ def parse_config(text: str | bytes, source: Path) -> Config:
     with blaming_damage(source):
         document = json.loads(text, object_hook=decode)
         require_known_format(document["format"], source)
-        name, values = Path(document["name"]).name, dict(document["config"])
-    old, new = document.get("folder"), source.parent.resolve()
+        name = Path(document["name"]).name
+        values = dict(document["config"])
+    old = document.get("folder")
+    new = source.parent.resolve()
     if old and old != str(new):
         values = _moved(values, old, str(new))
         # Data that moved along with the run lies where it lay before, seen from the run.

@@ -8,9 +8,7 @@ import numpy as np
 from mmdet.models.task_modules import AnchorGenerator
 from mmengine.config import Config
 
-from cmt_dense.data.labels.objects import CocoFile
 from cmt_dense.errors import UserError
-from cmt_dense.media.header import Size
 from cmt_dense.runs.config_tree import dicts_in, type_name
 from cmt_dense.runs.record import Setup
 from cmt_dense.tasks.image_size import resize_step
@@ -21,19 +19,6 @@ _TINY = 8  # pixels on a side: one cell of the finest level that most detectors 
 _COMFORTABLE = 16
 _MANY = 0.15  # twice what COCO's own recipes miss of COCO
 _WORTH_FITTING = 0.05
-
-
-def object_sizes(cfg: Config, coco: CocoFile, tile: Size | None = None) -> np.ndarray:
-    """[objects, (width, height)], in the pixels that the model sees."""
-    images = {image["id"]: tile or (image["width"], image["height"]) for image in coco.images}
-    objects = [annotation for annotation in coco.annotations if not annotation["iscrowd"]]
-    sizes = np.array([annotation["bbox"][2:] for annotation in objects], float).reshape(-1, 2)
-    frames = np.array([images[annotation["image_id"]] for annotation in objects]).reshape(-1, 2)
-    if (resize := resize_step(cfg)) is None:
-        return sizes
-    if not resize.get("keep_ratio"):
-        return sizes * resize["scale"] / frames
-    return sizes * (sorted(resize["scale"]) / np.sort(frames)).min(axis=1, keepdims=True)
 
 
 def fit_anchors(setup: Setup, sizes: np.ndarray) -> str | None:
@@ -66,7 +51,8 @@ def use_anchors(setup: Setup, fitted: Mapping[str, Any] | None) -> None:
 
 def size_warnings(cfg: Config, sizes: np.ndarray) -> list[str]:
     warnings = []
-    sides, resize = np.sqrt(sizes.prod(axis=1)), resize_step(cfg)
+    sides = np.sqrt(sizes.prod(axis=1))
+    resize = resize_step(cfg)
     if (tiny := int((sides < _TINY).sum())) > _MANY * len(sizes):
         growth = _COMFORTABLE / np.percentile(sides, 100 * _MANY)
         larger = (
@@ -120,7 +106,8 @@ def _missed(generator: Mapping[str, Any], sizes: np.ndarray) -> int:
 
 def _best_fit(generator: Mapping[str, Any], sizes: np.ndarray) -> dict[str, Any]:
     sizes = sizes[:: -(-len(sizes) // _MOST_OBJECTS)]
-    shapes, count = sizes[:, 1] / sizes[:, 0], len(generator["ratios"])
+    shapes = sizes[:, 1] / sizes[:, 0]
+    count = len(generator["ratios"])
     spreads = (
         [np.linspace(edge, 100 - edge, count) for edge in (5, 17, 30)] if count > 1 else [[50]]
     )

@@ -1,30 +1,21 @@
 """What the rest of the package may ask of a task. Nothing else asks which task it has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from mmengine.config import Config
 
-from cmt_dense.data.dataset import Dataset
-from cmt_dense.data.discovery import AnySplit, LabelKind
-from cmt_dense.data.problems import Problem
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
 from cmt_dense.runs.config_tree import dicts_in
-from cmt_dense.runs.record import Note, RunRecord, Setup
+from cmt_dense.runs.record import RunRecord, Setup
 from cmt_dense.structures import Prediction, Tile
-from cmt_dense.tasks.identities import Identities
-from cmt_dense.tasks.image_size import (
-    Extent,
-    resize_step,
-    scale_pipelines,
-    shrinking_warnings,
-    typical_size,
-)
-from cmt_dense.tasks.wiring import Metainfo, only_dataset
+from cmt_dense.tasks.image_size import resize_step, scale_pipelines
 
 Found = TypeVar("Found", bound=Prediction)
 Arrays = Mapping[str, np.ndarray]  # an exported file's outputs, by name
@@ -42,12 +33,33 @@ class Figure(NamedTuple):
         return f"{metrics[self.key]:.{self.digits}f}"
 
 
-class Task(ABC, Generic[Found, AnySplit]):
+Known = dict[Path, dict[str, Any]]  # each input's record in an annotation file
+
+
+@dataclass
+class Identities:
+    category_ids: Sequence[int]  # by label
+    known: Known = field(default_factory=dict)
+    annotations: Path | None = None  # where the known images are listed
+    unused_ids: Iterator[int] = field(default_factory=lambda: count(1))
+
+    def labelled_size(self, path: Path | None) -> Size | None:
+        record = self.known.get(path) if path else None
+        return (record["width"], record["height"]) if record else None
+
+    def image(self, path: Path | None, name: str) -> dict[str, Any]:
+        """Its `id` and `file_name`. Each call for an image outside the data takes a new id."""
+        record = self.known.get(path, {}) if path else {}
+        if "id" in record:
+            return {"id": record["id"], "file_name": record["file_name"]}
+        return {"id": next(self.unused_ids), "file_name": name}
+
+
+class Task(ABC, Generic[Found]):
     name: str  # as index.json, exported files and `Predictor.task` give it
     noun: str  # one of its models, in a message
     scope: str  # the OpenMMLab library that its models come from
-    labels: LabelKind[AnySplit]
-    dataset: str  # the type that reads those labels
+    dataset: str  # the type that reads its labels
     metric: str  # the type that scores them
     recipe: str  # the shipped config for a `train` that names none, from scratch
     pretrained_recipe: str  # and from pretrained weights
@@ -74,56 +86,8 @@ class Task(ABC, Generic[Found, AnySplit]):
             return "mmdet cannot index its results on mps"
         return None
 
-    # Data.
-
-    def suits(self, splits: Mapping[str, AnySplit]) -> bool:
-        """Whether it is the task to train, for data that holds its kind of labels."""
-        return True
-
-    @abstractmethod
-    def use_data(self, cfg: Config, dataset: Dataset[AnySplit], trained_on: Metainfo) -> None:
-        """Points the config's data sets and metrics at the data, and sizes its heads.
-
-        The classes of `trained_on`, which a checkpoint gives, win over the data's own order.
-        """
-
-    def without_data(self, cfg: Config, phases: Sequence[str], trained_on: Metainfo) -> Path | None:
-        """For a command with no --data. Returns a folder to treat as --data, if there is one."""
-        return None
-
-    def split_of(self, cfg: Config, phase: str) -> AnySplit | None:
-        """The split that a phase reads, or None if it reads a stock data set, or several."""
-        dataset = only_dataset(cfg, phase)
-        return self._split_read_by(dataset) if dataset.get("type") == self.dataset else None
-
-    @abstractmethod
-    def _split_read_by(self, dataset: Any) -> AnySplit | None: ...
-
-    @abstractmethod
-    def check(self, setup: Setup, splits: Mapping[str, AnySplit], images: bool) -> list[Problem]:
-        """`splits` is by phase. Without `images`, no image is decoded."""
-
-    def extent(self, dataset: Dataset[AnySplit]) -> Extent:
-        """Summarises the data for the plan."""
-        return Extent.of(dataset.splits["train"].files(), len(dataset.splits["val"].files()))
-
-    def size_warnings(self, setup: Setup) -> list[Note]:
-        """Warns of training images that the image size shrinks very much. It decodes them."""
-        split = self.split_of(setup.cfg, "train")
-        size = self.image_size(setup.cfg)
-        if setup.record.tile or not (split and size):
-            return []
-        return [Note(text) for text in shrinking_warnings(split.files(), size)]
-
-    def fit_to_data(self, setup: Setup, is_resumed: bool) -> None:
-        """Adapts the model to the checked training set, and notes what it will miss."""
-
     def restore(self, setup: Setup, record: RunRecord) -> None:
         """Repeats what `fit_to_data` did in the run of `record`."""
-
-    def record_facts(self, setup: Setup, dataset: Any) -> None:
-        """Records what prediction must know about the training set, so that the data can go."""
-        setup.record.typical_image = setup.record.tile or typical_size(dataset)
 
     # Options.
 
@@ -211,17 +175,13 @@ class Task(ABC, Generic[Found, AnySplit]):
     def fill(self, sample: Any, found: Found) -> None:
         """Puts a prediction into a data sample, where the metrics look for the model's."""
 
+    def category_ids(self, record: RunRecord, classes: int) -> Sequence[int]:
+        """Returns each class's id in the results, for when no label file gives them."""
+        return range(classes)
+
     @abstractmethod
     def classes_to_label(self, classes: Sequence[str], form: str) -> list[str]:
         """Returns the classes that `predict --format` writes, or raises if it cannot."""
-
-    def identify(
-        self, setup: Setup, classes: Sequence[str], files: Sequence[Path], data: Path | None
-    ) -> Identities:
-        """What the labels of the run's data, or of `data`, say about the files to predict on."""
-        if data is not None:
-            raise UserError("--data gives a detector's results their ids; this model needs none")
-        return Identities(range(len(classes)))
 
     # Export.
 
@@ -234,4 +194,4 @@ class Task(ABC, Generic[Found, AnySplit]):
         """How many of an exported file's answers match PyTorch's, and how many there are."""
 
 
-AnyTask = Task[Any, Any]
+AnyTask = Task[Any]

@@ -1,14 +1,13 @@
 """The sizes in a config's pipelines, and the typical size of a data set's images."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 from mmengine.config import Config
 
-from cmt_dense.data.checks.scans import scan_images
 from cmt_dense.data.files import IMAGE_SUFFIXES
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
@@ -20,31 +19,8 @@ from cmt_dense.runs.config_tree import LOADERS, dicts_in, type_name
 _SCALE_FIELDS = ("scale", "scales", "img_scale")
 _CROP_FIELDS = ("crop_size", "size")
 _CROPPING = ("cmt_dense.Mosaic", "cmt_dense.ScaledCrop")
-_MOST_IMAGES = 201
-_MUCH_SHRUNK = 8
+SAMPLED_IMAGES = 201
 _LEAST_SIDE = 4  # one cell of CMT's finest map
-
-
-class Extent(NamedTuple):
-    """What the choice of an image size needs to know about a training set."""
-
-    images: int
-    typical: Size
-    scored: int = 0  # the images of val
-    example: Path | None = None  # an image of the typical size
-    needed_side: float = math.inf  # the longer one, beyond which the labels gain little
-    sides: tuple[int, int] = (256, 1024)  # the least and the most that are worth training at
-    large_share: float = math.inf  # of the longer side, which a crop must hold to show an object
-
-    @classmethod
-    def of(cls, files: Sequence[Path], scored: int) -> Self:
-        sizes = {}
-        for file in files[:: len(files) // _MOST_IMAGES + 1]:
-            with suppress(UserError):  # the checks name it
-                sizes[file] = read_header(file).displayed
-        typical = _median(sizes.values()) or (1, 1)
-        example = next((file for file in sizes if sizes[file] == typical), None)
-        return cls(len(files), typical, scored, example)
 
 
 def resize_step(cfg: Config) -> Any:
@@ -113,29 +89,16 @@ def typical_size(dataset: Any) -> Size | None:
     while not hasattr(dataset, "get_data_info") and hasattr(dataset, "dataset"):
         dataset = dataset.dataset
     sizes = []
-    for index in range(0, len(dataset), len(dataset) // _MOST_IMAGES + 1):
+    for index in range(0, len(dataset), len(dataset) // SAMPLED_IMAGES + 1):
         record = dataset.get_data_info(index) if hasattr(dataset, "get_data_info") else {}
         if "width" in record:
             sizes.append((int(record["width"]), int(record["height"])))
         elif (path := Path(record.get("img_path") or "")).suffix.lower() in IMAGE_SUFFIXES:
             with suppress(UserError):  # the checks, or the loader, name it
                 sizes.append(read_header(path).displayed)
-    return _median(sizes)
+    return median_size(sizes)
 
 
-def _median(sizes: Iterable[Size]) -> Size | None:
+def median_size(sizes: Iterable[Size]) -> Size | None:
     sizes = sorted(sizes, key=lambda size: (size[0] * size[1], size))
     return sizes[len(sizes) // 2] if sizes else None
-
-
-def shrinking_warnings(files: Sequence[Path], size: Sequence[int]) -> Iterator[str]:
-    """Yields a warning if fitting some of the images to `size` would lose their small things."""
-    sizes = {file: scan.header.displayed for file, scan in scan_images(files)[0].items()}
-    factors = {file: max(max(s) / max(size), min(s) / min(size)) for file, s in sizes.items()}
-    if shrunk := [file for file in factors if factors[file] >= _MUCH_SHRUNK]:
-        worst = max(shrunk, key=factors.__getitem__)
-        yield (
-            f"{len(shrunk)} training image(s) are shrunk {_MUCH_SHRUNK} times or more. {worst} is "
-            f"{sizes[worst][0]} by {sizes[worst][1]}, and is shrunk {factors[worst]:.0f} times. If "
-            "small things in them matter, pass --tile to learn from windows at full resolution"
-        )

@@ -38,7 +38,9 @@ def merge_objects(views: Sequence[tuple[Tile, Detections]], size: Size) -> Detec
             joined = groups[a] + groups[b]
             groups.update(dict.fromkeys(joined, joined))
 
-    rows, boxes, patches = [], [], []
+    rows = []
+    boxes = []
+    patches = []
     for group in (np.array(group) for row, group in groups.items() if row == group[0]):
         pieces = found.boxes[group]
         union = np.concatenate([pieces[:, :2].min(axis=0), pieces[:, 2:].max(axis=0)])
@@ -88,7 +90,9 @@ def _links(
             agreement = common / np.maximum(_area(ours)[:, None] + _area(theirs) - common, 1e-9)
             agreement *= found.labels[rows[first], None] == found.labels[rows[second]]
             for i, j in zip(*np.nonzero(agreement), strict=True):
-                a, b, iou = int(rows[first][i]), int(rows[second][j]), agreement[i, j]
+                a = int(rows[first][i])
+                b = int(rows[second][j])
+                iou = agreement[i, j]
                 # The boxes of a slanted object's pieces differ, where their masks agree.
                 if iou < _SAME and found.patches is not None:
                     iou = _mask_iou(found.patches[a], found.patches[b], shared)
@@ -101,7 +105,8 @@ def _mask_iou(first: Patch, second: Patch, region: np.ndarray) -> float:
     box = _intersection(np.concatenate([both[:, :2].min(axis=0), both[:, 2:].max(axis=0)]), region)
     if _area(box) == 0:
         return 0
-    a, b = first.within(box.tolist()), second.within(box.tolist())
+    a = first.within(box.tolist())
+    b = second.within(box.tolist())
     return (a & b).sum() / max(1, (a | b).sum())
 
 
@@ -125,7 +130,8 @@ def _holds(outer: np.ndarray, inner: np.ndarray) -> Any:
 
 def label_pixels(logits: Tensor, size: Size, classes: Sequence[str], rated: bool) -> Segmentation:
     """With `rated`, the result has each label's probability too."""
-    shape, dtype = size[::-1], np.min_scalar_type(len(classes))
+    shape = size[::-1]
+    dtype = np.min_scalar_type(len(classes))
     best = _enlarged(logits[0], shape).clone()
     labels = torch.zeros_like(best, dtype=torch.uint8 if dtype == np.uint8 else torch.int16)
     for label in range(1, len(logits)):
@@ -143,8 +149,10 @@ def join_labels(views: Iterable[tuple[Tile, Segmentation]], size: Size) -> Segme
 
     Averaging logits would need a float for each class and pixel.
     """
-    labels, claims = None, np.zeros(size[::-1], np.uint8)
-    step, is_rated = _grid_step(size), False
+    labels = None
+    claims = np.zeros(size[::-1], np.uint8)
+    step = _grid_step(size)
+    is_rated = False
     coarse = np.zeros_like(claims[::step, ::step], np.float32)
     for tile, found in views:
         certainty = 1 if found.certainty is None else found.certainty  # ONNX gives none
@@ -153,7 +161,8 @@ def join_labels(views: Iterable[tuple[Tile, Segmentation]], size: Size) -> Segme
         np.copyto(tile.crop(labels), found.labels, where=(wins := claim > tile.crop(claims)))
         if found.certainty is not None:
             left, top, right, bottom = (-(-edge // step) for edge in tile.box)
-            points, is_rated = np.s_[-tile.box[1] % step :: step, -tile.box[0] % step :: step], True
+            points = np.s_[-tile.box[1] % step :: step, -tile.box[0] % step :: step]
+            is_rated = True
             np.copyto(coarse[top:bottom, left:right], found.certainty[points], where=wins[points])
         np.maximum(tile.crop(claims), claim, out=tile.crop(claims))
     assert labels is not None
@@ -169,10 +178,8 @@ def _inwardness(tile: Tile, size: Size) -> np.ndarray:
     ramps = []
     for axis in (1, 0):
         start, end = tile.box[axis::2]
-        steps, ramp = (
-            np.arange(1, end - start + 1) / max(1, tile.overlap[axis]),
-            np.ones(end - start),
-        )
+        steps = np.arange(1, end - start + 1) / max(1, tile.overlap[axis])
+        ramp = np.ones(end - start)
         if start > 0:
             ramp = np.minimum(ramp, steps)
         if end < size[axis]:

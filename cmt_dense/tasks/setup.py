@@ -1,6 +1,6 @@
 """Loads a config with a command's changes, and fits it to the weights that it will run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from cmt_dense.console import warn
 from cmt_dense.errors import UserError
 from cmt_dense.options.commands import ConfigOptions
 from cmt_dense.options.declaring import StrPath
+from cmt_dense.runs.config_tree import datasets_in
 from cmt_dense.runs.model_file import is_model_file, read_model_file
 from cmt_dense.runs.overrides import idle_overrides
 from cmt_dense.runs.record import Note, RunRecord, Setup
@@ -102,3 +103,19 @@ def _add_evaluation(cfg: Config, max_objects: int | None) -> None:
     unwired = task.dataset.rpartition(".")[2]
     cfg.test_dataloader.dataset.update(type=unwired, data_root=None, test_mode=True)
     cfg.update(default_scope=task.scope, test_cfg={}, test_evaluator=task.evaluator(max_objects))
+
+
+def require_data(setup: Setup, phases: Sequence[str]) -> None:
+    """mmengine would build the model first, and then fail with a traceback."""
+    cfg = setup.cfg
+    data = setup.record.data
+    for path in (path for path in (data.paths if data else ()) if not path.exists()):
+        raise UserError(f"{path}: the run's data is no longer there. Pass --data DIR")
+    for dataset in datasets_in([cfg.get(f"{phase}_dataloader") for phase in phases]):
+        root = str(dataset.get("data_root") or "")
+        is_local = "://" not in root and not dataset.get("backend_args")
+        if is_local and not Path(root).is_dir() and not dataset.get("download"):
+            raise UserError(
+                f"{root}: no such folder, and {Path(cfg.filename).name} reads its data there. "
+                "Pass --data DIR"
+            )

@@ -56,7 +56,8 @@ def size_heads(cfg: Config, count: int) -> None:
             old = part["num_things_classes"] + part.get("num_stuff_classes", 0)
             part.update(num_things_classes=count, num_stuff_classes=0)
         elif "num_classes" in part:
-            old, part["num_classes"] = part["num_classes"], count
+            old = part["num_classes"]
+            part["num_classes"] = count
             is_decode_head = "channels" in part
             if is_decode_head and old != count:
                 part.pop("out_channels", None)
@@ -76,7 +77,8 @@ def set_backbone_widths(model: Any, old: Sequence[int], new: Sequence[int]) -> N
     necks = [neck for neck in _listed(model.get("neck")) if "in_channels" in neck]
     heads = [head for name in _HEADS for head in _listed(model.get(name))]
     for reader in necks[:1] or heads:
-        levels, widths = reader.get("in_index"), reader.get("in_channels")
+        levels = reader.get("in_index")
+        widths = reader.get("in_channels")
         if isinstance(levels, int):
             reader["in_channels"] = new[levels]
         elif levels is not None:

@@ -28,7 +28,14 @@ from cmt_dense.runs.config_tree import datasets_in, dicts_in, type_name
 from cmt_dense.runs.record import Note, RunRecord, Setup
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.building import forget_pretrained
-from cmt_dense.tasks.data import dataset_for, forget_classes, set_workers, use_dataset
+from cmt_dense.tasks.data import (
+    data_of,
+    data_side,
+    dataset_for,
+    forget_classes,
+    set_workers,
+    use_dataset,
+)
 from cmt_dense.tasks.image_size import set_crop_size
 from cmt_dense.tasks.wiring import retype, set_backbone_widths, use_pixels
 from cmt_dense.training.weights import (
@@ -169,7 +176,8 @@ def _set_learning_rate(cfg: Config, rate: float) -> None:
 def set_arch(cfg: Config, arch: str) -> None:
     """The parts that read the backbone are sized to match, and published weights follow."""
     backbone = _cmt_of(cfg, f"--arch {arch}")
-    old, start = _widths(backbone), (backbone.get("init_cfg") or {}).get("checkpoint")
+    old = _widths(backbone)
+    start = (backbone.get("init_cfg") or {}).get("checkpoint")
     backbone["arch"] = arch
     set_backbone_widths(cfg.model, old, _widths(backbone))
     if start in PUBLISHED_FILES.values() or (start == shipped.WEIGHTS and arch != shipped.ARCH):
@@ -271,7 +279,7 @@ def set_tile(setup: Setup, options: TrainOptions) -> None:
     setup.record.tile = tile = tile_size(cfg, options, setup.record.tile)
     if tile is None:
         return
-    if task.split_of(cfg, "train") is None:
+    if data_side(task).split_of(cfg, "train") is None:
         raise UserError("--tile needs --data")
     if isinstance(options.tile, list) and options.size is None:
         task.set_image_size(cfg, tile)
@@ -295,8 +303,10 @@ def _cache(setup: Setup) -> Path:
 
 def fit_pixels(setup: Setup, options: TrainOptions, start: RunRecord, is_resumed: bool) -> None:
     """`start` is of the checkpoint that the run starts from."""
-    cfg, record = setup.cfg, setup.record
-    split, earlier = task_of(cfg).split_of(cfg, "train"), start.over(record).pixels
+    cfg = setup.cfg
+    record = setup.record
+    split = data_of(cfg).split_of(cfg, "train")
+    earlier = start.over(record).pixels
     if split is None and options.bands:
         raise UserError("--bands needs --data")
     if is_resumed or split is None or (earlier != PLAIN and not (options.data or options.bands)):

@@ -33,7 +33,8 @@ class Muon(torch.optim.AdamW):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure is not None else None
-        held, turns = {}, count()
+        held = {}
+        turns = count()
         for group in self.param_groups:
             weights = filter(_mixes_channels, group["params"] if group.get("muon", True) else ())
             for batch in _batches(weights):
@@ -48,18 +49,21 @@ class Muon(torch.optim.AdamW):
     @torch.no_grad()
     def _update(self, weights: list[Any], group: dict[str, Any], turn: int) -> None:
         """Of weights that have one shape."""
-        states, beta = [self.state[weight] for weight in weights], group["betas"][0]
+        states = [self.state[weight] for weight in weights]
+        beta = group["betas"][0]
         for weight, state in zip(weights, states, strict=True):
             if not state:  # AdamW's loader expects a step
                 state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))
             state["step"] += 1
-        gradients, averages = [w.grad for w in weights], [state["exp_avg"] for state in states]
+        gradients = [w.grad for w in weights]
+        averages = [state["exp_avg"] for state in states]
         torch._foreach_lerp_(averages, gradients, 1 - beta)
         if (int(states[0]["step"]) + turn) % self.interval:
             return
         ahead = torch.stack(torch._foreach_lerp(gradients, averages, beta))
         directions = orthogonalised(ahead.flatten(2).squeeze(0)).reshape(ahead.shape).to(ahead)
-        rate, size = group["lr"] * self.interval, max(ahead.flatten(2).shape[1:])
+        rate = group["lr"] * self.interval
+        size = max(ahead.flatten(2).shape[1:])
         torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
         torch._foreach_add_(weights, directions.unbind(), alpha=-rate * _ADAMW_RMS * size**0.5)
 

@@ -30,8 +30,9 @@ from cmt_dense.options.declaring import StrPath
 from cmt_dense.options.wording import has_command_line, invocation
 from cmt_dense.runner.runner import workers_on_cuda
 from cmt_dense.runs.record import Setup
-from cmt_dense.tasks import task_of
-from cmt_dense.tasks.image_size import Extent, crop_steps
+from cmt_dense.tasks.data import data_of
+from cmt_dense.tasks.data.base import Extent
+from cmt_dense.tasks.image_size import crop_steps
 from cmt_dense.training.configure import tile_size, timm_backbone
 from cmt_dense.training.device import Device, Speed, measure_device, measure_speed
 from cmt_dense.training.recipes import starts_from_scratch
@@ -136,7 +137,7 @@ def make_plan(setup: Setup, options: TrainOptions, dataset: Dataset[Any], deadli
     `deadline` is on the monotonic clock.
     """
     cfg = setup.cfg
-    extent = task_of(cfg).extent(dataset)
+    extent = data_of(cfg).extent(dataset)
     if options.arch is None and options.pretrained is not None and not options.backbone:
         options = replace(options, arch=_fetching(partial(variant_at, options.pretrained)))
     workers = (
@@ -265,7 +266,8 @@ def _size_for_crops(extent: Extent, whole: Size, crop: int, most_pixels: float) 
 
 def _fitted(extent: Extent, side: float) -> Size:
     """The images' shape at that longer side, within their limits."""
-    long, short = max(extent.typical), min(extent.typical)
+    long = max(extent.typical)
+    short = min(extent.typical)
     side = min(side, extent.sides[1], long)
     width, height = (max(1, int(np.round(x / 32))) * 32 for x in (side, side * short / long))
     return width, height

@@ -73,7 +73,8 @@ def pretrain(options: PretrainOptions) -> Run:
     teacher. With `data`, a whole detector then learns from those boxes. Pass the result to `train`
     as `pretrained`, or to `CMT.from_pretrained`.
     """
-    started, folder = start_of_command(), Path(options.work_dir)
+    started = start_of_command()
+    folder = Path(options.work_dir)
     folders = [folder, *(folder / name for name in STAGES)]
     is_taken = any(map(work_dir.holds_run, folders)) or (folder / WEIGHTS_FILE).exists()
     if is_taken and not options.resume:
@@ -97,7 +98,8 @@ def pretrain(options: PretrainOptions) -> Run:
         if dist.is_main_process():
             write_weights(last_checkpoint(run.work_dir), folder / WEIGHTS_FILE)
         dist.barrier()
-        options, started = replace(options, pretrained=run.work_dir), time.monotonic()
+        options = replace(options, pretrained=run.work_dir)
+        started = time.monotonic()
     return replace(run, source=folder)
 
 
@@ -120,7 +122,8 @@ def _stages(options: PretrainOptions) -> list[_Stage]:
 
 
 def _run_stage(stage: _Stage, options: PretrainOptions, started: float) -> Run:
-    folder, flags = Path(options.work_dir, stage.name), _flags(stage, options)
+    folder = Path(options.work_dir, stage.name)
+    flags = _flags(stage, options)
     next_step = invocation("train", data="DIR", pretrained=options.work_dir)
     if stage.name == _BACKBONE and options.data:
         next_step = "the detector's stage, which starts now"
@@ -184,7 +187,8 @@ def _arch(options: PretrainOptions) -> str | None:
 
 
 def _write_index(paths: list[Path], folder: Path) -> Path:
-    index, file = index_media(paths), folder.resolve() / MEDIA_INDEX_FILE
+    index = index_media(paths)
+    file = folder.resolve() / MEDIA_INDEX_FILE
     work_dir.require_free(folder)
     work_dir.create(folder)
     OutputFolder(folder, "--work-dir").write(file.name, json.dumps(index))
@@ -247,7 +251,8 @@ class FitTargetsHook(Hook):
 
 
 def _images(model: Any, loader: Any) -> Iterator[Tensor]:
-    dataset, pixels = loader.dataset, 0
+    dataset = loader.dataset
+    pixels = 0
     for _ in range(math.ceil(_MOST_PASSES * len(dataset) / _BATCH)):
         rows = np.random.randint(len(dataset), size=_BATCH).tolist()
         batch = loader.collate_fn([dataset[row] for row in rows])

@@ -18,6 +18,7 @@ from cmt_dense.runs.record import Facts, Setup
 from cmt_dense.runs.upgrade import has_stored_features
 from cmt_dense.tasks import TASKS, task_named, task_of
 from cmt_dense.tasks.base import AnyTask
+from cmt_dense.tasks.data import data_side
 from cmt_dense.tasks.setup import apply_overrides, load_setup
 from cmt_dense.training.weights import is_scratch, set_finetune
 
@@ -78,7 +79,9 @@ def _task_for(options: TrainOptions) -> AnyTask:
         return task
     kind = kind_of(options.paths, options, None)
     splits = kind.find(data_for(kind, options.paths, options))
-    return next(task for task in TASKS if task.labels is kind and task.suits(splits))
+    return next(
+        task for task in TASKS if data_side(task).labels is kind and data_side(task).suits(splits)
+    )
 
 
 def _recipe_around(file: Facts) -> Setup:
@@ -97,7 +100,8 @@ def _recipe_around(file: Facts) -> Setup:
     # A segmenter pads its training crops to this, and the crops are the recipe's.
     if crop := (cfg.model.get("data_preprocessor") or {}).get("size"):
         theirs.model.data_preprocessor.update(size=crop, size_divisor=None)
-    cfg.model, setup.record.tile = theirs.model, file.record.tile
+    cfg.model = theirs.model
+    setup.record.tile = file.record.tile
     return setup
 
 

@@ -24,7 +24,8 @@ _FEW_IMAGES = 0.05  # removing a bad image must not cost the run
 
 
 def checkpoint_to_resume(cfg: Config, asked: object) -> str | None:
-    folder, resume = Path(cfg.work_dir), str(asked) if asked else None
+    folder = Path(cfg.work_dir)
+    resume = str(asked) if asked else None
     if resume is None and cfg.get("resume"):
         resume = cfg.get("load_from") or "auto"
     if resume == "auto":
@@ -74,9 +75,11 @@ def require_same_run(setup: Setup, size: RunSize, start: Facts) -> None:
     if stored is None:
         return
     now, before = (_identity(each, setup.cfg, size) for each in (setup, stored))
-    old, new = (stored.record.run_size or size)["images"], size["images"]
+    old = (stored.record.run_size or size)["images"]
+    new = size["images"]
     if abs(new - old) > _FEW_IMAGES * old:
-        now["training set"], before["training set"] = new, old
+        now["training set"] = new
+        before["training set"] = old
     elif new != old:
         message = f"The run began on {old} training images, and goes on with {new}"
         print_log(message, "current", level=logging.WARNING)
@@ -90,7 +93,8 @@ def require_same_run(setup: Setup, size: RunSize, start: Facts) -> None:
 
 def _identity(setup: Setup, current: Config, size: RunSize) -> dict[str, Any]:
     """What a stored config does not record is taken to be as in the `current` one."""
-    cfg, size = setup.cfg, setup.record.run_size or size
+    cfg = setup.cfg
+    size = setup.record.run_size or size
     backbone = cfg.model.get("backbone", {})
     data = list(dicts_in(cfg.train_dataloader))
     seed = cfg.get("randomness", {}).get("seed")

@@ -81,7 +81,8 @@ def fit_schedule(
 
     fitted = []
     for original in schedulers:
-        scheduler, by_epoch = dict(original), original.get("by_epoch", True)
+        scheduler = dict(original)
+        by_epoch = original.get("by_epoch", True)
         touches_warm_up = not by_epoch and warm_up in (original.get("begin"), original.get("end"))
         if epochs == old_epochs and not (touches_warm_up and fitted_warm_up != warm_up):
             fitted.append(scheduler)
@@ -116,7 +117,8 @@ def length_of_schedule(setup: Setup) -> dict[str, Any]:
 
     An earlier run may have fitted it to its own number of steps, which other data will not have.
     """
-    cfg, size = setup.cfg, setup.record.run_size
+    cfg = setup.cfg
+    size = setup.record.run_size
     schedulers = list(dicts_in(cfg.get("param_scheduler")))
     counts_steps = all(not scheduler.get("by_epoch", True) for scheduler in schedulers)
     if not (size and counts_steps and "max_epochs" in cfg.train_cfg):

@@ -28,10 +28,9 @@ from cmt_dense.runs import work_dir
 from cmt_dense.runs.record import Facts, Progress, RunSize, Setup
 from cmt_dense.runs.run import Run, read_facts
 from cmt_dense.runs.stored_config import dump_config
-from cmt_dense.tasks import task_of
 from cmt_dense.tasks.building import forget_pretrained
-from cmt_dense.tasks.data import check_config_data, check_pixels, write_split
-from cmt_dense.tasks.lineage import check_lineage, write_lineage
+from cmt_dense.tasks.data import check_config_data, check_pixels, data_of, write_split
+from cmt_dense.tasks.data.lineage import check_lineage, write_lineage
 from cmt_dense.training.configure import (
     apply_options,
     fit_pixels,
@@ -86,7 +85,8 @@ def run_training(options: TrainOptions, started: float, next_step: str | None = 
             scope.join(setup.cfg)
             prepared = from_rank_zero(lambda: _prepare(setup, options, scope, started))
             runner = _build(prepared, scope, started)
-        metrics, plot = MetricsFileHook(), PlotHook()
+        metrics = MetricsFileHook()
+        plot = PlotHook()
         for hook in (metrics, plot):
             runner.register_hook(hook, priority="LOWEST")
         scope.report(runner, prepared.setup.notes)
@@ -99,7 +99,8 @@ def run_training(options: TrainOptions, started: float, next_step: str | None = 
 
 
 def _finish(runner: Runner, setup: Setup, metrics: dict[str, Any], next_step: str | None) -> Run:
-    loop, lines = runner.train_loop, []
+    loop = runner.train_loop
+    lines = []
     caveats = [note.text for note in dict.fromkeys(setup.notes) if note.is_caveat]
     if (left_out := getattr(loop, "left_out", 0)) and not setup.record.fills_time:
         caveats.append(describe_left_out(left_out, runner.max_iters))
@@ -123,7 +124,8 @@ def _prepare(setup: Setup, options: TrainOptions, held: ExitStack, started: floa
     """Reads the data, plans, applies the options, checks the data, and claims the folder."""
     cfg = setup.cfg
     work_dir.require_free(Path(cfg.work_dir))
-    checkpoint, source = checkpoint_to_resume(cfg, options.resume), cfg.get("load_from")
+    checkpoint = checkpoint_to_resume(cfg, options.resume)
+    source = cfg.get("load_from")
     # mmengine resolves sources such as open-mmlab:// by itself.
     is_readable = source and ("://" not in str(source) or is_url(source))
     if checkpoint is not None:
@@ -152,8 +154,8 @@ def _prepare(setup: Setup, options: TrainOptions, held: ExitStack, started: floa
     fit_pixels(setup, options, start.record, is_resumed=checkpoint is not None)
     check_pixels(setup, ["train", "val"], images=not options.skip_image_check)
     if not options.skip_image_check:
-        setup.notes += task_of(cfg).size_warnings(setup) + check_lineage(cfg, start)
-    task_of(cfg).fit_to_data(setup, is_resumed=checkpoint is not None)
+        setup.notes += data_of(cfg).size_warnings(setup) + check_lineage(cfg, start)
+    data_of(cfg).fit_to_data(setup, is_resumed=checkpoint is not None)
     held.enter_context(work_dir.claimed(Path(cfg.work_dir)))
     if checkpoint_to_resume(cfg, options.resume) != checkpoint:
         raise UserError(f"{cfg.work_dir}: another training has just written there")
@@ -163,7 +165,9 @@ def _prepare(setup: Setup, options: TrainOptions, held: ExitStack, started: floa
 
 def _build(prepared: _Prepared, scope: RunScope, started: float) -> Runner:
     setup, options, stock_length, start, is_resumed = prepared
-    cfg, record, folder = setup.cfg, setup.record, Path(setup.cfg.work_dir)
+    cfg = setup.cfg
+    record = setup.record
+    folder = Path(setup.cfg.work_dir)
     # A copy for this one start. The stored config stays that of the whole run.
     now = deepcopy(cfg)
     now.update(resume=is_resumed, load_from=start.source or cfg.get("load_from"))
@@ -175,7 +179,7 @@ def _build(prepared: _Prepared, scope: RunScope, started: float) -> Runner:
     if "max_epochs" in cfg.train_cfg and (options.epochs is not None or options.data is not None):
         cfg.param_scheduler = fit_runner_schedule(runner, stock_length)
     record.run_size = RunSize(images=len(loop.dataloader.dataset), processes=runner.world_size)
-    task_of(cfg).record_facts(setup, loop.dataloader.dataset)
+    data_of(cfg).record_facts(setup, loop.dataloader.dataset)
     if is_resumed:
         require_same_run(setup, record.run_size, start)
     elif now.load_from:
@@ -187,10 +191,13 @@ def _build(prepared: _Prepared, scope: RunScope, started: float) -> Runner:
         runner.register_hook(checkpoints)
     if isinstance(loop, ResumableLoop):
         progress = start.progress if is_resumed else Progress()
-        loop.checkpoints, loop.position = checkpoints, progress.get("position", 0)
+        loop.checkpoints = checkpoints
+        loop.position = progress.get("position", 0)
         loop.saved = Path(start.source) if is_resumed else None
-        loop.left_out, loop.parts = progress.get("left_out", 0), record.accumulate or 1
-        loop.device, loop.patience = options.device, record.patience
+        loop.left_out = progress.get("left_out", 0)
+        loop.parts = record.accumulate or 1
+        loop.device = options.device
+        loop.patience = record.patience
         if record.max_time:
             loop.budget = TimeBudget(record.max_time, started - progress.get("seconds", 0))
     stored = setup.stored()

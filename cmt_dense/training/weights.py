@@ -33,7 +33,9 @@ from cmt_dense.runs.run import facts_in
 from cmt_dense.tasks.building import forget_pretrained
 from cmt_dense.tasks.wiring import size_heads, takes_weights
 
-PUBLISHED, SHIPPED, NONE = "published", "shipped", "none"
+PUBLISHED = "published"
+SHIPPED = "shipped"
+NONE = "none"
 
 
 def is_scratch(source: StrPath | None) -> bool:
@@ -111,11 +113,13 @@ class FineTuneHook(Hook):
     priority = "HIGHEST"  # so that an EMA starts from the same weights
 
     def __init__(self, source: str, classes: Sequence[str] | None) -> None:
-        self.source, self.classes = source, classes
+        self.source = source
+        self.classes = classes
 
     def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
         model = runner.model.module if is_model_wrapper(runner.model) else runner.model
-        wanted, found = model.state_dict(), whole_model_weights(model, checkpoint, self.source)
+        wanted = model.state_dict()
+        found = whole_model_weights(model, checkpoint, self.source)
         found = with_adapted_stem(found, wanted)
         if mismatch := describe_mismatch(_backbone(wanted), _backbone(found)):
             raise UserError(f"{self.source}: does not fit the config's backbone: {mismatch}")

@@ -172,12 +172,14 @@ def draw_labels(
 def with_legend(picture: Image.Image, names: Mapping[int, str]) -> Image.Image:
     """`picture` above as many lines as it takes to name the colour of each label."""
     entries: list[tuple] = []
-    left, line = 8.0, 0
+    left = 8.0
+    line = 0
     for label, name in names.items():
         name, font = lettering(name, 15)
         length = font.getlength(name) + 22
         if entries and left + length > picture.width:
-            left, line = 8.0, line + 1
+            left = 8.0
+            line = line + 1
         entries.append((left, picture.height + (line + 0.5) * _LINE_HEIGHT, label, name, font))
         left += length + 20
     sheet = Image.new("RGB", (picture.width, picture.height + (line + 1) * _LINE_HEIGHT), "white")

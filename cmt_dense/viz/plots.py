@@ -23,7 +23,8 @@ _MOST_LINES = 8
 
 Row = tuple[str, Sequence[float], float | None]  # a model, its seconds and its extra megabytes
 
-_OURS, _OTHERS = "#0072B2", "#A9B4C0"
+_OURS = "#0072B2"
+_OTHERS = "#A9B4C0"
 
 _LARGEST_SIDE = 800
 _OPACITY = 0.62
@@ -93,7 +94,8 @@ def plot_benchmark(cases: Mapping[str, Sequence[Row]]) -> Image.Image:
     grid = figure.subplots(len(cases), 2, sharey="row", squeeze=False, height_ratios=heights)
     for (title, rows), (times, memory) in zip(cases.items(), grid, strict=True):
         names, seconds, megabytes = zip(*rows, strict=True)
-        colours, middles = [_OURS, *[_OTHERS] * (len(rows) - 1)], list(map(median, seconds))
+        colours = [_OURS, *[_OTHERS] * (len(rows) - 1)]
+        middles = list(map(median, seconds))
         spread = [[abs(end(each) - median(each)) for each in seconds] for end in (min, max)]
         bars = times.barh(names, middles, xerr=spread, color=colours)
         times.bar_label(bars, fmt="%.3g", padding=4)

@@ -22,7 +22,7 @@ from tests.helpers import cli, metrics_of
     ],
 )
 def test_a_demo_scores_and_draws(task, figure, line, monkeypatch, capsys):
-    unsure = {"model.test_cfg.score_thr": 0} if task == "detection" else {}
+    unsure = {"model.test_cfg.score_thr": 0} if task != "semantic" else {}
     short = dict(
         train_images=4, val_images=2, epochs=1, cfg_options=DEMOS[task].cfg_options | unsure
     )

@@ -99,7 +99,8 @@ class Chooser:
 
     def _error(self, name: str) -> float:
         """The larger of those in the maps and in the gradients."""
-        model, device = self._model("cmt", "train", False), self.settings.device
+        model = self._model("cmt", "train", False)
+        device = self.settings.device
         images = contenders.random_images(self.settings)
 
         def results(model: Any) -> list[Tensor]:
@@ -133,7 +134,8 @@ def _with(names: Sequence[str]) -> Any:
 
 
 def main(device: str) -> None:
-    settings, names = Settings(device=device, amp="fp16", batch_size=2, repeats=8), [*TRIALS]
+    settings = Settings(device=device, amp="fp16", batch_size=2, repeats=8)
+    names = [*TRIALS]
     if device == "cpu":
         os.environ[library.VARIABLE] = "off"
         settings = Settings(arch="ti", image_size=(96, 64), repeats=1)

@@ -15,7 +15,8 @@ from PIL import Image
 
 from cmt_dense.data.shapes import write_shape_masks, write_shapes
 
-_COCO_CLASSES, _ADE_CLASSES = 80, 150
+_COCO_CLASSES = 80
+_ADE_CLASSES = 150
 _BATCH, _VAL_IMAGES = 2, 2  # the configs' own batch
 _LAST_LINES = 25
 _OUTPUT = "output.txt"  # of the latest command
@@ -97,7 +98,8 @@ def machine(bench: Bench) -> Iterator[str]:
 
 
 def detector(bench: Bench) -> Iterator[str]:
-    data, height = bench.folder / "objects", 400
+    data = bench.folder / "objects"
+    height = 400
     write_shapes(data, bench.images, _VAL_IMAGES, height)
     # As wide as the config allows, and with as many classes as COCO.
     for file in (data / "annotations").iterdir():
@@ -121,7 +123,8 @@ def benchmark(bench: Bench, mode: str) -> Iterator[str]:
     flags: list[object] = ["--image-size", 1344, 800, "--amp", "fp16", "--repeats", 10]
     rivals = ["pvtv2-b2", "resnet-50"]
     if bench.device == "cpu":
-        flags, rivals = ["--image-size", 96, 64, "--amp", "bf16", "--repeats", 1], rivals[-1:]
+        flags = ["--image-size", 96, 64, "--amp", "bf16", "--repeats", 1]
+        rivals = rivals[-1:]
     text = bench.command("benchmark", "--mode", mode, *flags, "--against", *rivals)
     yield from (line for line in text.splitlines() if line.startswith(("Backbones", "+", "|")))
 

@@ -22,10 +22,13 @@ class StepProbe(Hook):
     """After `warm_up` steps it times `timed` more, and then traces `traced`, which is slower."""
 
     def __init__(self, warm_up: int, timed: int, traced: int) -> None:
-        self.warm_up, self.timed, self.traced = warm_up, timed, traced
+        self.warm_up = warm_up
+        self.timed = timed
+        self.traced = traced
 
     def before_train(self, runner: Any) -> None:
-        self.device, self.first = get_device(), runner.iter
+        self.device = get_device()
+        self.first = runner.iter
         self.memory = PeakMemory(self.device)
         self.figures: dict[str, Any] = {"workers": runner.train_dataloader.num_workers}
         self.peak = 0.0
@@ -74,7 +77,8 @@ class StepProbe(Hook):
 
 def covered(spans: Iterable[tuple[float, float]]) -> float:
     """The length of their union."""
-    total, reached = 0.0, -math.inf
+    total = 0.0
+    reached = -math.inf
     for start, end in sorted(spans):
         total += max(0, end - max(start, reached))
         reached = max(reached, end)

@@ -35,11 +35,15 @@ def check(
     device: str, out: Path, seconds: float, checkout: Path, chosen: Sequence[Part] = PARTS
 ) -> bool:
     """Returns whether every part passed."""
-    end, sections, passed = time.monotonic() + seconds - _CLOSING_SECONDS, [], 0
+    end = time.monotonic() + seconds - _CLOSING_SECONDS
+    sections = []
+    passed = 0
     with TemporaryDirectory() as folder:
         bench = Bench(device, Path(folder), checkout)
         for number, part in enumerate(chosen, 1):
-            began, lines, verdict = time.monotonic(), [], "passed"
+            began = time.monotonic()
+            lines = []
+            verdict = "passed"
             bench.deadline = end - seconds * sum(later.least_share for later in chosen[number:])
             try:
                 for line in part.run(bench):

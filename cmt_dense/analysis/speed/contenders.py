@@ -25,13 +25,15 @@ def build(name: str, settings: Settings) -> Any:
     # For every model, so that the code which mmdet loads counts as no one's extra memory.
     from cmt_dense.analysis.speed import peers
 
-    is_training, peer = settings.mode == "train", peer_of(name)
+    is_training = settings.mode == "train"
+    peer = peer_of(name)
     if peer is None:
         max_keys = None if name == "all-keys" else settings.max_keys
         backbone: Any = CMT(settings.arch, with_cp=name == "with-cp", max_keys=max_keys)
         widths: Sequence[int] = VARIANTS[settings.arch].widths
     else:
-        backbone, widths = peers.stock_peer(peer), peers.WIDTHS[peer]
+        backbone = peers.stock_peer(peer)
+        widths = peers.WIDTHS[peer]
     backbone.norm_eval = settings.detector  # as in the COCO configs
     backbone.train(is_training)
     if name == "naive":
@@ -85,7 +87,8 @@ def _detector_step(detector: Any, settings: Settings) -> Step:
     """From pixels to boxes, or else through the losses to AdamW's update."""
     from mmdet.testing import demo_mm_inputs
 
-    count, (width, height) = settings.batch_size, settings.image_size
+    count = settings.batch_size
+    (width, height) = settings.image_size
     batch = demo_mm_inputs(count, [[3, height, width]] * count, [_OBJECTS] * count)
     optimizer = torch.optim.AdamW(detector.parameters(), 1e-6)
 
@@ -116,7 +119,8 @@ def onnx_file(name: str, settings: Settings) -> bytes:
     if name.endswith(("portable-onnx", "openvino")):
         model = portable_graph(backbone, settings.image_size, settings.batch_size, [])
         return model.SerializeToString()
-    example, axes = torch.zeros(settings.batch_size, 3, 96, 128), {2: "height", 3: "width"}
+    example = torch.zeros(settings.batch_size, 3, 96, 128)
+    axes = {2: "height", 3: "width"}
     model = trace(backbone, example, {"images": axes}, {})
     if name.startswith("int8"):
         model = quantized(model, [{"images": example.normal_().numpy()}])

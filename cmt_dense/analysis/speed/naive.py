@@ -50,9 +50,13 @@ def _stage(stage: Any, x: Tensor, max_keys: int | None) -> Tensor:
 
 
 def _whole_bias(position_bias: Any, height: int, width: int) -> Tensor:
-    table, side, reduction = position_bias.table, position_bias.native_side, position_bias.reduction
-    heads, key_side = len(table), side // reduction
-    key_rows, key_columns = height // reduction, width // reduction
+    table = position_bias.table
+    side = position_bias.native_side
+    reduction = position_bias.reduction
+    heads = len(table)
+    key_side = side // reduction
+    key_rows = height // reduction
+    key_columns = width // reduction
     if position_bias.resize == "flat":
         return _bicubic(table[None], height * width, key_rows * key_columns)[0]
     over_keys = _bicubic(table.view(heads, -1, key_side, key_side), key_rows, key_columns)
@@ -66,7 +70,9 @@ def _attention(lmhsa: Any, x: Tensor, bias: Tensor, grid: Sequence[int]) -> Tens
         return tokens.unflatten(2, (lmhsa.heads, -1)).transpose(1, 2)
 
     reduced = _averaged(lmhsa.reduce(x), grid)
-    q, k, v = project(lmhsa.q, x), project(lmhsa.k, reduced), project(lmhsa.v, reduced)
+    q = project(lmhsa.q, x)
+    k = project(lmhsa.k, reduced)
+    v = project(lmhsa.v, reduced)
     weights = (q @ k.transpose(2, 3) / math.sqrt(q.shape[-1]) + bias).softmax(dim=-1)
     tokens = lmhsa.proj((weights @ v).transpose(1, 2).flatten(2))
     return tokens.transpose(1, 2).reshape(x.shape)

@@ -23,12 +23,16 @@ _UNSEEN = ("Classes with no image in train, which cannot be learned", "Classes t
 
 def check_classes(splits: Mapping[str, ListedSplit[Example]], images: bool = True) -> list[Problem]:
     problems: list[Problem] = []
-    files, held, examples = {}, {}, _spelled_alike(splits)
+    files = {}
+    held = {}
+    examples = _spelled_alike(splits)
     for name, split in splits.items():
         problems += split.parse().problems
-        files[name], held[name] = split.files(), in_label_order(examples[name])
+        files[name] = split.files()
+        held[name] = in_label_order(examples[name])
     if "train" in splits:
-        root, known = splits["train"].path, in_label_order(splits["train"].whole())
+        root = splits["train"].path
+        known = in_label_order(splits["train"].whole())
         if len(known) < 2:
             message = f"{root}: has one class, {known[0]}, and a classifier needs two"
             problems.append(Problem("Too few classes", message, fatal=True))

@@ -18,7 +18,9 @@ _ALIKE = 6  # grey levels, at any cell of the thumbnail
 _SHIFT = 0.15  # of a cell, by which resizing may move an edge
 _FLAT = 4 * _ALIKE
 _STRETCH = 4096  # an image is compared with three such stretches, so the time stays linear
-_CANDIDATES, _SAMPLED, _CHUNK = 8, 2000, 512
+_CANDIDATES = 8
+_SAMPLED = 2000
+_CHUNK = 512
 
 Sizes = dict[Path, Size]  # each image, with the size that it was labelled at
 
@@ -32,7 +34,9 @@ def leaks(
         return []
     known, asked = (np.stack([scans[f].thumbnail for f in files]) for files in (train, others))
     widths = [np.array([scans[f].header.stored[0] for f in files]) for files in (train, others)]
-    same, alike, problems = set(train), look_alikes(known, asked, widths), []
+    same = set(train)
+    alike = look_alikes(known, asked, widths)
+    problems = []
     for row, file in enumerate(others):
         if file in same:
             problems.append(Problem(LEAK, f"{file}: is listed in both splits"))
@@ -65,11 +69,13 @@ def look_alikes(
     points, queries = points - points.mean(axis=0), queries - points.mean(axis=0)
     # Sorted along the axis on which they differ most, a copy lies near its original.
     axis = np.linalg.svd(points[:: len(points) // _SAMPLED + 1], full_matrices=False)[2][0]
-    order, found = np.argsort(points @ axis), {}
+    order = np.argsort(points @ axis)
+    found = {}
     places = np.searchsorted(points[order] @ axis, queries @ axis) // _STRETCH
     for place in np.unique(places):
         nearby = order[max(0, place - 1) * _STRETCH : (place + 2) * _STRETCH]
-        others, rows = points[nearby], np.flatnonzero(places == place)
+        others = points[nearby]
+        rows = np.flatnonzero(places == place)
         for chunk in np.array_split(rows, len(rows) // _CHUNK + 1):
             distances = (others**2).sum(axis=1) - 2 * queries[chunk] @ others.T
             count = min(_CANDIDATES, len(nearby))
@@ -104,7 +110,8 @@ def _size_problems(labelled: Mapping[Path, Size], scans: Mapping[Path, Scan]) ->
     """Compares each image with the size that its labels were drawn at."""
     problems = []
     for file in filter(scans.__contains__, labelled):
-        header, size = scans[file].header, labelled[file]
+        header = scans[file].header
+        size = labelled[file]
         if size not in (header.stored, header.displayed):
             message = "{}: is {} by {}, but its labels say {} by {}"
             message = message.format(file, *header.displayed, *size)

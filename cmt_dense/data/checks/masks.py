@@ -54,7 +54,8 @@ def describe(
     surveys = {name: survey(listed) for name, listed in pairs.items()}
     # As in training, the test split has no say in the classes.
     found = Survey.joined(s for name, s in surveys.items() if name != "test" or len(surveys) == 1)
-    labels, problems = None, []
+    labels = None
+    problems = []
     if found.masks:
         try:
             first = next(pair for listed in pairs.values() for pair in listed)
@@ -80,7 +81,8 @@ def describe(
 
 
 def _doubts(found: Survey, labels: MaskCoding) -> list[Problem]:
-    values, problems = found.values(), []
+    values = found.values()
+    problems = []
     if labels.is_smoothed:
         kind = "Masks with smoothed edges, whose grey levels go to the nearer class"
         blurred = (path for value, path in values.items() if value not in labels.values)

@@ -16,13 +16,12 @@ from cmt_dense.data.problems import MISSING, UNREADABLE, Problem, printable
 from cmt_dense.data.split import ObjectSplit
 from cmt_dense.errors import UserError
 from cmt_dense.media.pixels import PixelRule
-from cmt_dense.structures import Record, compressed
+from cmt_dense.structures import COCO_MOST_OBJECTS, Record, compressed
 from cmt_dense.viz.drawing import Box, draw_boxes, draw_masks
 from cmt_dense.viz.tables import table
 
 _SMALL, _LARGE = 32, 96  # COCO's bounds, as the side of a square
 _BINS = (0, _SMALL, _LARGE, np.inf)
-COCO_MOST_OBJECTS = 100
 
 
 def check_objects(splits: Mapping[str, ObjectSplit], images: bool = True) -> list[Problem]:
@@ -31,7 +30,9 @@ def check_objects(splits: Mapping[str, ObjectSplit], images: bool = True) -> lis
     sizes: dict[str, Sizes] = {}
     classes = {}
     for name, split in splits.items():
-        coco, sizes[name], named = split.parse(), {}, dict[Path, str]()
+        coco = split.parse()
+        sizes[name] = {}
+        named = dict[Path, str]()
         problems += [problem for problem in coco.problems if problem.fatal]
         for image, file in zip(coco.images, split.files_of(coco), strict=True):
             if file is None:
@@ -68,7 +69,8 @@ def check_objects(splits: Mapping[str, ObjectSplit], images: bool = True) -> lis
 
 
 def describe(splits: Mapping[str, ObjectSplit], rule: PixelRule) -> Description:
-    cocos, unreadable = {}, []
+    cocos = {}
+    unreadable = []
     for name, split in splits.items():
         try:
             cocos[name] = split.parse()
@@ -76,7 +78,8 @@ def describe(splits: Mapping[str, ObjectSplit], rule: PixelRule) -> Description:
             unreadable.append(Problem(UNREADABLE, str(error), fatal=True))
     if not cocos:
         return Description("detection", [], {}, [], unreadable, None)
-    splits, problems = {name: splits[name] for name in cocos}, unreadable
+    splits = {name: splits[name] for name in cocos}
+    problems = unreadable
     has_masks = next(iter(cocos.values())).is_mostly_masks()
     for coco in cocos.values():
         problems += (coco.with_masks() if has_masks and coco.has_masks() else coco).problems
@@ -85,7 +88,8 @@ def describe(splits: Mapping[str, ObjectSplit], rule: PixelRule) -> Description:
     sheet = sheet_of({name: _object_tiles(split, labels, rule) for name, split in splits.items()})
     some = ", and masks for some objects" * any(coco.has_masks() for coco in cocos.values())
     contents = f", with boxes{' and masks' if has_masks else some}"
-    task, problems = "instance" if has_masks else "detection", problems + check_objects(splits)
+    task = "instance" if has_masks else "detection"
+    problems = problems + check_objects(splits)
     names = list(dict.fromkeys(_spellings(cocos).values()))
     counts = {n: {"images": len(c.images), "objects": c.count()} for n, c in cocos.items()}
     return Description(task, names, counts, object_tables(cocos), problems, sheet, contents)

@@ -27,7 +27,9 @@ from cmt_dense.media.pixels import PLAIN, PixelRule
 from cmt_dense.options.commands import CheckOptions
 from cmt_dense.options.wording import takes, worded
 
-REPORT_FILE, JSON_FILE, SHEET_FILE = "report.txt", "report.json", "samples.png"
+REPORT_FILE = "report.txt"
+JSON_FILE = "report.json"
+SHEET_FILE = "samples.png"
 _EXAMPLES_SHOWN = 20
 
 

@@ -45,7 +45,8 @@ def scan_images(files: Iterable[Path]) -> tuple[dict[Path, Scan], list[Problem]]
     files = list(dict.fromkeys(files))
     done: dict[Path, Scan | UserError] = once(Scan, dict)
     done.update(each(_scan, [file for file in files if file not in done], "Checking images"))
-    scans, problems = {}, []
+    scans = {}
+    problems = []
     for file in files:
         if isinstance(scan := done[file], UserError):
             problems.append(Problem("Unreadable images", str(scan), fatal=True))
@@ -115,12 +116,14 @@ def measure_pixels(
         most = max(scan.header.most_bands for scan in alike.values())
         if max(numbers) > most or len(numbers) > MOST_BANDS:
             raise UserError(f"--bands: {file} has {most}, and a model takes up to {MOST_BANDS}")
-        bands, count = tuple(n - 1 for n in numbers), usual if max(numbers) <= usual else most
+        bands = tuple(n - 1 for n in numbers)
+        count = usual if max(numbers) <= usual else most
     elif usual > MOST_BANDS:
         raise UserError(f"{file}: has {usual} bands. Pick up to {MOST_BANDS} with --bands")
     else:
         is_clear = header.alpha is not None and not any(s.has_fourth_band for s in alike.values())
-        bands, count = (() if is_clear or usual in (1, 3) else tuple(range(usual))), usual
+        bands = () if is_clear or usual in (1, 3) else tuple(range(usual))
+        count = usual
     if not bands:  # grey and RGB may be mixed
         count = max(min(scan.header.bands, 3) for scan in scans.values())
     ranges = _ranges(PixelRule(bands, count), scans.values())
@@ -155,7 +158,8 @@ def _bands_read(rule: PixelRule, scan: Scan) -> int:
 def pixel_problems(rule: PixelRule, files: Iterable[Path]) -> list[Problem]:
     problems = []
     for file, scan in scan_images(files)[0].items():
-        header, count = scan.header, _bands_read(rule, scan)
+        header = scan.header
+        count = _bands_read(rule, scan)
         numbers = " ".join(str(n + 1) for n in range(min(header.most_bands, MOST_BANDS)))
         every = f"To read all as bands, pass --bands {numbers}"
         if fault := rule.fault(count):

@@ -207,7 +207,8 @@ class PerImage:
                     yield Found(place, split, export_of(tree, unit))
 
     def read(self, place: Place) -> CocoFile:
-        tree, part = Tree.of(place.path), place.path / str(place.part)
+        tree = Tree.of(place.path)
+        part = place.path / str(place.part)
         collector = Collector(part, place.path)
         if part.is_dir():
             below = files_under(part, {self.suffix})
@@ -257,7 +258,8 @@ def split_lists(folder: Path) -> dict[str, Path]:
 
 def image_of(file: Path, tree: Tree, written: str = "") -> Path:
     """The file's own name comes first: the `written` one goes stale when people rename a pair."""
-    name, split = Path(*tails(written.strip())[-1:]), tree.split_of(file.parent)
+    name = Path(*tails(written.strip())[-1:])
+    split = tree.split_of(file.parent)
 
     def namesakes(stem: str) -> list[Path]:
         return [

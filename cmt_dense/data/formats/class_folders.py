@@ -27,7 +27,8 @@ class Example(NamedTuple):
 
 
 def _read(place: Place) -> Listing[Example]:
-    root, split = place.path, str(place.part)
+    root = place.path
+    split = str(place.part)
     if (root / _FLOWER_LABELS).is_file():
         return Listing(_flowers(root, split), [])
     folder = root if split == WHOLE else _split_folders(root).get(split)
@@ -84,9 +85,11 @@ def _split_folders(root: Path) -> dict[str, Path]:
 
 
 def _from_folders(place: Path) -> Listing[Example]:
-    examples, problems = [], []
+    examples = []
+    problems = []
     for folder in _subfolders(place):
-        images, name = files_under(folder, IMAGE_SUFFIXES), class_name(folder.name)
+        images = files_under(folder, IMAGE_SUFFIXES)
+        name = class_name(folder.name)
         examples += [Example(image, name) for image in images]
         if not images:
             problems.append(Problem("Folders without images, which are no class", str(folder)))

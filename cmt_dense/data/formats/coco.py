@@ -107,17 +107,17 @@ def _fill_sizes(place: Place, document: Record) -> None:
 
 def _undo_cvat(path: Path, document: Record) -> list[Problem]:
     """CVAT keeps a box's rotation in an attribute, and marks each brush mask as a crowd."""
-    annotations, uncrowded = _dicts(document, "annotations"), 0
+    annotations = _dicts(document, "annotations")
+    uncrowded = 0
     only_crowds = all(each.get("iscrowd") in (1, "1") for each in annotations)
     for annotation in annotations:
         attributes: Any = annotation.get("attributes")
-        attributes, mask = (
-            attributes if isinstance(attributes, dict) else {},
-            annotation.get("segmentation"),
-        )
+        attributes = attributes if isinstance(attributes, dict) else {}
+        mask = annotation.get("segmentation")
         is_brush = "occluded" in attributes and not attributes.get("is_crowd")
         if annotation.get("iscrowd") and isinstance(mask, dict) and (is_brush or only_crowds):
-            annotation["iscrowd"], uncrowded = 0, uncrowded + 1
+            annotation["iscrowd"] = 0
+            uncrowded = uncrowded + 1
         if attributes.get("rotation") and not mask:
             try:
                 x, y, width, height = (number(value, "bbox") for value in annotation["bbox"])

@@ -84,7 +84,8 @@ def read_table(path: Path) -> tuple[Layout, dict[int, Row]]:
     text = read_text(path)
     if (layout := layout_of(text)) is None:
         raise UserError(f"{path}: has no columns such as filename, class, xmin, ymin, xmax, ymax")
-    reader, rows = _rows(text, layout.separator), {}
+    reader = _rows(text, layout.separator)
+    rows = {}
     try:
         for cells in islice(reader, layout.skipped, None):
             if not "".join(cells).strip() or cells == layout.heading:
@@ -161,7 +162,8 @@ def _table(path: Path) -> tuple[Layout, dict[int, Row]]:
 
 
 def _read(place: Place) -> CocoFile:
-    path, collector = place.path, Collector(place.path, place.images)
+    path = place.path
+    collector = Collector(place.path, place.images)
     layout, rows = _table(path)
     texts = {line: _cells(layout, row) for line, row in rows.items()}
     marks = (
@@ -177,7 +179,8 @@ def _read(place: Place) -> CocoFile:
                 raise ValueError(f"has the box {cells}, not four numbers")
             values[line] = [number(cell.translate(table), "value") for cell in cells]
     are_fractions = _are_fractions(path, layout, values)
-    by_image, stems = defaultdict(list), _by_stem(place.images)
+    by_image = defaultdict(list)
+    stems = _by_stem(place.images)
     for line in (line for line in values if (rows[line].get("split") or None) == place.part):
         name = rows[line].get("image", "")
         by_image[name if is_image(Path(name)) else stems.get(folded(name), name)].append(line)

@@ -49,7 +49,8 @@ def _root(path: Path) -> Element:
 
 
 def _subsets(path: Path) -> dict[str | None, list[_Frame]]:
-    root, subsets = _root(path), defaultdict(list)
+    root = _root(path)
+    subsets = defaultdict(list)
     for image in root.findall("image"):
         size = image.get("width"), image.get("height")
         subsets[image.get("subset")].append(_Frame(image.get("name", ""), size, list(image)))
@@ -84,7 +85,8 @@ def _add_shape(collector: Collector, shape: Element) -> None:
         return [number(shape.get(name), name) for name in names]
 
     mask: Any = None
-    box, angle = None, number(shape.get("rotation", 0), "rotation")
+    box = None
+    angle = number(shape.get("rotation", 0), "rotation")
     if shape.tag == "box":
         left, top, right, bottom = values("xtl", "ytl", "xbr", "ybr")
         box = box_around(turned_box(left, top, right, bottom, angle))

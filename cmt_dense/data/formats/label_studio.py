@@ -62,7 +62,8 @@ def _probed_names(tree: Tree, path: Path) -> list[str]:
 
 
 def _read(place: Place) -> CocoFile:
-    path, collector = place.path, Collector(place.path, place.images)
+    path = place.path
+    collector = Collector(place.path, place.images)
     is_begun = any(task.get("annotations") or task.get("completions") for task in _tasks(path))
     for task in _tasks(path):
         name = _name(task)
@@ -106,11 +107,13 @@ def _add_region(collector: Collector, region: Record, size: Size) -> None:
     def pixels(x: str, y: str) -> tuple[float, float]:
         return number(region[x], x) * size[0] / 100, number(region[y], y) * size[1] / 100
 
-    kind, angle = region["type"], number(region.get("rotation") or 0, "rotation")
+    kind = region["type"]
+    angle = number(region.get("rotation") or 0, "rotation")
     box = None
     mask: Any = None
     if "rectangle" in kind:
-        (x, y), (width, height) = pixels("x", "y"), pixels("width", "height")
+        (x, y) = pixels("x", "y")
+        (width, height) = pixels("width", "height")
         box = box_around(turned_box(x, y, x + width, y + height, angle, about=(x, y)))
     elif "polygon" in kind:
         mask = [(np.array(region["points"], float) * size / 100).ravel().tolist()]
@@ -128,14 +131,16 @@ def _add_region(collector: Collector, region: Record, size: Size) -> None:
 
 def _brush(packed: Sequence[int], size: Size) -> np.ndarray:
     """An RGBA image, in the bit stream of thi.ng's rle-pack. Its alpha is the mask."""
-    bits, position = "".join(f"{byte:08b}" for byte in bytes(packed)), 0
+    bits = "".join(f"{byte:08b}" for byte in bytes(packed))
+    position = 0
 
     def take(count: int) -> int:
         nonlocal position
         position += count
         return int(bits[position - count : position], 2)
 
-    total, word = take(32), take(5) + 1
+    total = take(32)
+    word = take(5) + 1
     length_bits = [take(4) + 1 for _ in range(4)]
     if total != 4 * size[0] * size[1]:
         raise ValueError(
@@ -143,7 +148,8 @@ def _brush(packed: Sequence[int], size: Size) -> np.ndarray:
         )
     values = bytearray()
     while len(values) < total:
-        repeats, length = take(1), take(length_bits[take(2)]) + 1
+        repeats = take(1)
+        length = take(length_bits[take(2)]) + 1
         values += (
             bytes([take(word)]) * length if repeats else bytes(take(word) for _ in range(length))
         )

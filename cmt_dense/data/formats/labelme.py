@@ -60,7 +60,8 @@ def _image(file: Path, tree: Tree, document: dict[str, Any]) -> Path:
 
 
 def _add_shape(collector: Collector, shape: dict[str, Any]) -> None:
-    name, kind = shape["label"], shape.get("shape_type") or "polygon"
+    name = shape["label"]
+    kind = shape.get("shape_type") or "polygon"
     points = [number(value, "point") for point in shape["points"] for value in point]
     box = None
     mask: Any = None

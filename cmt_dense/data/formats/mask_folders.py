@@ -46,7 +46,8 @@ def _find(tree: Tree) -> Iterator[Found]:
     taken: set[Path] = set()
     for folder in () if tree.only else tree.folders:
         if taken.isdisjoint((folder, *folder.parents)):
-            layouts, sources = _layouts(folder), tuple(filter(None, [table_file(folder)]))
+            layouts = _layouts(folder)
+            sources = tuple(filter(None, [table_file(folder)]))
             for name, layout in layouts.items():
                 yield Found(Place(folder, name, folder), name, sources=sources)
                 for used in layout[:2]:
@@ -55,14 +56,18 @@ def _find(tree: Tree) -> Iterator[Found]:
 
 def _read(place: Place) -> Listing[Pair]:
     """Each image with the mask of the same name, and the images that have none."""
-    root, split = place.path, str(place.part)
+    root = place.path
+    split = str(place.part)
     if (layout := _layouts(root).get(split)) is None:
         raise UserError(f"{root}: found no {split} split of images and masks. Expected {EXPECTED}")
-    images, masks = _files_by_name(layout.images), _files_by_name(layout.masks)
+    images = _files_by_name(layout.images)
+    masks = _files_by_name(layout.masks)
     if layout.images == layout.masks:
         images, masks = _parted(images)
     listed = map(folded, filter(None, read_lines(layout.names))) if layout.names else images
-    pairs, problems, paired = [], [], _paired(images, masks)
+    pairs = []
+    problems = []
+    paired = _paired(images, masks)
     for name in listed:
         if name not in images:
             message = f"{layout.names}: lists {name}, which is not in {layout.images}"
@@ -85,7 +90,8 @@ def _paired(images: Mapping[str, Path], masks: Mapping[str, Path]) -> dict[str, 
         return folder + slash + _ANY_ROLE.sub("", stem).strip("-_. ")
 
     by_bare = {bare(name): path for name, path in masks.items()}
-    uses, paired = Counter(map(bare, [*images, *masks])), {}
+    uses = Counter(map(bare, [*images, *masks]))
+    paired = {}
     for name in images:
         names = (name.removesuffix("_leftimg8bit") + ending for ending in _MASK_ENDINGS)
         mask = next((masks[each] for each in names if each in masks), None)

@@ -23,7 +23,8 @@ _BOXES = "Objects without a mask, whose boxes are ignored"
 
 
 def as_masks(objects: Format[CocoFile]) -> Format[Listing[Pair]]:
-    name, find = f"{objects.name}, drawn as masks", partial(_find, objects)
+    name = f"{objects.name}, drawn as masks"
+    find = partial(_find, objects)
     read = partial(_read, objects)
     return Format(name, objects.key, find, read, only_on_request=objects.only_on_request)
 
@@ -39,11 +40,13 @@ def _find(objects: Format[CocoFile], tree: Tree) -> Iterator[Found]:
 
 
 def _read(objects: Format[CocoFile], place: Place) -> Listing[Pair]:
-    coco, by_image = objects.parse(place), defaultdict(list)
+    coco = objects.parse(place)
+    by_image = defaultdict(list)
     classes = {key: name for name, key in coco.category_ids.items()}
     for each in coco.annotations:
         by_image[each["image_id"]].append(each)
-    pairs, problems = [], list(coco.problems)
+    pairs = []
+    problems = list(coco.problems)
     names = [image["file_name"] for image in coco.images]
     for image, name, file in zip(coco.images, names, locate(names, place.images), strict=True):
         if file is None:
@@ -64,7 +67,8 @@ def drawing(
     keys = [key for key, name in classes.items() if folded(name) != BACKGROUND]
     if len(keys) >= IGNORED:
         raise UserError(f"{source}: has {len(keys)} classes, and a mask holds {IGNORED - 1}")
-    numbers, shapes = {key: number for number, key in enumerate(keys, 1)}, []
+    numbers = {key: number for number, key in enumerate(keys, 1)}
+    shapes = []
     # Boxes go underneath, and a small object over a large one.
     for each in sorted(objects, key=lambda a: (bool(a.get("segmentation")), -a["area"])):
         number = IGNORED if "is_region" in each else numbers.get(each["category_id"], 0)

@@ -81,7 +81,8 @@ class Settings:
         return self.require("names", names) if names and isinstance(names, str) else None
 
     def names(self) -> dict[int, str] | None:
-        names, field = self.values.get("names"), "nc" if "nc" in self.values else "classes"
+        names = self.values.get("names")
+        field = "nc" if "nc" in self.values else "classes"
         count = str(self.values.get(field, ""))
         if file := self.names_file():
             names = {str(label): name for label, name in read_names(file).items()}
@@ -190,7 +191,8 @@ def find(tree: Tree) -> Iterator[Found]:
 
 def _described_folders(tree: Tree) -> dict[Path, list[Path]]:
     """Each with its files of settings or, failing those, of names."""
-    settings, names = defaultdict(list), defaultdict(list)
+    settings = defaultdict(list)
+    names = defaultdict(list)
     for file in tree.labels(SETTINGS_SUFFIXES):
         if tree.only or file.name.lower() == "data.yaml" or _SETTING.search(head(file)):
             settings[file.parent].append(file)
@@ -212,9 +214,11 @@ def _from_settings(tree: Tree, files: Sequence[Path]) -> list[Found]:
             f"{path.parent}: has both {path.name} and {others[0].name}. Name the right one: "
             f"--data FILE{path.suffix}"
         )
-    settings, found = Settings.read(path), []
+    settings = Settings.read(path)
+    found = []
     for split, key in settings.split_keys().items():
-        place, entries = Place(path, key, path.parent), settings.entries(key)
+        place = Place(path, key, path.parent)
+        entries = settings.entries(key)
         paths = list(map(settings.resolve, entries))
         has_folder = any(split_called(each.name) == split for each in path.parent.iterdir())
         if paths == [None] and entries[0] in _PLACEHOLDERS and not has_folder:
@@ -233,7 +237,8 @@ def _labelled_folders(tree: Tree) -> list[Path]:
     texts = [
         file for files in tree.folders.values() for file in files if file.suffix.lower() == ".txt"
     ]
-    stems, found = {folded(text.stem) for text in texts}, []
+    stems = {folded(text.stem) for text in texts}
+    found = []
     for folder, files in tree.folders.items() if stems else ():
         images = (file for file in files if is_image(file) and folded(file.stem) in stems)
         filled = (file for file in map(label_file, images) if file and head(file))
@@ -270,7 +275,8 @@ class _Line(NamedTuple):
 
 def read(place: Place, long_lines: str | None = None) -> CocoFile:
     """`long_lines` says what a line of more than a box is: "pose" or "segment"."""
-    path, part = place.path, str(place.part)
+    path = place.path
+    part = str(place.part)
     settings = Settings.read(path) if path.suffix.lower() in SETTINGS_SUFFIXES else None
     names = settings.names() if settings else None if path.is_dir() else read_names(path)
     collector = Collector(path, path if path.is_dir() else path.parent)

@@ -95,7 +95,8 @@ def _parse_table(path: Path, lines: list[str]) -> ClassTable | None:
     names: list[str] = []
     colours: list[int] = []
     for n, row in rows.items():
-        name, colour = class_name(row.get("name") or "").strip('"'), _colour(row)
+        name = class_name(row.get("name") or "").strip('"')
+        colour = _colour(row)
         if "value" in row:
             if row["value"].strip() != str(len(names)) or not name:
                 raise UserError(f"{path}: line {n} should give the name of value {len(names)}")

@@ -68,7 +68,8 @@ def placed_bitmap(bitmap: np.ndarray, left: int, top: int, size: Size) -> dict[s
 def _turned(points: list[float], angle: float, about: tuple[float, float]) -> list[float]:
     if not angle:
         return points
-    cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
+    cos = math.cos(math.radians(angle))
+    sin = math.sin(math.radians(angle))
     offsets = np.reshape(points, (-1, 2)) - about
     return (offsets @ [[cos, sin], [-sin, cos]] + about).round(6).ravel().tolist()
 
@@ -77,7 +78,8 @@ class Collector:
     """`path` stands for the labels in messages. The images' names are relative to `folder`."""
 
     def __init__(self, path: Path, folder: Path, classes: Sequence[str] = ()) -> None:
-        self.path, self.folder = path, folder
+        self.path = path
+        self.folder = folder
         self.problems: list[Problem] = []
         self.sources = [path]
         self.classes: dict[int, str] = {}

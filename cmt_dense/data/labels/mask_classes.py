@@ -105,7 +105,8 @@ def _survey(pairs: Sequence[Pair]) -> Survey:
 
 
 def _read_pair(pair: Pair) -> Contents:
-    mask, header = pair.mask, read_header(pair.image)
+    mask = pair.mask
+    header = read_header(pair.image)
     contents = mask.contents() if isinstance(mask, NamedMask) else read_contents(mask)
     if contents.size not in (header.stored, header.displayed):
         raise UserError(
@@ -174,7 +175,8 @@ def _from_names(found: Survey, given: Classes | None, ignore: int | None) -> Mas
                 f"--classes: these labels name their own classes, {', '.join(names[:12])}. Name "
                 "some of those, or leave it out"
             )
-        names, ignore = list(chosen), None
+        names = list(chosen)
+        ignore = None
     values = [value for value in range(len(names)) if value != ignore]
     if not 2 <= len(values) <= IGNORED:
         raise UserError(f"{next(iter(found.masks))}: has {len(values)} classes, not 2 to {IGNORED}")
@@ -200,7 +202,8 @@ def _with_named(labels: MaskCoding, found: Survey) -> MaskCoding:
 
 def _unsmoothed(found: Survey, classes: Sequence[str] | int | None) -> MaskCoding | None:
     """Resizing blends a mask's values along every edge, into levels that fill no area."""
-    values, solid = found.values(), sorted(found.solid_values())
+    values = found.values()
+    solid = sorted(found.solid_values())
     blends = [value for value in values if value not in solid and value > len(values)]
     size = classes if isinstance(classes, int | None) else len(classes)
     if len(blends) < 2 or max(values) < (size or 0) or size == len(values):

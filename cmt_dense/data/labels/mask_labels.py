@@ -77,7 +77,9 @@ class MaskCoding:
 
     def faults(self, masks: Iterable[tuple[object, Collection[int] | None]]) -> list[Problem]:
         """`masks` gives each file's values, or None if it cannot be read in this way."""
-        messages, seen, known = [], {}, {*self.values, *self.ignored, -1}
+        messages = []
+        seen = {}
+        known = {*self.values, *self.ignored, -1}
         remedy = (
             "Add it to the colour table" if self.as_colours else "Pass --classes or --ignore-index"
         )
@@ -156,7 +158,8 @@ def choose_labels(
     size = classes if isinstance(classes, int | None) else len(classes)
     ignored: tuple[int, ...] = (IGNORED if ignore_index is None else ignore_index,)
     if found.keys() == _BLACK_AND_WHITE and ignore_index is None and size in (None, 2):
-        values, ignored = sorted(_BLACK_AND_WHITE), ()
+        values = sorted(_BLACK_AND_WHITE)
+        ignored = ()
         classes = classes if isinstance(classes, Sequence) else ("background", "foreground")
     elif size is None:
         values = sorted(found.keys() - set(ignored))
@@ -171,7 +174,8 @@ def choose_labels(
         values = list(islice((value for value in count() if value not in ignored), size))
         levels = sorted(found.keys() - {ignore_index})
         if len(levels) == size and are_grey_levels(levels):
-            values, ignored = levels, tuple({*ignored} - {*levels})
+            values = levels
+            ignored = tuple({*ignored} - {*levels})
     names = classes if isinstance(classes, Sequence) else map(str, values)
     labels = MaskCoding(tuple(names), tuple(values), ignored)
     if len(values) < 2 and found.keys() != _BLACK_AND_WHITE:

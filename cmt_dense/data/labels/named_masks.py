@@ -69,7 +69,8 @@ class TabledMask(NamedMask):
     table: ClassTable
 
     def numbers(self) -> np.ndarray:
-        contents, colours = read_contents(self.path), self.table.colours or []
+        contents = read_contents(self.path)
+        colours = self.table.colours or []
         is_listed = contents.colours is not None and contents.colours.keys() <= {*colours, WHITE}
         as_colours = bool(colours) and (is_listed or contents.indices is None)
         known = {WHITE if as_colours else IGNORED: IGNORED}

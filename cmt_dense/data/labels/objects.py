@@ -58,8 +58,10 @@ def mend(annotation: Record, width: int, height: int) -> tuple[bool, list[str]]:
         area = _mask_area(mask) or across * down
     if min(x, y, width - right, height - bottom) < -_EDGE_TOLERANCE:
         x, y = max(x, 0), max(y, 0)
-        across, down = min(right, width) - x, min(bottom, height) - y
-        annotation["bbox"], area = [x, y, across, down], min(area, across * down)
+        across = min(right, width) - x
+        down = min(bottom, height) - y
+        annotation["bbox"] = [x, y, across, down]
+        area = min(area, across * down)
         kinds.append(CLIPPED)
     annotation["area"] = area
     annotation["iscrowd"] = int(number(annotation.get("iscrowd") or 0, "iscrowd") != 0)

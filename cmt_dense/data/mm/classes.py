@@ -68,7 +68,9 @@ class CifarDataset(WithOurImageReader, BaseDataset):
     def __init__(
         self, data_root: str, split: str, size: int, download: bool = False, **options: Any
     ) -> None:
-        self.split, self.reader, self.download = split, CIFARS[size], download
+        self.split = split
+        self.reader = CIFARS[size]
+        self.download = download
         options["metainfo"] = self.reader.METAINFO
         super().__init__(ann_file="", data_root=data_root, **options)
 

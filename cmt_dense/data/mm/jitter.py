@@ -73,8 +73,11 @@ class Jitter(BaseTransform, Generic[Labels]):
         balance: float = 0.5,
         colour: float = 0,
     ) -> None:
-        self.scale, self.ratio_range = tuple(scale), tuple(ratio_range)
-        self.focus, self.balance, self.colour = focus, balance, colour
+        self.scale = tuple(scale)
+        self.ratio_range = tuple(ratio_range)
+        self.focus = focus
+        self.balance = balance
+        self.colour = colour
         self.side = canvas_side(scale, area)
         self._kept: dict[int, ScaledImage[Labels]] = {}
         self._kept_bytes = 0
@@ -88,7 +91,8 @@ class Jitter(BaseTransform, Generic[Labels]):
             return self._kept[index]
         steps = dataset.pipeline.transforms
         record: Any = Compose(steps[: steps.index(self)])(dataset.get_data_info(index))
-        image, sides = record["img"], sorted(record["img"].shape[:2])
+        image = record["img"]
+        sides = sorted(record["img"].shape[:2])
         fit = min(min(self.scale) / sides[0], max(self.scale) / sides[1])
         shrink = min(1, fit * _SHARPEST_RATIO)
         size = [max(1, round(side * shrink)) for side in image.shape[1::-1]]
@@ -113,7 +117,8 @@ class Jitter(BaseTransform, Generic[Labels]):
         canvas: np.ndarray,
     ) -> View:
         """Fills `part`, a (left, top, right, bottom), with a view that shows the corners `box`."""
-        corner, room = np.array(part[:2]), np.subtract(part[2:], part[:2])
+        corner = np.array(part[:2])
+        room = np.subtract(part[2:], part[:2])
         whole = np.array(scene.image.shape[1::-1])
         low, high = np.log(self.ratio_range)
         factor = scene.fit * math.exp(np.random.uniform(low, high, 2).mean())
@@ -161,8 +166,10 @@ class ScaledCrop(Jitter[np.ndarray]):
     """
 
     def transform(self, results: Record) -> Record:
-        scene, side = self.scene(results["dataset"], results["index"]), self.side
-        canvas, labels = self.canvas_for(scene), np.full((side, side), IGNORED, scene.labels.dtype)
+        scene = self.scene(results["dataset"], results["index"])
+        side = self.side
+        canvas = self.canvas_for(scene)
+        labels = np.full((side, side), IGNORED, scene.labels.dtype)
         view = self.paste(scene, (0, 0, side, side), self._focused(scene.labels), canvas)
         labels[view.target] = _resized(scene.labels[view.source], view.size)
         results.update(img=canvas, img_shape=(side, side), ori_shape=(side, side))

@@ -8,7 +8,6 @@ import cv2
 import numpy as np
 from mmcv.transforms import BaseTransform, LoadImageFromFile
 
-from cmt_dense.data.labels.named_masks import size_of
 from cmt_dense.media.header import Size
 from cmt_dense.media.images import read_image
 from cmt_dense.media.pixels import PLAIN, PixelRule
@@ -32,7 +31,8 @@ def image_of(record: dict[str, Any]) -> np.ndarray:
     """As RGB, or as the model's bands. A record that has no file, as in CIFAR, holds its pixels."""
     if "rgb" in record:
         return record["rgb"]
-    path, rule = Path(record["img_path"]), record.get("pixels", PLAIN)
+    path = Path(record["img_path"])
+    rule = record.get("pixels", PLAIN)
     if window := record.get("window"):
         return window.cut((path, rule), lambda: read_image(path, window.whole, rule))
     return read_image(path, labelled_size(record), rule)
@@ -43,6 +43,8 @@ def labelled_size(record: dict[str, Any]) -> Size | None:
         return record["width"], record["height"]
     if not (mask := record.get("mask") or record.get("seg_map_path")):
         return None
+    from cmt_dense.data.labels.named_masks import size_of  # prediction needs no label reader
+
     return size_of(Path(mask) if isinstance(mask, str) else mask)
 
 

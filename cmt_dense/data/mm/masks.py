@@ -37,7 +37,8 @@ class MaskFolderDataset(WithJitter, WithOurImageReader, BaseSegDataset):
         windows: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self.split, self.subset = split, subset
+        self.split = split
+        self.subset = subset
         self.windows = Windows.from_config(windows)
         super().__init__(data_root=data_root, **options)
 
@@ -69,7 +70,8 @@ class LoadMask(BaseTransform):
     """Reads a mask as class numbers. mmseg's loader would wrap 16-bit labels round."""
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        labels, mask = results["labels"], results.get("mask") or Path(results["seg_map_path"])
+        labels = results["labels"]
+        mask = results.get("mask") or Path(results["seg_map_path"])
         if window := results.get("window"):
             key = (results["img_path"], labels)
             results["gt_seg_map"] = window.cut(key, lambda: labels.read(mask), fill=IGNORED)

@@ -40,12 +40,14 @@ class Mosaic(Jitter[_Objects]):
         self._odds: _Odds | None = None
 
     def transform(self, results: Record) -> Record:
-        dataset, side = results["dataset"], self.side
+        dataset = results["dataset"]
+        side = self.side
         odds = self._odds = self._odds or _odds_in(dataset.labels_by_sample(), self.balance)
         parts = _quarters(side) if np.random.random() < self.prob else [(0, 0, side, side)]
         others = odds.up_to_image.searchsorted(np.random.random(len(parts) - 1)).tolist()
         scenes = [self.scene(dataset, index) for index in (results["index"], *others)]
-        canvas, found = self.canvas_for(scenes[0]), []
+        canvas = self.canvas_for(scenes[0])
+        found = []
         for scene, part in zip(scenes, parts, strict=True):
             view = self.paste(scene, part, self._focused(scene, odds), canvas)
             found.append(_shown(scene.labels, view, side))
@@ -59,7 +61,8 @@ class Mosaic(Jitter[_Objects]):
         return results
 
     def labels_in(self, record: Record, size: Sequence[int]) -> _Objects:
-        factors, masks = np.divide(size, record["img"].shape[1::-1]), None
+        factors = np.divide(size, record["img"].shape[1::-1])
+        masks = None
         if "gt_masks" in record:
             masks = [Patch.of(each).scaled(*factors) for each in record["gt_masks"].to_ndarray()]
         corners = record["gt_bboxes"].numpy().reshape(-1, 2, 2) * factors

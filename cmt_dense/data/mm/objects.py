@@ -35,7 +35,8 @@ class CocoDataset(WithJitter, WithOurImageReader, datasets.CocoDataset):
         windows: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self.subset, self.windows = subset, Windows.from_config(windows)
+        self.subset = subset
+        self.windows = Windows.from_config(windows)
         super().__init__(*args, **options)
 
     @property

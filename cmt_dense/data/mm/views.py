@@ -41,7 +41,8 @@ def index_media(paths: Sequence[Path]) -> dict[str, Any]:
         if not found:
             raise UserError(f"{path}: holds no images or videos")
         files.update(found)
-    counts, problems = {}, []
+    counts = {}
+    problems = []
     with progress("Listing", len(files), "file") as bar:
         for file in sorted(files):
             try:
@@ -70,8 +71,11 @@ class RandomViews(Dataset):
         if not Path(index).is_file():
             raise UserError(f"{index}: is missing. Repeat the `pretrain` command, with --resume")
         listed: Mapping[str, Any] = json.loads(Path(index).read_bytes())
-        self.side, self.colour, self.metainfo = side, colour, dict[str, Any]()
-        self.files, self.rule = list(listed["files"]), PixelRule.from_config(listed["pixels"])
+        self.side = side
+        self.colour = colour
+        self.metainfo = dict[str, Any]()
+        self.files = list(listed["files"])
+        self.rule = PixelRule.from_config(listed["pixels"])
         self._starts = np.cumsum([0, *listed["files"].values()])
         self._reported: set[str] = set()
 
@@ -99,7 +103,8 @@ class RandomViews(Dataset):
             try:
                 return self._read(index)
             except UserError as error:
-                fault, index = str(error), np.random.randint(len(self))
+                fault = str(error)
+                index = np.random.randint(len(self))
             if fault not in self._reported:
                 self._reported.add(fault)
                 print_log(f"{fault}. It is left out", "current", level=logging.WARNING)
@@ -107,7 +112,8 @@ class RandomViews(Dataset):
 
     def _read(self, index: int) -> np.ndarray:
         row = int(self._starts.searchsorted(index, side="right")) - 1
-        file, number = Path(self.files[row]), int(index - self._starts[row])
+        file = Path(self.files[row])
+        number = int(index - self._starts[row])
         if not is_image(file):
             return read_frame(file, number)
         *_, page = islice(read_pages(file, None, self.rule.count), number + 1)

@@ -76,13 +76,12 @@ class Windows:
         """Each sample holds only the objects that its window can reach."""
         samples = []
         for record in records:
-            whole, near, centred = (
-                (record["width"], record["height"]),
-                defaultdict(list),
-                set[Cell](),
-            )
+            whole = (record["width"], record["height"])
+            near = defaultdict(list)
+            centred = set[Cell]()
             for instance in record["instances"]:
-                box, instance = np.reshape(instance["bbox"], (2, 2)), _compact(instance, whole)
+                box = np.reshape(instance["bbox"], (2, 2))
+                instance = _compact(instance, whole)
                 centred.update(self._cells_between(box.mean(axis=0), box.mean(axis=0), whole))
                 for cell in self._cells_between(box[0] - self.size, box[1] + self.size, whole):
                     near[cell].append(instance)
@@ -100,7 +99,8 @@ class Windows:
     def over_masks(self, records: Sequence[Record], labels: MaskCoding) -> list[Record]:
         samples = []
         for record in records:
-            whole, mask = size_of(record["mask"]), record["mask"]
+            whole = size_of(record["mask"])
+            mask = record["mask"]
             if isinstance(mask, DrawnMask):  # drawn now, or each sample would carry every polygon
                 key = (record["img_path"], labels)
                 self._window((0, 0), whole).cut(key, partial(labels.read, mask))
@@ -148,9 +148,11 @@ def _compact(instance: Record, whole: Size) -> Record:
 
 def _piece(instance: Record, window: Window) -> Iterator[Record]:
     """The part of an object that lies in the window, if any does."""
-    size, offset = window.size, (window.left, window.top)
+    size = window.size
+    offset = (window.left, window.top)
     box = np.reshape(instance["bbox"], (2, 2)) - offset
-    seen, piece = box.clip(0, size), dict(instance)
+    seen = box.clip(0, size)
+    piece = dict(instance)
     if (seen[1] - seen[0]).min() < _LEAST_SIDE and not np.array_equal(seen, box):
         return
     mask = instance.get("mask")

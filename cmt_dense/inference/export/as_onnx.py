@@ -45,15 +45,16 @@ _PHOTOS = 16
 def compare(
     path: Path, trained: TrainedModel, images: Sequence[np.ndarray], resize: bool
 ) -> Agreement:
-    run, rule = with_probes(path, PROBES), trained.setup.record.pixels
-    grey_levels, feature_errors, counts = [], [], []
+    run = with_probes(path, PROBES)
+    rule = trained.setup.record.pixels
+    grey_levels = []
+    feature_errors = []
+    counts = []
     for image in images:
         found = run({"image": rule.restored(image)})
         batch = trained.prepare(image, None if resize else (1.0, 1.0))
-        theirs, ours = (
-            batch["inputs"][0].float(),
-            as_loaded(torch.from_numpy(found["resized"][0]), rule),
-        )
+        theirs = batch["inputs"][0].float()
+        ours = as_loaded(torch.from_numpy(found["resized"][0]), rule)
         grey_levels.append((theirs - ours).abs().mean().item())
         # From the same pixels on, the two must agree closely.
         sample, error = in_pytorch(trained, batch | {"inputs": [ours]}, found["features"])
@@ -87,7 +88,8 @@ def quantized(
 ) -> onnx.ModelProto:
     """Each layer's range is the one that it sees on `inputs`."""
     with TemporaryDirectory() as folder, quietly(logging.WARNING):
-        source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+        source = Path(folder, "float.onnx")
+        target = Path(folder, "int8.onnx")
         onnx.save(model, source)
         quantize_static(
             source,
@@ -112,19 +114,22 @@ def _gains(node: onnx.NodeProto) -> bool:
 
 def write_onnx(options: ExportOptions) -> Agreement:
     """Returns how the float32 model agrees with PyTorch."""
-    resize, int8 = options.resize, options.int8
+    resize = options.resize
+    int8 = options.int8
     if options.image_size is not None and not resize:
         raise UserError("--image-size and --no-resize contradict each other")
     trained, fused = stock_and_fused(options)
     if not resize:
         trained.task.require_any_size("--no-resize")
-    whole, rule = WholeModel(fused, resize), trained.setup.record.pixels
+    whole = WholeModel(fused, resize)
+    rule = trained.setup.record.pixels
     photos = typical_photos(trained, options.images)
     if int8 and not photos:
         raise UserError("--int8 needs typical images, and the run's are gone. Pass --images DIR")
     example, *checked = at_sizes(photos, (_TRACED_SIZE, *_CHECKED_SIZES), rule)
     with partial_file(Path(options.out)) as partial:
-        outputs, is_standard = dict(trained.task.outputs), options.standard_ops
+        outputs = dict(trained.task.outputs)
+        is_standard = options.standard_ops
         with explaining_trace(trained):
             model = trace(
                 whole,
@@ -208,7 +213,8 @@ def _failure(trained: TrainedModel, reason: str) -> UserError:
 
 def typical_photos(trained: TrainedModel, folder: StrPath | None) -> list[np.ndarray]:
     """A spread of the training images, so that a score on val owes nothing to the calibration."""
-    rule, (width, height) = trained.setup.record.pixels, trained.setup.record.tile or (0, 0)
+    rule = trained.setup.record.pixels
+    (width, height) = trained.setup.record.tile or (0, 0)
 
     def as_trained(image: np.ndarray) -> np.ndarray:
         top, left = np.maximum(0, np.subtract(image.shape[:2], (height, width)) // 2)

@@ -49,7 +49,8 @@ def one_stage_with_masks(
 
 def every_anchor(model: Any, features: Sequence[Tensor], images: Tensor) -> tuple[Tensor, Tensor]:
     """Boxes [batch, anchors, 4] and scores [batch, anchors, classes], at one fixed size."""
-    head, found = model.bbox_head, []
+    head = model.bbox_head
+    found = []
     limits = torch.tensor([int(side) for side in images.shape[:1:-1]] * 2).float()
     for level, (logits, deltas) in enumerate(zip(*head(features), strict=True)):
         grid = [int(side) for side in logits.shape[2:]]
@@ -66,7 +67,9 @@ def every_anchor(model: Any, features: Sequence[Tensor], images: Tensor) -> tupl
 
 def anchors_of(found: Arrays, sample: Any) -> Arrays:
     """For each object that PyTorch kept, the anchor whose box and score are the most like it."""
-    kept, boxes, scores = sample.pred_instances.numpy(), found["boxes"], found["scores"]
+    kept = sample.pred_instances.numpy()
+    boxes = found["boxes"]
+    scores = found["scores"]
     rows = [
         (abs(boxes - box).max(axis=1) + 100 * abs(scores[:, label] - score)).argmin()
         for box, score, label in zip(kept.bboxes, kept.scores, kept.labels, strict=True)
@@ -86,7 +89,8 @@ def two_stage(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Ten
 
 def _candidates(head: Any, outputs: Sequence[Any], frame: Frame) -> list[Tensor]:
     """Each level's best-scoring anchors, decoded: boxes, scores, labels and levels."""
-    found, classes = [], head.cls_out_channels
+    found = []
+    classes = head.cls_out_channels
     for level, (logits, deltas) in enumerate(zip(*outputs, strict=True)):
         anchors = head.prior_generator.single_level_grid_priors(
             logits.shape[2:], level, device="cpu"
@@ -94,7 +98,8 @@ def _candidates(head: Any, outputs: Sequence[Any], frame: Frame) -> list[Tensor]
         logits, deltas = (each.permute(0, 2, 3, 1).flatten() for each in (logits, deltas))
         count: Any = torch._shape_as_tensor(logits)[0].clamp(max=head.test_cfg.nms_pre)
         logits, places = logits.topk(count)
-        rows, labels = places // classes, places % classes
+        rows = places // classes
+        labels = places % classes
         boxes = _decoded(head.bbox_coder, anchors[rows], deltas.view(-1, 4)[rows], frame)
         found.append((boxes, logits.sigmoid(), labels, torch.full_like(labels, level)))
     return [torch.cat(column) for column in zip(*found, strict=True)]
@@ -117,7 +122,8 @@ def _best(boxes: Tensor, scores: Tensor, groups: Tensor, cfg: Any) -> tuple[Tens
 
 def _refined(roi_head: Any, features: Sequence[Tensor], proposals: Tensor, frame: Frame) -> Objects:
     """Each proposal once for each class."""
-    head, classes = roi_head.bbox_head, roi_head.bbox_head.num_classes
+    head = roi_head.bbox_head
+    classes = roi_head.bbox_head.num_classes
     logits, deltas = head(_regions(roi_head.bbox_roi_extractor, features, proposals))
     deltas = deltas.repeat(1, classes) if head.reg_class_agnostic else deltas
     priors = proposals.repeat(1, classes).view(-1, 4)
@@ -128,7 +134,8 @@ def _refined(roi_head: Any, features: Sequence[Tensor], proposals: Tensor, frame
 
 def _regions(extractor: Any, features: Sequence[Tensor], boxes: Tensor) -> Tensor:
     levels = extractor.map_roi_levels(F.pad(boxes, (1, 0)), extractor.num_inputs)
-    regions, order = [], []
+    regions = []
+    order = []
     for level, layer in enumerate(extractor.roi_layers):
         rows = (levels == level).nonzero()[:, 0]
         options = *layer.output_size, layer.spatial_scale, layer.sampling_ratio, layer.aligned

@@ -27,7 +27,8 @@ def as_loaded(pixels: Tensor, rule: PixelRule, axis: int = 0) -> Tensor:
 
 class Preprocess:
     def __init__(self, trained: TrainedModel, resize: bool) -> None:
-        preprocessor, source = trained.model.data_preprocessor, trained.cfg.filename
+        preprocessor = trained.model.data_preprocessor
+        source = trained.cfg.filename
         steps = [s for s in trained.test_steps()[1:] if not type_name(s).startswith("Pack")]
         self.steps = steps if resize else []
         if odd := next((step for step in steps if not _is_known(step)), None):
@@ -98,7 +99,8 @@ def _new_sides(step: Any, old: Tensor) -> Tensor:
 class WholeModel(nn.Module):
     def __init__(self, trained: TrainedModel, resize: bool) -> None:
         super().__init__()
-        self.model, self.family = trained.model, family_of(trained.model, trained.cfg.filename)
+        self.model = trained.model
+        self.family = family_of(trained.model, trained.cfg.filename)
         self.intake = Preprocess(trained, resize)
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
@@ -113,7 +115,8 @@ class PortableModel(nn.Module):
 
     def __init__(self, trained: TrainedModel) -> None:
         super().__init__()
-        self.model, self.form = trained.model, portable_form_of(trained.model, trained.cfg.filename)
+        self.model = trained.model
+        self.form = portable_form_of(trained.model, trained.cfg.filename)
         self.intake = Preprocess(trained, resize=False)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:

@@ -118,10 +118,8 @@ class Suppress(torch.autograd.Function):
         def constant(value: Any) -> Any:
             return g.op("Constant", value_t=torch.tensor(value))
 
-        boxes, scores = (
-            g.op("Unsqueeze", boxes, constant([0])),
-            g.op("Unsqueeze", scores, constant([0, 1])),
-        )
+        boxes = g.op("Unsqueeze", boxes, constant([0]))
+        scores = g.op("Unsqueeze", scores, constant([0, 1]))
         limits = (constant([value]) for value in (most, float(iou), float(least)))
         rows = g.op("NonMaxSuppression", boxes, scores, *limits)
         return g.op("Gather", rows, constant(2), axis_i=1)

@@ -31,9 +31,12 @@ def write_portable(options: ExportOptions) -> Agreement:
     if not options.resize:
         raise UserError("--portable never resizes. Give its size with --image-size W H")
     trained, fused = as_onnx.stock_and_fused(options)
-    module, photos = PortableModel(fused), as_onnx.typical_photos(trained, options.images)
-    size, batch = _fixed_size(trained, module.form, options.size), options.batch_size
-    rule, outputs = trained.setup.record.pixels, [*module.form.outputs, "features"]
+    module = PortableModel(fused)
+    photos = as_onnx.typical_photos(trained, options.images)
+    size = _fixed_size(trained, module.form, options.size)
+    batch = options.batch_size
+    rule = trained.setup.record.pixels
+    outputs = [*module.form.outputs, "features"]
     images = as_onnx.at_sizes(photos, [size] * (batch or _CHECKED_BATCH), rule)
     with as_onnx.partial_file(Path(options.out)) as partial:
         with as_onnx.explaining_trace(trained):
@@ -95,7 +98,8 @@ def _compare(
     rule = trained.setup.record.pixels
     raw = np.stack(list(map(rule.restored, images))).transpose(0, 3, 1, 2).astype(np.float32, "C")
     outputs = with_probes(path, ["features"])({PORTABLE_INPUT: raw})
-    errors, counts = [], []
+    errors = []
+    counts = []
     for row, image in enumerate(images):
         found = {name: values[row] for name, values in outputs.items()}
         batch = trained.prepare(image, None if form.is_cropped else (1.0, 1.0))

@@ -55,7 +55,8 @@ def attend_folded(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tensor:
     key_factor = (bias.key[:, 1:] / scale).to(k.dtype)
     if not torch.jit.is_tracing():  # PyTorch's kernels want one width for all three; ONNX's do not
         spare = -(width + key_factor.shape[1]) % _WIDTH_MULTIPLE
-        query_factor, key_factor = F.pad(query_factor, (0, spare)), F.pad(key_factor, (0, spare))
+        query_factor = F.pad(query_factor, (0, spare))
+        key_factor = F.pad(key_factor, (0, spare))
         is_narrow = candidates.is_on("narrow-values")  # which rules out flash attention alone
         v = F.pad(v, (0, -width % _WIDTH_MULTIPLE if is_narrow else key_factor.shape[1]))
     q = torch.cat([q, query_factor.expand(batch, -1, -1, -1)], dim=-1)
@@ -70,7 +71,8 @@ def attend_in_chunks(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tens
     This spares a CPU the arithmetic on padding that folding costs, but has no fused backward pass.
     """
     batch, heads, queries, width = q.shape
-    spread, key_factor = None, bias.key.T
+    spread = None
+    key_factor = bias.key.T
     if bias.key_axes is not None:  # one axis at a time takes a third of the products
         down, across = bias.key_axes
         spread = torch.kron(down, torch.eye(across.shape[1], dtype=down.dtype)).T.to(q.dtype)
@@ -81,7 +83,8 @@ def attend_in_chunks(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tens
     scratch = q.new_empty(step, k.shape[2])
     output = q.new_empty(batch, queries, heads, width).transpose(1, 2)
     for head in range(heads):
-        keys, values = k[:, head, None].contiguous(), v[:, head, None].contiguous()
+        keys = k[:, head, None].contiguous()
+        values = v[:, head, None].contiguous()
         for start in range(0, queries, step):
             run = slice(start, start + step)
             rows = bias.query[head, run].to(q.dtype)

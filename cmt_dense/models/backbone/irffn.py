@@ -67,7 +67,8 @@ class IRFFN(nn.Module):
     def _natively(self, x: Tensor) -> Tensor:
         """Up to the last norm."""
         if self.is_fused:
-            zeros, ones = torch.zeros_like(self.expand.bias), torch.ones_like(self.expand.bias)
+            zeros = torch.zeros_like(self.expand.bias)
+            ones = torch.ones_like(self.expand.bias)
             second = Norm(ones, zeros, torch.stack([zeros, ones]), 0.0)
         else:
             second = norms.for_kernel(self.depthwise_norm)
@@ -93,7 +94,8 @@ class IRFFN(nn.Module):
         if is_fixed(self.project_norm):
             merge_norm_before(self.depthwise_norm, self.project)
             merge_norm_after(self.project, self.project_norm)
-            self.depthwise_norm, self.project_norm = nn.Identity(), nn.Identity()
+            self.depthwise_norm = nn.Identity()
+            self.project_norm = nn.Identity()
             scale, shift = scale_and_shift(self.expand_norm)
             self.register_buffer("scale", scale.to(self.expand.weight)[:, None, None])
             self.register_buffer("shift", shift.to(self.expand.weight)[:, None, None])

@@ -23,7 +23,8 @@ class LMHSA(nn.Module):
 
     def __init__(self, width: int, heads: int, reduction: int, norm_cfg: NormConfig) -> None:
         super().__init__()
-        self.heads, self.head_width = heads, width // heads
+        self.heads = heads
+        self.head_width = width // heads
         self.reduce = nn.Sequential()
         if reduction > 1:
             self.reduce.append(ByChannel(width, reduction, stride=reduction))

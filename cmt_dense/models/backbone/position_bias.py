@@ -45,7 +45,8 @@ class PositionBias(nn.Module):
     def _resize_grids(
         self, table: Tensor, height: int, width: int, pooling: Pooling | None
     ) -> BiasFactors:
-        side, key_side = self.native_side, self.native_side // self.reduction
+        side = self.native_side
+        key_side = self.native_side // self.reduction
         heads, _, rank = table.shape
         # Matrix products, because the gradient of F.interpolate is not deterministic on CUDA.
         query = _resizer(side, width, table) @ table.view(heads, side, side, rank)

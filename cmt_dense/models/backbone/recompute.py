@@ -60,7 +60,8 @@ class _StatisticsHeld:
         for norm, (_, counter) in zip(self.norms, self.settings, strict=True):
             # SyncBatchNorm insists on a counter, so it gets one to throw away.
             spare = counter.clone() if counter is not None and _is_shared(norm) else None
-            norm.momentum, norm.num_batches_tracked = 0.0, spare
+            norm.momentum = 0.0
+            norm.num_batches_tracked = spare
 
     def __exit__(self, *error: object) -> None:
         for norm, setting in zip(self.norms, self.settings, strict=True):

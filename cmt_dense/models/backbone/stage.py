@@ -25,7 +25,9 @@ class Stage(nn.Module):
     ) -> None:
         super().__init__()
         in_width = (arch.stem_width, *arch.widths)[index]
-        width, heads, reduction = arch.widths[index], arch.heads[index], arch.reductions[index]
+        width = arch.widths[index]
+        heads = arch.heads[index]
+        reduction = arch.reductions[index]
         self.with_cp = with_cp
         self.downsample = nn.Conv2d(in_width, width, 2, stride=2)
         self.norm = ChannelNorm(width, eps=1e-5)

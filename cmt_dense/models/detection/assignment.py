@@ -77,7 +77,8 @@ def _bids(
 
 def overlaps_of(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """The IoU and the union of boxes that broadcast. mmdet's own makes the CPU wait for a GPU."""
-    starts, ends = first[..., :2].maximum(second[..., :2]), first[..., 2:].minimum(second[..., 2:])
+    starts = first[..., :2].maximum(second[..., :2])
+    ends = first[..., 2:].minimum(second[..., 2:])
     shared = _area((ends - starts).clamp(min=0))
     areas = [_area(each[..., 2:] - each[..., :2]) for each in (first, second)]
     union = (areas[0] + areas[1] - shared).clamp(min=_TINY)
@@ -86,7 +87,8 @@ def overlaps_of(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 def unfilled_share(first: Tensor, second: Tensor, union: Tensor) -> Tensor:
     """Of the smallest box around both. The generalised IoU is the IoU less this."""
-    starts, ends = first[..., :2].minimum(second[..., :2]), first[..., 2:].maximum(second[..., 2:])
+    starts = first[..., :2].minimum(second[..., :2])
+    ends = first[..., 2:].maximum(second[..., 2:])
     return 1 - union / _area(ends - starts).clamp(min=_TINY)
 
 

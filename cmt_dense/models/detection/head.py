@@ -28,7 +28,8 @@ from cmt_dense.models.detection.assignment import (
 from cmt_dense.models.layers import as_map, as_tokens
 from cmt_dense.models.weights import fill_part, pretrained_classes, weights_in
 
-_FIRST_CHANCE, _FIRST_LOG_SIDE = 0.01, 0.5
+_FIRST_CHANCE = 0.01
+_FIRST_LOG_SIDE = 0.5
 _MOST_LOG_SIDE = 8
 _SCORE_WEIGHT, _OVERLAP_WEIGHT = 2, 2  # beside 1 for the edges
 
@@ -68,7 +69,9 @@ class LightHead(BaseDenseHead):
     ) -> None:
         super().__init__(init_cfg)
         self.num_classes = self.cls_out_channels = num_classes
-        self.strides, self.most_places, self.test_cfg = tuple(strides), most_places, test_cfg
+        self.strides = tuple(strides)
+        self.most_places = most_places
+        self.test_cfg = test_cfg
         self.prior_generator = MlvlPointGenerator(self.strides)
         self.bbox_coder = DistancePointBBoxCoder()
         self.stack = nn.ModuleList(
@@ -88,7 +91,8 @@ class LightHead(BaseDenseHead):
         source = self.init_cfg["checkpoint"]
         checkpoint = read_checkpoint(source)
         fill_part(self, "bbox_head", checkpoint, source, self._FRESH_LAYERS)
-        state, known = weights_in(checkpoint, source), pretrained_classes(checkpoint) or []
+        state = weights_in(checkpoint, source)
+        known = pretrained_classes(checkpoint) or []
         rows = {name.casefold(): row for row, name in enumerate(known)}
         names = self.init_cfg.get("classes") or [""] * self.num_classes
         with torch.no_grad():
@@ -101,7 +105,8 @@ class LightHead(BaseDenseHead):
 
     def forward(self, levels: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Each level's logits, and the distances from each place to its box's four sides."""
-        logits, sides = [], []
+        logits = []
+        sides = []
         for x, norms, stride in zip(levels, self.norms, self.strides, strict=True):
             for convolution, norm in zip(self.stack, norms, strict=True):
                 x = F.silu(norm(convolution(x)))
@@ -213,7 +218,8 @@ class LightMaskHead(LightHead):
     ) -> Any:
         found = super().predict(levels, samples)
         logits = self._mask_logits(levels, [each.bboxes for each in found])
-        by_image, facts = logits.split(list(map(len, found))), [x.metainfo for x in samples]
+        by_image = logits.split(list(map(len, found)))
+        facts = [x.metainfo for x in samples]
         return self.mask_head.predict_by_feat(by_image, found, facts, self.test_cfg, rescale)
 
     def _mask_logits(self, levels: Sequence[Tensor], boxes: Sequence[Tensor]) -> Tensor:

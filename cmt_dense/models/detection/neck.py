@@ -31,7 +31,9 @@ class SumNeck(nn.Module):
         init_cfg: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.in_channels, self.start_level, self.init_cfg = list(in_channels), start_level, init_cfg
+        self.in_channels = list(in_channels)
+        self.start_level = start_level
+        self.init_cfg = init_cfg
         self.laterals = nn.ModuleList(
             nn.Sequential(Pointwise(width, out_channels), BatchNorm(out_channels))
             for width in in_channels[start_level:]

@@ -3,10 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from cmt_dense.data.discovery import OBJECTS
 from cmt_dense.data.files import DataSource
@@ -14,30 +12,9 @@ from cmt_dense.data.labels.objects import CocoFile
 from cmt_dense.data.names import WHOLE
 from cmt_dense.data.split import ObjectSplit
 from cmt_dense.errors import UserError
-from cmt_dense.media.header import Size
 from cmt_dense.media.images import read_header
 from cmt_dense.runs.record import RunRecord
-
-Known = dict[Path, dict[str, Any]]  # each input's record in an annotation file
-
-
-@dataclass
-class Identities:
-    category_ids: Sequence[int]  # by label
-    known: Known = field(default_factory=dict)
-    annotations: Path | None = None  # where the known images are listed
-    unused_ids: Iterator[int] = field(default_factory=lambda: count(1))
-
-    def labelled_size(self, path: Path | None) -> Size | None:
-        record = self.known.get(path) if path else None
-        return (record["width"], record["height"]) if record else None
-
-    def image(self, path: Path | None, name: str) -> dict[str, Any]:
-        """Its `id` and `file_name`. Each call for an image outside the data takes a new id."""
-        record = self.known.get(path, {}) if path else {}
-        if "id" in record:
-            return {"id": record["id"], "file_name": record["file_name"]}
-        return {"id": next(self.unused_ids), "file_name": name}
+from cmt_dense.tasks.base import Identities, Known
 
 
 def identify(
@@ -77,7 +54,8 @@ def _candidates(
         if folder:
             found = OBJECTS.find(folder)
             splits = [found[name] for name in ("val", WHOLE, "test", "train") if name in found]
-        real, has_matched = {file.resolve(): file for file in files}, False
+        real = {file.resolve(): file for file in files}
+        has_matched = False
         for split in splits:  # a training set takes long to read, so only where it may match
             if any(file.is_relative_to(split.images.resolve()) for file in real):
                 coco = split.read()
@@ -97,12 +75,14 @@ def _candidates(
 def _copies(coco: CocoFile, files: Sequence[Path]) -> Known:
     """The files that have the name and the size of one listed image."""
     names = [image["file_name"].replace("\\", "/").rpartition("/")[2] for image in coco.images]
-    listed, uses = dict(zip(names, coco.images, strict=True)), Counter(names)
+    listed = dict(zip(names, coco.images, strict=True))
+    uses = Counter(names)
     uses.update(file.name for file in files)
     known = {}
     for file in (file for file in files if file.name in listed and uses[file.name] == 2):
         with suppress(UserError):  # reported when its turn comes
-            header, image = read_header(file), listed[file.name]
+            header = read_header(file)
+            image = listed[file.name]
             if (image["width"], image["height"]) in (header.stored, header.displayed):
                 known[file] = image
     return known

@@ -10,7 +10,8 @@ from cmt_dense.data.dataset import load_dataset
 from cmt_dense.data.mm.jitter import canvas_side
 from cmt_dense.options.commands import CheckOptions, TrainOptions
 from cmt_dense.tasks import task_named
-from cmt_dense.tasks.image_size import Extent
+from cmt_dense.tasks.data import data_side
+from cmt_dense.tasks.data.base import Extent
 from cmt_dense.tasks.setup import load_config
 from cmt_dense.training.device import Device, Speed
 from cmt_dense.training.plan import plan_run
@@ -31,7 +32,7 @@ def extent_of(side, scored=1):
     label_sets.coco(None, f"{side}/train", listed, ["a"])
     label_sets.coco(None, f"{side}/val", listed[:scored], ["a"])
     label_sets.photograph(str(side), listed[:1])
-    return task_named("detection").extent(load_dataset(CheckOptions(str(side))))
+    return data_side(task_named("detection")).extent(load_dataset(CheckOptions(str(side))))
 
 
 def sizes(chosen):

@@ -14,8 +14,7 @@ from cmt_dense.data.problems import Problem, summarise
 from cmt_dense.files import write_atomically
 from cmt_dense.run_files import SEEN_FILE
 from cmt_dense.runs.record import Facts, Note
-from cmt_dense.tasks import task_of
-from cmt_dense.tasks.data import LEAKED
+from cmt_dense.tasks.data import LEAKED, data_of
 
 _INHERITED_LEAK = "Val images that the starting weights were trained on, which flatter the score"
 
@@ -61,5 +60,5 @@ def _inherited(start: Facts) -> np.ndarray | None:
 
 
 def _thumbnails(cfg: Config, phase: str) -> tuple[list[Path], np.ndarray]:
-    split = task_of(cfg).split_of(cfg, phase)
+    split = data_of(cfg).split_of(cfg, phase)
     return thumbnails_of([] if split is None else split.files())

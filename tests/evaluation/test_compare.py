@@ -5,8 +5,8 @@ from PIL import Image
 import cmt_dense
 from cmt_dense.evaluation.compare import interval, resampled
 from cmt_dense.evaluation.objects import ObjectScorer
+from tests.evaluation.test_suspects import CLASSES, GRID, labelled, objects
 from tests.helpers import cli, edited_copy, read
-from tests.inspection.test_suspects import CLASSES, GRID, labelled, objects
 
 HEADLINES = {
     "detection": "coco/bbox_mAP",

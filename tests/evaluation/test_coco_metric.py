@@ -159,4 +159,6 @@ def test_the_scorer_gives_what_pycocotools_gives(seed, capsys):
         )
     figures = ours.coco_figures("bbox")
     assert [each.value for each in figures] == pytest.approx(theirs.stats, abs=1e-12)
-    assert [each.line[:-1] for each in figures] == [line[:-1] for line in printed]  # a tie may round
+    assert [each.line[:-1] for each in figures] == [
+        line[:-1] for line in printed
+    ]  # a tie may round

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +23,33 @@ from cmt_dense.run_files import SPLIT_FILE
 from cmt_dense.runs.config_tree import LOADERS, datasets_in
 from cmt_dense.runs.record import Facts, Note, Setup
 from cmt_dense.tasks import task_of
+from cmt_dense.tasks.base import AnyTask
+from cmt_dense.tasks.data.base import TaskData
+from cmt_dense.tasks.data.classes import ClassData
+from cmt_dense.tasks.data.objects import InstanceMaskData, ObjectData
+from cmt_dense.tasks.data.semantic import MaskData
+from cmt_dense.tasks.setup import require_data
 from cmt_dense.tasks.wiring import Metainfo
 
 LEAKED = Note(
     "The model was trained on some val images, so these figures are too good", is_caveat=True
 )
+
+
+_DATA: dict[str, Callable[[AnyTask], TaskData[Any]]] = {
+    "detection": ObjectData,
+    "instance": InstanceMaskData,
+    "semantic": MaskData,
+    "classification": ClassData,
+}
+
+
+def data_side(task: AnyTask) -> TaskData[Any]:
+    return _DATA[task.name](task)
+
+
+def data_of(cfg: Config) -> TaskData[Any]:
+    return data_side(task_of(cfg))
 
 
 def dataset_for(
@@ -49,18 +71,18 @@ def dataset_for(
     phases = {phase: split for phase, split in phases.items() if cfg.get(f"{phase}_dataloader")}
     source = _data_to_read(setup, options, holdout, needs_data)
     if source is None:
-        folder = task.without_data(cfg, list(phases), trained_on or {})
+        folder = data_side(task).without_data(cfg, list(phases), trained_on or {})
         if folder is None:
             return None
         source = DataSource((folder,))
-    return Dataset(source, task.labels, options, holdout, phases)
+    return Dataset(source, data_side(task).labels, options, holdout, phases)
 
 
 def use_dataset(
     setup: Setup, dataset: Dataset[Any], trained_on: Metainfo, is_thorough: bool = True
 ) -> None:
     """Points the config at the data. If `is_thorough`, it also notes the files that are unused."""
-    task_of(setup.cfg).use_data(setup.cfg, dataset, trained_on)
+    data_of(setup.cfg).use_data(setup.cfg, dataset, trained_on)
     setup.record.set_data(dataset.source, dataset.holdouts if dataset.is_read else ())
     if is_thorough and dataset.is_read and (leftovers := dataset.unused_files()[1]):
         setup.notes.append(Note(f"Not all of the data is used.\n{summarise(leftovers)}"))
@@ -79,7 +101,8 @@ def _data_to_read(
     setup: Setup, options: RunOptions, holdout: HoldoutOptions, needs_data: str | None
 ) -> DataSource | None:
     """That of --data, or the run's own if another flag changes how it is read."""
-    stored, kind = setup.record.data, task_of(setup.cfg).labels
+    stored = setup.record.data
+    kind = data_of(setup.cfg).labels
     if options.paths:
         return data_for(kind, options.paths, options)
     flags = {
@@ -103,21 +126,6 @@ def forget_classes(setup: Setup) -> None:
             dataset.pop("metainfo", None)
 
 
-def require_data(setup: Setup, phases: Sequence[str]) -> None:
-    """mmengine would build the model first, and then fail with a traceback."""
-    cfg, data = setup.cfg, setup.record.data
-    for path in (path for path in (data.paths if data else ()) if not path.exists()):
-        raise UserError(f"{path}: the run's data is no longer there. Pass --data DIR")
-    for dataset in datasets_in([cfg.get(f"{phase}_dataloader") for phase in phases]):
-        root = str(dataset.get("data_root") or "")
-        is_local = "://" not in root and not dataset.get("backend_args")
-        if is_local and not Path(root).is_dir() and not dataset.get("download"):
-            raise UserError(
-                f"{root}: no such folder, and {Path(cfg.filename).name} reads its data there. "
-                "Pass --data DIR"
-            )
-
-
 def set_workers(cfg: Config, count: int) -> None:
     cfg.default_workers = None  # so that the number stays, on CUDA too
     for loader in filter(None, map(cfg.get, LOADERS)):
@@ -128,8 +136,10 @@ def check_config_data(setup: Setup, phases: Sequence[str], images: bool = True) 
     """Raises for what would stop the run, or spoil it. Stock data sets are left to themselves."""
     require_data(setup, phases)
     task = task_of(setup.cfg)
-    splits = {phase: split for phase in phases if (split := task.split_of(setup.cfg, phase))}
-    problems = task.check(setup, splits, images) if splits else []
+    splits = {
+        phase: split for phase in phases if (split := data_side(task).split_of(setup.cfg, phase))
+    }
+    problems = data_side(task).check(setup, splits, images) if splits else []
     require_none_fatal(problems)
     holdouts = [each for split in splits.values() for each in split.holdouts]
     if splits.keys() >= {"train", "val"}:
@@ -148,7 +158,7 @@ def check_config_data(setup: Setup, phases: Sequence[str], images: bool = True) 
 
 def check_pixels(setup: Setup, phases: Sequence[str], images: bool) -> None:
     """Holds the images to the bands and the intensity range of the run."""
-    splits = filter(None, (task_of(setup.cfg).split_of(setup.cfg, phase) for phase in phases))
+    splits = filter(None, (data_of(setup.cfg).split_of(setup.cfg, phase) for phase in phases))
     files = [file for split in splits for file in split.files()] if images else []
     require_none_fatal(problems := pixel_problems(setup.record.pixels, files))
     _note(setup, problems)
@@ -161,8 +171,9 @@ def _note(setup: Setup, problems: Sequence[Problem]) -> None:
 
 def write_split(setup: Setup, folder: Path) -> None:
     """For people. The commands go by the holdout in the record."""
-    cfg, record = setup.cfg, setup.record
-    splits = {phase: task_of(cfg).split_of(cfg, phase) for phase in ("train", "val")}
+    cfg = setup.cfg
+    record = setup.record
+    splits = {phase: data_of(cfg).split_of(cfg, phase) for phase in ("train", "val")}
     if record.holdout and record.data and all(splits.values()):
         root = Path(os.path.commonpath(record.data.paths))
         root = root if root.is_dir() else root.parent

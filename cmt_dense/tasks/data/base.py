@@ -1,0 +1,126 @@
+"""What differs between tasks in reading and checking a config's data."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Self
+
+from mmengine.config import Config
+
+from cmt_dense.data.checks.scans import scan_images
+from cmt_dense.data.dataset import Dataset
+from cmt_dense.data.discovery import AnySplit, LabelKind
+from cmt_dense.data.problems import Problem
+from cmt_dense.errors import UserError
+from cmt_dense.media.header import Size
+from cmt_dense.media.images import read_header
+from cmt_dense.runs.record import Note, Setup
+from cmt_dense.tasks.base import AnyTask, Identities
+from cmt_dense.tasks.image_size import (
+    SAMPLED_IMAGES,
+    median_size,
+    typical_size,
+)
+from cmt_dense.tasks.wiring import Metainfo, only_dataset
+
+_MUCH_SHRUNK = 8
+
+
+class Extent(NamedTuple):
+    """What the choice of an image size needs to know about a training set."""
+
+    images: int
+    typical: Size
+    scored: int = 0  # the images of val
+    example: Path | None = None  # an image of the typical size
+    needed_side: float = math.inf  # the longer one, beyond which the labels gain little
+    sides: tuple[int, int] = (256, 1024)  # the least and the most that are worth training at
+    large_share: float = math.inf  # of the longer side, which a crop must hold to show an object
+
+    @classmethod
+    def of(cls, files: Sequence[Path], scored: int) -> Self:
+        sizes = {}
+        for file in files[:: len(files) // SAMPLED_IMAGES + 1]:
+            with suppress(UserError):  # the checks name it
+                sizes[file] = read_header(file).displayed
+        typical = median_size(sizes.values()) or (1, 1)
+        example = next((file for file in sizes if sizes[file] == typical), None)
+        return cls(len(files), typical, scored, example)
+
+
+class TaskData(ABC, Generic[AnySplit]):
+    """The side of a task that needs the label readers, which prediction can do without."""
+
+    labels: LabelKind[AnySplit]
+
+    def __init__(self, task: AnyTask) -> None:
+        self.task = task
+
+    def suits(self, splits: Mapping[str, AnySplit]) -> bool:
+        """Whether it is the task to train, for data that holds its kind of labels."""
+        return True
+
+    @abstractmethod
+    def use_data(self, cfg: Config, dataset: Dataset[AnySplit], trained_on: Metainfo) -> None:
+        """Points the config's data sets and metrics at the data, and sizes its heads.
+
+        The classes of `trained_on`, which a checkpoint gives, win over the data's own order.
+        """
+
+    def without_data(self, cfg: Config, phases: Sequence[str], trained_on: Metainfo) -> Path | None:
+        """For a command with no --data. Returns a folder to treat as --data, if there is one."""
+        return None
+
+    def split_of(self, cfg: Config, phase: str) -> AnySplit | None:
+        """The split that a phase reads, or None if it reads a stock data set, or several."""
+        dataset = only_dataset(cfg, phase)
+        return self._split_read_by(dataset) if dataset.get("type") == self.task.dataset else None
+
+    @abstractmethod
+    def _split_read_by(self, dataset: Any) -> AnySplit | None: ...
+
+    @abstractmethod
+    def check(self, setup: Setup, splits: Mapping[str, AnySplit], images: bool) -> list[Problem]:
+        """`splits` is by phase. Without `images`, no image is decoded."""
+
+    def extent(self, dataset: Dataset[AnySplit]) -> Extent:
+        """Summarises the data for the plan."""
+        return Extent.of(dataset.splits["train"].files(), len(dataset.splits["val"].files()))
+
+    def size_warnings(self, setup: Setup) -> list[Note]:
+        """Warns of training images that the image size shrinks very much. It decodes them."""
+        split = self.split_of(setup.cfg, "train")
+        size = self.task.image_size(setup.cfg)
+        if setup.record.tile or not (split and size):
+            return []
+        return [Note(text) for text in _shrinking_warnings(split.files(), size)]
+
+    def fit_to_data(self, setup: Setup, is_resumed: bool) -> None:
+        """Adapts the model to the checked training set, and notes what it will miss."""
+
+    def record_facts(self, setup: Setup, dataset: Any) -> None:
+        """Records what prediction must know about the training set, so that the data can go."""
+        setup.record.typical_image = setup.record.tile or typical_size(dataset)
+
+    def identify(
+        self, setup: Setup, classes: Sequence[str], files: Sequence[Path], data: Path | None
+    ) -> Identities:
+        """What the labels of the run's data, or of `data`, say about the files to predict on."""
+        if data is not None:
+            raise UserError("--data gives a detector's results their ids; this model needs none")
+        return Identities(self.task.category_ids(setup.record, len(classes)))
+
+
+def _shrinking_warnings(files: Sequence[Path], size: Sequence[int]) -> Iterator[str]:
+    """Yields a warning if fitting some of the images to `size` would lose their small things."""
+    sizes = {file: scan.header.displayed for file, scan in scan_images(files)[0].items()}
+    factors = {file: max(max(s) / max(size), min(s) / min(size)) for file, s in sizes.items()}
+    if shrunk := [file for file in factors if factors[file] >= _MUCH_SHRUNK]:
+        worst = max(shrunk, key=factors.__getitem__)
+        yield (
+            f"{len(shrunk)} training image(s) are shrunk {_MUCH_SHRUNK} times or more. {worst} is "
+            f"{sizes[worst][0]} by {sizes[worst][1]}, and is shrunk {factors[worst]:.0f} times. If "
+            "small things in them matter, pass --tile to learn from windows at full resolution"
+        )

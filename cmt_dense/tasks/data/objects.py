@@ -1,0 +1,246 @@
+"""Points a detector's config at its splits, and fits it to their objects."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmengine.config import Config
+
+from cmt_dense import shipped
+from cmt_dense.data.checks.objects import check_objects
+from cmt_dense.data.dataset import Dataset
+from cmt_dense.data.discovery import OBJECTS
+from cmt_dense.data.labels.objects import CocoFile
+from cmt_dense.data.problems import Problem, require_none_fatal
+from cmt_dense.data.split import ObjectSplit, Split
+from cmt_dense.errors import UserError
+from cmt_dense.media.header import Size
+from cmt_dense.runs.config_tree import LOADERS, datasets_in, dicts_in, type_name
+from cmt_dense.runs.record import Note, Setup
+from cmt_dense.structures import COCO_MOST_OBJECTS, Record
+from cmt_dense.tasks import anchors
+from cmt_dense.tasks.base import Identities
+from cmt_dense.tasks.data.base import Extent, TaskData
+from cmt_dense.tasks.data.identities import identify
+from cmt_dense.tasks.image_size import resize_step
+from cmt_dense.tasks.objects import COCO_METRIC, most_kept, reads_masks
+from cmt_dense.tasks.wiring import Metainfo, only_dataset, size_heads, takes_weights
+
+_SMALL_OBJECTS = 10  # the percentile of the objects that should be `_AMPLE_SIDE` pixels across
+_AMPLE_SIDE = 24
+IOU_TYPES = ("bbox", "segm")  # what our COCO metric can score
+_KEPT_METRIC_FIELDS = (
+    "metric",
+    "outfile_prefix",
+    "format_only",
+    "collect_device",
+    "prefix",
+    "max_objects",
+)
+_LARGE_OBJECTS = 90  # the percentile that a training crop should show whole
+_SEEN_COCO = Note(
+    "The shipped weights were trained on half of COCO's val2017, so these figures are too good",
+    is_caveat=True,
+)
+
+
+class ObjectData(TaskData[ObjectSplit]):
+    labels = OBJECTS
+
+    def use_data(self, cfg: Config, dataset: Dataset[ObjectSplit], trained_on: Metainfo) -> None:
+        use_coco(cfg, dataset.by_phase(), trained_on.get("classes"))
+
+    def without_data(self, cfg: Config, phases: Sequence[str], trained_on: Metainfo) -> None:
+        types = {dataset["type"] for dataset in datasets_in(cfg.get("test_dataloader"))}
+        if trained_on.get("classes") and self.task.dataset in types:
+            set_classes(cfg, trained_on["classes"])
+
+    def _split_read_by(self, dataset: Any) -> ObjectSplit | None:
+        if dataset.get("backend_args"):
+            return None
+        paths = (dataset["ann_file"], dataset.get("data_prefix", {}).get("img", ""))
+        annotations, images = (str(Path(dataset.get("data_root") or "", path)) for path in paths)
+        return ObjectSplit.from_config(annotations, images, dataset.get("subset"))
+
+    def check(self, setup: Setup, splits: Mapping[str, ObjectSplit], images: bool) -> list[Problem]:
+        cfg = setup.cfg
+        phases = list(splits)
+        problems = check_objects(splits, images)
+        require_none_fatal(problems)
+        if reads_masks(cfg, phases[0]):
+            for split in splits.values():
+                split.read(masks=True)
+        only_writes = all(each.get("format_only") for each in dicts_in(cfg.get("test_evaluator")))
+        if "test" in splits and not splits["test"].parse().annotations and not only_writes:
+            raise UserError(
+                f"{splits['test'].path}: has no objects, so there is nothing to score. To write "
+                "results alone, pass --cfg-options test_evaluator.format_only=True "
+                "test_evaluator.outfile_prefix=PATH"
+            )
+        parsed = [split.parse() for split in splits.values()]
+        if setup.record.tile:
+            count_whole_images(cfg, parsed[-1])
+        if crowd := crowd_warning(cfg, phases[-1], parsed, setup.record.tile):
+            setup.notes.append(Note(crowd))
+        return problems
+
+    def extent(self, dataset: Dataset[ObjectSplit]) -> Extent:
+        split = dataset.splits["train"]
+        coco = split.read()
+        extent = Extent.of(split.files(labelled=True), len(dataset.splits["val"].parse().images))
+        sides = {image["id"]: max(image["width"], image["height"]) for image in coco.images}
+        shares = [math.prod(a["bbox"][2:]) ** 0.5 / sides[a["image_id"]] for a in coco.annotations]
+        small = float(np.percentile(shares, _SMALL_OBJECTS)) if shares else 1
+        spans = [max(a["bbox"][2:]) / sides[a["image_id"]] for a in coco.annotations]
+        large = float(np.percentile(spans, _LARGE_OBJECTS)) if spans else 1
+        return extent._replace(needed_side=_AMPLE_SIDE / small, large_share=large)
+
+    def fit_to_data(self, setup: Setup, is_resumed: bool) -> None:
+        if (split := self.split_of(setup.cfg, "train")) is None:
+            return
+        name_classes_for_weights(setup.cfg)
+        is_coco = "val2017" in str(self.split_of(setup.cfg, "val"))
+        if is_coco and any(
+            x.get("checkpoint") == shipped.WEIGHTS for x in dicts_in(setup.cfg.model)
+        ):
+            setup.notes.append(_SEEN_COCO)
+        sizes = _object_sizes(setup.cfg, split.read(), setup.record.tile)
+        should_fit = setup.cfg.get("fit_anchors") and not is_resumed
+        if should_fit and (text := anchors.fit_anchors(setup, sizes)):
+            setup.notes.append(Note(text, logging.INFO))
+        setup.notes += map(Note, anchors.size_warnings(setup.cfg, sizes))
+
+    def record_facts(self, setup: Setup, dataset: Any) -> None:
+        super().record_facts(setup, dataset)
+        classes = dataset.metainfo.get("classes") or ()
+        # Results are scored against val, where its ids differ from train's.
+        splits = filter(None, (self.split_of(setup.cfg, phase) for phase in ("val", "train")))
+        ids: Iterator[list[Any]] = (list(map(split.parse().id_of, classes)) for split in splits)
+        setup.record.category_ids = next((each for each in ids if None not in each), None)
+
+    def identify(
+        self, setup: Setup, classes: Sequence[str], files: Sequence[Path], data: Path | None
+    ) -> Identities:
+        own = filter(None, (self.split_of(setup.cfg, phase) for phase in ("test", "train")))
+        return identify(setup.record, list(own), classes, files, data)
+
+
+class InstanceMaskData(ObjectData):
+    def suits(self, splits: Mapping[str, ObjectSplit]) -> bool:
+        return next(iter(splits.values())).parse().is_mostly_masks()
+
+
+def use_coco(cfg: Config, splits: Mapping[str, ObjectSplit], classes: Sequence[str] | None) -> None:
+    """`splits` is by phase. Without `classes`, they are those of the first split."""
+    for phase, split in splits.items():
+        _set_split(cfg, phase, split)
+    first = next(iter(splits.values()))
+    set_classes(cfg, classes or list(first.parse().category_ids))
+    if any(
+        isinstance(a.get("segmentation"), dict) and not a["iscrowd"]
+        for a in first.parse().annotations
+    ):
+        for step in dicts_in([*map(cfg.get, LOADERS), cfg.get("custom_hooks")]):
+            if step.get("poly2mask") is False:  # mmdet would then ignore each RLE mask
+                step["poly2mask"] = True
+
+
+def set_classes(cfg: Config, classes: Sequence[str]) -> None:
+    for dataset in datasets_in([cfg.get(loader) for loader in LOADERS]):
+        dataset["metainfo"] = {**(dataset.get("metainfo") or {}), "classes": tuple(classes)}
+    size_heads(cfg, len(classes))
+
+
+def name_classes_for_weights(cfg: Config) -> None:
+    """Tells a pretrained light head its classes, so that it keeps what it knows of them."""
+    head = cfg.model.get("bbox_head")
+    classes = (only_dataset(cfg, "train").get("metainfo") or {}).get("classes")
+    if classes and takes_weights(head) and head.get("init_cfg"):
+        head["init_cfg"]["classes"] = list(classes)
+
+
+def _set_split(cfg: Config, phase: str, split: Split) -> None:
+    for dataset in datasets_in(cfg.get(f"{phase}_dataloader")):
+        if type_name(dataset) != "CocoDataset":
+            raise UserError(
+                f"--data needs a config that reads COCO files, not {type_name(dataset)}"
+            )
+        dataset.update(
+            type="cmt_dense.CocoDataset",
+            data_root=None,
+            ann_file=str(split.path),
+            data_prefix={"img": str(split.images)},
+        )
+        _set_subset(dataset, split)
+    for metric in dicts_in(cfg.get(f"{phase}_evaluator")):
+        if type_name(metric) == "CocoMetric":
+            _set_metric(metric, split)
+
+
+def _set_metric(metric: Any, split: Split) -> None:
+    kinds = metric.get("metric", "bbox")
+    if set([kinds] if isinstance(kinds, str) else kinds) <= set(IOU_TYPES):
+        kept = {field: metric[field] for field in _KEPT_METRIC_FIELDS if field in metric}
+        metric.clear()
+        metric.update(kept, type="cmt_dense.CocoMetric", images=str(split.images))
+    elif split.subset():
+        raise UserError(f"the metric {kinds!r} needs a val split in a COCO file of its own")
+    metric["ann_file"] = str(split.path)
+    _set_subset(metric, split)
+
+
+def _set_subset(part: Any, split: Split) -> None:
+    part.pop("subset", None)
+    if subset := split.subset():
+        part["subset"] = subset
+
+
+def count_whole_images(cfg: Config, coco: CocoFile) -> None:
+    """With tiles, the model's limit holds for each, and AP must count what they all find."""
+    fullest = max(Counter(each["image_id"] for each in coco.annotations).values(), default=1)
+    for metric in dicts_in([cfg.get("val_evaluator"), cfg.get("test_evaluator")]):
+        if metric.get("type") == COCO_METRIC:
+            metric["max_objects"] = max(most_kept(cfg), 10 ** math.ceil(math.log10(10 * fullest)))
+
+
+def crowd_warning(cfg: Config, phase: str, cocos: list[CocoFile], tile: Size | None) -> str | None:
+    def view(annotation: Record) -> tuple[Any, ...]:
+        x, y = annotation["bbox"][:2]
+        return annotation["image_id"], tile and (x // tile[0], y // tile[1])
+
+    metrics = dicts_in(cfg.get(f"{phase}_evaluator"))
+    counted = min(
+        (m.get("max_objects", COCO_MOST_OBJECTS) for m in metrics), default=COCO_MOST_OBJECTS
+    )
+    limit = min(most_kept(cfg), counted)
+    counts = [
+        count
+        for coco in cocos
+        for count in Counter(view(a) for a in coco.annotations if not a["iscrowd"]).values()
+        if count > limit
+    ]
+    if not counts:
+        return None
+    return (
+        f"{len(counts)} {'tile' if tile else 'image'}(s) hold more than {limit} objects, and "
+        f"up to {max(counts)}. The model keeps {most_kept(cfg)} in each, and COCO's AP counts "
+        f"{counted} a class, so the rest score as missed. "
+        f"Pass --max-objects {-(-2 * max(counts) // 100) * 100} to raise both"
+    )
+
+
+def _object_sizes(cfg: Config, coco: CocoFile, tile: Size | None = None) -> np.ndarray:
+    """[objects, (width, height)], in the pixels that the model sees."""
+    images = {image["id"]: tile or (image["width"], image["height"]) for image in coco.images}
+    objects = [annotation for annotation in coco.annotations if not annotation["iscrowd"]]
+    sizes = np.array([annotation["bbox"][2:] for annotation in objects], float).reshape(-1, 2)
+    frames = np.array([images[annotation["image_id"]] for annotation in objects]).reshape(-1, 2)
+    if (resize := resize_step(cfg)) is None:
+        return sizes
+    if not resize.get("keep_ratio"):
+        return sizes * resize["scale"] / frames
+    return sizes * (sorted(resize["scale"]) / np.sort(frames)).min(axis=1, keepdims=True)

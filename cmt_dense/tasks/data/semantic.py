@@ -1,0 +1,126 @@
+"""Points a segmenter's config at a folder of images and masks."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from cmt_dense.data.checks.masks import check_masks
+from cmt_dense.data.dataset import Dataset
+from cmt_dense.data.discovery import MASKS
+from cmt_dense.data.formats import mask_folders
+from cmt_dense.data.formats.mask_folders import Pair
+from cmt_dense.data.labels.class_table import Classes, find_table, read_classes
+from cmt_dense.data.labels.mask_classes import Survey, decide_labels, published_for, survey
+from cmt_dense.data.labels.mask_labels import MaskCoding
+from cmt_dense.data.labels.named_masks import size_of
+from cmt_dense.data.names import match_class
+from cmt_dense.data.problems import Problem, require_none_fatal
+from cmt_dense.data.split import ListedSplit
+from cmt_dense.errors import UserError
+from cmt_dense.runs.config_tree import datasets_in, dicts_in, type_name
+from cmt_dense.runs.record import Setup
+from cmt_dense.tasks.base import Identities
+from cmt_dense.tasks.data.base import TaskData
+from cmt_dense.tasks.semantic import MASK_DATASET
+from cmt_dense.tasks.wiring import (
+    Metainfo,
+    only_dataset,
+    replace_datasets,
+    retype,
+    size_heads,
+)
+
+
+class MaskData(TaskData[ListedSplit[Pair]]):
+    labels = MASKS
+
+    def use_data(
+        self, cfg: Config, dataset: Dataset[ListedSplit[Pair]], trained_on: Metainfo
+    ) -> None:
+        use_masks(cfg, dataset, trained_on)
+
+    def _split_read_by(self, dataset: Any) -> ListedSplit[Pair]:
+        return ListedSplit.from_config(mask_folders.FORMAT, **dataset)
+
+    def check(
+        self, setup: Setup, splits: Mapping[str, ListedSplit[Pair]], images: bool
+    ) -> list[Problem]:
+        metainfo = only_dataset(setup.cfg, next(iter(splits))).get("metainfo") or {}
+        labels = MaskCoding.from_metainfo(metainfo) if "classes" in metainfo else None
+        return check_masks(splits, labels, images)
+
+    def identify(
+        self, setup: Setup, classes: Sequence[str], files: Sequence[Path], data: Path | None
+    ) -> Identities:
+        """A photo of the run's val split is turned as its mask says, as `test` turns it."""
+        identities = super().identify(setup, classes, files, data)
+        real = {file.resolve(): file for file in files}
+        split = self.split_of(setup.cfg, "test")
+        with suppress(UserError):
+            for image, mask in split.read() if split else ():
+                if file := real.get(image.resolve()):
+                    width, height = size_of(mask)
+                    identities.known[file] = {"width": width, "height": height}
+        return identities
+
+
+def use_masks(cfg: Config, dataset: Dataset[ListedSplit[Pair]], trained_on: Metainfo) -> None:
+    splits = dataset.by_phase()
+    flags = dataset.options
+    own = datasets_in(cfg[f"{next(iter(splits))}_dataloader"])[:1]
+    stated: Metainfo = next(
+        (each.get("metainfo", {}) for each in own if each["type"] == MASK_DATASET), {}
+    )
+    metainfo = trained_on or stated
+    known = MaskCoding.from_metainfo(metainfo) if metainfo.get("classes") else None
+    given = read_classes(flags.class_words) if flags.class_words else None
+    if trained_on and known and given is None:
+        splits = {phase: _by_name_if_renumbered(split, known) for phase, split in splits.items()}
+    labels = _decide(list(dict.fromkeys(splits.values())), given, flags.ignore_index, known)
+    for phase, split in splits.items():
+        fields = split.fields()
+        replace_datasets(cfg, phase, type=MASK_DATASET, metainfo=labels.to_metainfo(), **fields)
+        for step in dicts_in([cfg[f"{phase}_dataloader"], cfg.get("tta_pipeline")]):
+            if type_name(step) == "LoadAnnotations":
+                step.clear()
+                step.update(type="cmt_dense.LoadMask")
+        metrics = cfg.get(f"{phase}_evaluator")
+        retype(metrics, ("IoUMetric", "CityscapesMetric"), "cmt_dense.IoUMetric")
+    # LoadMask turns every ignored value into mmseg's default.
+    for part in dicts_in([cfg.model, *(cfg.get(f"{phase}_evaluator") for phase in splits)]):
+        part.pop("ignore_index", None)
+        part.pop("seg_pad_val", None)
+    size_heads(cfg, len(labels.classes))
+
+
+def _by_name_if_renumbered(split: ListedSplit[Pair], known: MaskCoding) -> ListedSplit[Pair]:
+    """For masks whose own table gives the model's classes other values than its training did."""
+    table = find_table(split.path) if len(split.batches) == 1 and split.path.is_dir() else None
+    if table is None or not all(match_class(name, known.classes) for name in table.names):
+        return split
+    theirs = (
+        table.colours if known.as_colours else None if table.colours else range(len(table.names))
+    )
+    if [known.value_of(name) for name in table.names] == list(theirs or ()):
+        return split
+    return ListedSplit((replace(split.batches[0], by_name=True),))
+
+
+def _decide(
+    splits: list[ListedSplit[Pair]],
+    classes: Classes | None,
+    ignore: int | None,
+    known: MaskCoding | None,
+) -> MaskCoding:
+    pairs = [split.read() for split in splits]
+    if published := published_for(pairs[0][0], classes, ignore, known):
+        return published  # without reading 20,000 masks, which --skip-image-check then spares
+    found = Survey.joined(map(survey, pairs))
+    require_none_fatal(found.problems)
+    labels = decide_labels(splits[0].path, found, classes, ignore, known)
+    require_none_fatal(labels.faults(found.counts(labels)))
+    return labels
