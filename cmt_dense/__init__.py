@@ -42,7 +42,7 @@ __all__ = [
 _LAZY = {
     "train": "cmt_dense.training.train",
     "pretrain": "cmt_dense.training.pretrain",
-    "Run": "cmt_dense.training.train",
+    "Run": "cmt_dense.runs.run",
     "evaluate": "cmt_dense.evaluation.evaluate",
     "review": "cmt_dense.evaluation.review",
     "Review": "cmt_dense.evaluation.review",
