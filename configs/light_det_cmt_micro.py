@@ -8,4 +8,6 @@ model = dict(
     bbox_head=dict(init_cfg=weights),
 )
 
+# The frozen stem and Muon's turns give a third more steps. On Aquarium, a rate of 3e-3 was worse
+# than the inherited one, and a backbone at 0.25 of the rate was no better than at 0.6.
 optim_wrapper = dict(optimizer=dict(interval=4), paramwise_cfg=dict(backbone_lr_mult=0.6))

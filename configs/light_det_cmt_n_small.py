@@ -15,6 +15,7 @@ model = dict(
         pad_size_divisor=32,
     ),
     backbone=dict(type="cmt_dense.CMT", arch="n", out_indices=(1, 2, 3)),
+    # In 8 minutes on Aquarium, mmdet's own RTMDet neck and head reached half of this pair's AP50.
     neck=dict(type="cmt_dense.SumNeck", in_channels=[48, 96, 160], out_channels=64),
     bbox_head=dict(type="cmt_dense.LightHead", num_classes=80, in_channels=64),
     test_cfg=dict(
@@ -29,6 +30,7 @@ model = dict(
 train_pipeline = [
     dict(type="LoadImageFromFile"),
     dict(type="LoadAnnotations"),
+    # Short runs lost 0.07 AP on BCCD without mosaics, and about 0.02 on Aquarium with colour=0.2.
     dict(type="cmt_dense.Mosaic", scale=image_size),
     dict(type="RandomFlip", prob=0.5),
     dict(type="PackDetInputs"),
@@ -43,6 +45,8 @@ train_dataloader = dict(batch_size=8, dataset=dict(pipeline=train_pipeline), **i
 val_dataloader = dict(dataset=dict(pipeline=test_pipeline), **in_process)
 test_dataloader = val_dataloader
 
+# AdamW, at the one rate tried, had AP 0.30 on BCCD where Muon had 0.40. A moving average of the
+# weights changed nothing in runs of up to 15 minutes.
 optim_wrapper = dict(
     type="OptimWrapper",
     optimizer=dict(type="cmt_dense.Muon", lr=7e-3, betas=(0.9, 0.99), weight_decay=0.05),
