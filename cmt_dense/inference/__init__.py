@@ -1,1 +1,1 @@
-"""Using a trained model."""
+"""Predicts with a trained model, and exports it."""

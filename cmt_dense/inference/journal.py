@@ -1,4 +1,4 @@
-"""Records how far a prediction has come, so that the same command goes on from there."""
+"""Records the progress of a prediction, so that the same command can resume it."""
 
 import hashlib
 import json
@@ -15,20 +15,20 @@ from cmt_dense.files import OutputFolder, append_json_line, read_json_lines
 from cmt_dense.inference.sources import Source
 from cmt_dense.structures import Patch, Prediction
 
-UNFINISHED = ".cmt-dense-unfinished"  # a folder, which goes once a prediction has ended
+UNFINISHED = ".cmt-dense-unfinished"  # a scratch folder, removed when a prediction finishes
 
 
 class Entry(NamedTuple):
-    """A source that is done."""
+    """The record of one finished source."""
 
     key: str | None
     images: list[dict[str, Any]]
     errors: list[str]
-    rows_end: int  # in bytes
+    rows_end: int  # the size of the rows file after this source, in bytes
 
 
 class Journal:
-    """`job` stands for all that the results depend on, besides the sources."""
+    """The log of finished sources. `job` identifies all else that the results depend on."""
 
     def __init__(self, output: OutputFolder, job: Any) -> None:
         self.entries: list[Entry] = []
@@ -39,7 +39,10 @@ class Journal:
         self._rows = self._scratch / "rows.part"
 
     def key_of(self, source: Source, identity: Any) -> str | None:
-        """None for pixels in memory, which a later call cannot be told to repeat."""
+        """Returns a digest of the job and the source's file, or None if it has no file.
+
+        Pixels in memory cannot be recognised in a later call, so they are never resumed.
+        """
         if source.path is None or not source.path.is_file():
             return None
         status = source.path.stat()
@@ -47,7 +50,7 @@ class Journal:
         return digest_of(self._job, *facts, status.st_size, status.st_mtime_ns, status.st_mode)
 
     def take_up(self, keys: Iterable[str | None]) -> None:
-        """Keeps the entries for as long as they match `keys`, and their files are intact."""
+        """Loads a stopped run's entries, up to the first with another key or a damaged file."""
         self._rows.touch()
         size = self._rows.stat().st_size
         for key, line in zip(keys, read_json_lines(self._file), strict=False):
@@ -66,10 +69,11 @@ class Journal:
             rows.truncate(self._rows_end)
 
     def add_rows(self, rows: Iterable[dict[str, Any]]) -> None:
-        """To a file, since a long video's would not fit in memory."""
+        """Appends rows of predictions to a file, since a long video's would not fit in memory."""
         with self._rows.open("ab") as file:
             for row in rows:
-                file.write(f"{',' * bool(file.tell())}\n{json.dumps(row)}".encode())
+                separator = "," if file.tell() else ""
+                file.write(f"{separator}\n{json.dumps(row)}".encode())
 
     def add(self, key: str | None, images: list[dict[str, Any]], errors: list[str]) -> None:
         entry = Entry(key, images, errors, self._rows.stat().st_size)
@@ -78,7 +82,7 @@ class Journal:
         shutil.rmtree(self._scratch / str(key), ignore_errors=True)
 
     def copy_rows(self, target: Path) -> None:
-        """Those of the sources that are done, as a JSON list."""
+        """Writes the rows of the finished sources to `target`, as a JSON list."""
         with self._rows.open("rb") as rows, target.open("wb") as file:
             file.write(b"[")
             shutil.copyfileobj(rows, file)
@@ -87,7 +91,10 @@ class Journal:
             file.truncate()
 
     def recall(self, key: str, frame: int, kind: type, classes: Sequence[str]) -> Prediction | None:
-        """A video's file cannot be added to, so it is drawn again from predictions kept here."""
+        """Returns the prediction that `keep` saved for a frame, or None if there is none.
+
+        A video file cannot be appended to, so a resumed run draws it again from these.
+        """
         path = self._scratch / key / f"{frame}.npz"
         with suppress(OSError, ValueError, EOFError, BadZipFile), path.open("rb") as file:
             return kind(classes=classes, **_unpacked(dict(np.load(file))))

@@ -40,7 +40,7 @@ def write_label_set(
             raise UserError(summary.errors[0])
         uses = Counter(folded(sample.image.stem) for sample in samples)
         for number, (source, uncertainty) in enumerate(found):
-            image = samples[number].image  # the copies share a folder, so namesakes take their own
+            image = samples[number].image  # all copies share a folder, so stems must be unique
             stem = _flat(source) if uses[folded(image.stem)] > 1 else image.stem
             samples[number] = replace(samples[number], stem=stem)
             summary.images.append({"file_name": stem + image.suffix, "uncertainty": uncertainty})
@@ -53,7 +53,7 @@ def write_label_set(
 
 
 def _file_of(result: Result, folder: Path) -> Path:
-    """The input itself, or else a frame or an array, saved."""
+    """Returns the input's own file, or saves a frame or an array in `folder` and returns that."""
     source = result.source
     image = result.image
     if source.path is not None and result.frame is None:

@@ -1,4 +1,4 @@
-"""A trained model, ready to run through the pipeline that it was evaluated with."""
+"""Loads a trained model, and runs images through the pipeline that it was evaluated with."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -51,7 +51,7 @@ class Forward:
         self._pipelines: dict[Scale | None, Compose] = {}
 
     def predict(self, images: Sequence[np.ndarray], scale: Scale | None = None) -> list[Any]:
-        """A `scale` makes them tiles."""
+        """Returns a prediction for each image. With a `scale`, they are tiles, resized by it."""
         by_shape: dict[Any, dict[int, dict[str, Any]]] = defaultdict(dict)
         for row, image in enumerate(images):
             packed = {key: values[0] for key, values in self.prepare(image, scale).items()}
@@ -68,8 +68,8 @@ class Forward:
         return found
 
     def prepare(self, image: np.ndarray, scale: Scale | None = None) -> Inputs:
-        """A batch of one image, resized as in evaluation, or else by `scale` on each axis."""
-        if scale is not None:  # a side keeps one pixel
+        """Returns a batch of one image, resized as in evaluation, or by `scale` on each axis."""
+        if scale is not None:  # each side keeps at least one pixel
             scale = (max(scale[0], 1 / image.shape[1]), max(scale[1], 1 / image.shape[0]))
         if scale not in self._pipelines:
             self._pipelines[scale] = self._pipeline(scale)
@@ -77,12 +77,12 @@ class Forward:
         return {key: [value] for key, value in packed.items()}
 
     def blank(self, size: Size) -> Inputs:
-        """`prepare` of an image of this size, to see what becomes of it."""
+        """Returns the batch for a black image of this size, to show how the pipeline resizes it."""
         channels = self.cfg.model.get("backbone", {}).get("in_channels", 3)
         return self.prepare(np.zeros((size[1], size[0], channels), np.uint8))
 
     def test_steps(self) -> list[Any]:
-        """Of the test pipeline, without those that read labels."""
+        """Returns the steps of the test pipeline, without those that read labels."""
         steps = deepcopy(tested_dataset(self.cfg)["pipeline"])
         steps = [s for s in steps if type_name(s) not in LABEL_READERS]
         if type_name(steps[0]) != "LoadImageFromFile":
@@ -102,7 +102,7 @@ class Forward:
 
 
 class Model(ABC):
-    """What a predictor needs of a model, whichever kind of file it came from."""
+    """The interface that a predictor needs of a model, whichever kind of file it came from."""
 
     task: AnyTask
     setup: Setup
@@ -125,11 +125,11 @@ class Model(ABC):
 
     @abstractmethod
     def predict(self, images: Sequence[np.ndarray], scale: Scale | None = None) -> list[Any]:
-        """A prediction for each image, at the image's own size. A `scale` makes them tiles."""
+        """Returns a prediction for each image, at its own size. With a `scale`, they are tiles."""
 
     @abstractmethod
     def fingerprint(self) -> object:
-        """Its repr changes with anything that changes the predictions."""
+        """Returns a value whose repr changes with anything that changes the predictions."""
 
 
 class TrainedModel(Forward, Model):
@@ -152,14 +152,15 @@ class TrainedModel(Forward, Model):
         state = fitting_weights(self.model, contents, self.checkpoint)
         self.model.load_state_dict(self.model.state_dict() | state)
         self.model.to(self.device).eval()
-        self.parameter_count = sum(each.numel() for each in self.model.parameters())  # unfused
+        # Counted now, since fusing the backbone changes it.
+        self.parameter_count = sum(each.numel() for each in self.model.parameters())
 
     def fingerprint(self) -> object:
         tensors = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         return digest_of_tensors(tensors), self.cfg.model, self.test_steps(), self.metainfo
 
     def exported_facts(self) -> Facts:
-        """Returns what an exported file is to say about this model."""
+        """Returns the facts to store about this model in an exported file."""
         return replace(
             self.facts,
             task=self.task.name,
@@ -169,19 +170,19 @@ class TrainedModel(Forward, Model):
         )
 
     def training_set(self) -> Any:
-        """None if its files are gone."""
+        """Builds the run's training data set, or returns None if its files are gone."""
         with suppress(UserError, OSError, LookupError, AttributeError):
             require_data(self.setup, ["train"])
             with quietly(logging.WARNING), in_scope(self.cfg):
                 settings = deepcopy(self.cfg.train_dataloader.dataset)
                 for dataset in datasets_in(settings):
-                    dataset.pop("windows", None)  # which would write into the run
+                    dataset.pop("windows", None)  # building them would write into the run
                 return DATASETS.build(settings)
         return None
 
 
 def _stock_metainfo(cfg: Config) -> Mapping[str, Any]:
-    """For a checkpoint that does not name its classes."""
+    """Returns the classes that the config implies, for a checkpoint that does not name its own."""
     if cfg.get("published_weights"):
         from cmt_dense.data.mm.classes import imagenet_names
 

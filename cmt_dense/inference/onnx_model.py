@@ -1,4 +1,4 @@
-"""An exported ONNX file, as a model to predict with. It needs the `export` extra."""
+"""Predicts with an exported ONNX file. It needs the `export` extra."""
 
 import hashlib
 from collections.abc import Sequence
@@ -48,7 +48,10 @@ class OnnxFile:
             )
 
     def run(self, image: np.ndarray) -> dict[str, np.ndarray]:
-        """The outputs for one image as a model sees it, by name. The file takes raw values."""
+        """Returns the outputs, by name, for an image that is already scaled to 8 bits.
+
+        The file takes raw values, so that scaling is undone first.
+        """
         try:
             values = self._session.run(None, {"image": self.facts.record.pixels.restored(image)})
         except Exception as error:
@@ -90,7 +93,7 @@ class OnnxModel(Model):
         self.metainfo = dict(self.facts.metainfo)
 
     def predict(self, images: Sequence[np.ndarray], scale: object = None) -> list[Any]:
-        """The file takes one image at a time, and scales it by itself."""
+        """Predicts on one image at a time. `scale` is ignored, since the file does the resizing."""
         return [
             self.task.read_exported(self._file.run(x), (x.shape[1], x.shape[0]), self.classes)
             for x in images

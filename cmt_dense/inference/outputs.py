@@ -1,4 +1,4 @@
-"""Writes predictions into a folder. Each file appears whole, and a stopped run can go on."""
+"""Writes predictions and their tables into a folder, atomically. A stopped run can resume."""
 
 import json
 import shutil
@@ -41,7 +41,7 @@ _FIGURES = ("uncertainty", "seconds", "tally")
 
 
 def ranking(images: Iterable[Row]) -> list[dict[str, Any]]:
-    """Those with an `uncertainty`, the greatest first."""
+    """Returns the images that have an `uncertainty`, the most uncertain first."""
     rated = (image for image in images if image.get("uncertainty") is not None)
     keys = ("file_name", "frame", "uncertainty")
     ranked = sorted(rated, key=lambda image: -image["uncertainty"])
@@ -55,7 +55,7 @@ def write_ranking(path: Path, ranked: Iterable[Row]) -> None:
 
 
 def write_tallies(path: Path, images: Iterable[Row], classes: Sequence[str]) -> None:
-    """A row for each image, and a column for each class."""
+    """Writes a CSV file with a row for each image and a column for each class."""
     origin = [*_ORIGIN, "seconds"]
     rows = (
         [x["id"], *map(x.get, origin[1:]), *(x["tally"].get(name, 0) for name in classes)]
@@ -65,10 +65,10 @@ def write_tallies(path: Path, images: Iterable[Row], classes: Sequence[str]) -> 
 
 
 def write_objects(path: Path, results: Path, names: Mapping[int, str], threshold: float) -> None:
-    """From predictions.json, which has a line for each object."""
+    """Writes a CSV file of the objects in `results` (predictions.json) that reach `threshold`."""
 
     def rows() -> Iterator[list[Any]]:
-        with results.open("rb") as file:
+        with results.open("rb") as file:  # it has one object per line
             for row in (json.loads(line.rstrip(b",\n")) for line in file if line.startswith(b"{")):
                 if row["score"] >= threshold:
                     (x, y, width, height) = row["bbox"]
@@ -98,7 +98,7 @@ class Result:
         return self.source.name
 
     def draw(self) -> Image.Image:
-        """The image with its prediction on it."""
+        """Returns the image with its prediction drawn on it."""
         if self.prediction is None or self.image is None:
             raise UserError(str(self.error))
         return self.prediction.draw(self.image)
@@ -111,21 +111,21 @@ class Summary:
     written: list[Path] = field(default_factory=list)  # files and folders
     images: list[dict[str, Any]] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
-    matched: int = 0  # the images that have their ids from `annotations`
+    matched: int = 0  # how many images have their ids from `annotations`
     annotations: Path | None = None
-    taken_up: int = 0  # the inputs that a stopped prediction had done
-    unused: Sequence[Unused] = ()  # what else the folders hold
+    taken_up: int = 0  # how many inputs an earlier, stopped prediction had finished
+    unused: Sequence[Unused] = ()  # the files in the input folders that were not used
     to_label: list[dict[str, Any]] = field(default_factory=list)  # the most uncertain first
     lost: dict[str, int] = field(default_factory=dict)  # what a label format cannot hold
 
 
-# The prediction that a stopped run made for a video's frame, if it came that far.
+# Returns the prediction that a stopped run made for a frame, or None if it did not get that far.
 Recall = Callable[[Source, int], Prediction | None]
 
 
 @dataclass
 class Outputs(ABC):
-    """The files of one `predict`. A subclass writes each kind of prediction."""
+    """Writes the files of one `predict` command. Each kind of prediction has a subclass."""
 
     folder: OutputFolder
     trained: Model
@@ -144,7 +144,7 @@ class Outputs(ABC):
         predict: Callable[[Sequence[Source], Recall], Iterable[Result]],
         method: str,
     ) -> Summary:
-        """Predicts and writes. A stopped run goes on if `method`, a digest, is the same."""
+        """Predicts and writes. A stopped run is resumed if the digest `method` is unchanged."""
         path = self.folder.path
         names = [self.results_name]
         if self.pictures:
@@ -160,7 +160,7 @@ class Outputs(ABC):
             scratch.mkdir(parents=True, exist_ok=True)
             with locked(scratch, f"{path}: another prediction is writing there", wait=0):
                 remove_partial_files(path)
-                self.folder = OutputFolder(path)  # as it is now that no one else writes there
+                self.folder = OutputFolder(path)  # reread its manifest, now under the lock
                 ids = (list(self.identities.category_ids), repr(self.identities.unused_ids))
                 job = (method, self.pictures, self.threshold, ids, self.with_tables)
                 self._journal = Journal(self.folder, job)
@@ -175,7 +175,7 @@ class Outputs(ABC):
 
     @abstractmethod
     def _finish(self) -> dict[str, Any]:
-        """Writes what holds all the predictions, and returns its own fields of the index."""
+        """Writes the files that cover all images, and returns extra fields for the index."""
 
     def _files_of(self, source: Source, frame: int | None) -> dict[str, str]:
         """Names the files that are written for one image, by their keys in the index."""
@@ -209,7 +209,7 @@ class Outputs(ABC):
         summary.taken_up = len(journal.entries)
         for source, entry in zip(sources, journal.entries, strict=False):
             for _ in entry.images:
-                self.identities.image(source.path, source.name)  # uses up the ids that they took
+                self.identities.image(source.path, source.name)  # skips the ids already given out
 
         def recall(source: Source, frame: int) -> Prediction | None:
             key = keys[source]
@@ -221,7 +221,7 @@ class Outputs(ABC):
             for source, group in groupby(results, lambda result: result.source):
                 journal.add(keys[source], *self._write_source(source, keys[source], group))
         finally:
-            if journal.entries:  # or else an earlier prediction's results are worth more
+            if journal.entries:  # with nothing done, keep an earlier prediction's results
                 self._write_results(summary, is_finished=len(journal.entries) == len(sources))
 
     def _write_source(
@@ -300,7 +300,7 @@ class Outputs(ABC):
 
 
 class ClassOutputs(Outputs):
-    """Writes the rows of predictions.json."""
+    """Writes predictions as the rows of predictions.json."""
 
     results_name = RESULTS_FILE
     table_names: ClassVar[tuple[str, ...]] = ("scores.csv",)
@@ -319,7 +319,7 @@ class ClassOutputs(Outputs):
 
 
 class ObjectOutputs(ClassOutputs):
-    """Also writes the threshold, and a table of the objects that reach it."""
+    """Writes predictions.json, plus the threshold and a table of the objects that reach it."""
 
     table_names = ("counts.csv", OBJECTS_FILE)
 

@@ -32,7 +32,7 @@ from cmt_dense.runs.run import Run
 from cmt_dense.structures import USUAL_THRESHOLD, Prediction
 from cmt_dense.tasks.base import Identities
 
-_MUCH_LARGER = 3  # on a side, than the typical training image
+_MUCH_LARGER = 3  # times the typical training image's longer side
 _SHRUNK = (
     "is {} by {}, and is shrunk to fit a model trained on {} by {}. If it covers a wider scene "
     "than those images, its objects become too small to find: pass --tile"
@@ -109,7 +109,7 @@ class Predictor:
     def __call__(self, image: Sequence[Input] | Iterator[Input]) -> list[Prediction]: ...
 
     def __call__(self, image: Any) -> Prediction | list[Prediction]:
-        """The prediction for one image, or a list of them for a list or a batch of images.
+        """Returns the prediction for one image, or a list of them for a list or a batch.
 
         Unlike `predict`, it raises if an image cannot be read.
         """
@@ -123,7 +123,7 @@ class Predictor:
         return found if is_several(image) else found[0]
 
     def predict(self, *inputs: Input | Iterable[Input], progress: bool = True) -> Iterator[Result]:
-        """A result for each image and frame, as it is ready. What cannot be read has an `error`."""
+        """Yields a result for each image and frame. An unreadable one has an `error`."""
         return self._results(self._sources(inputs)[0], None, progress)
 
     def save(
@@ -135,7 +135,7 @@ class Predictor:
         progress: bool = True,
         format: str | None = None,
     ) -> Summary:
-        """Writes what `cmt-dense predict` does. Results take their ids from `data` or the run's."""
+        """Writes the files of `cmt-dense predict`. Ids come from `data`, or the run's own data."""
         with wording_errors(inputs, out, data):
             if format not in (None, *PREDICTION_FORMATS):
                 raise UserError(f"--format {format}: must be one of {PREDICTION_FORMATS}")
@@ -159,7 +159,7 @@ class Predictor:
             return outputs.write(sources, partial(self._results, has_bar=progress), method)
 
     def predict_scaled(self, name: str, image: np.ndarray) -> Prediction:
-        """For an image that has the model's bands and 8 bits already."""
+        """Returns the prediction for an image that already has the model's bands, in 8 bits."""
         return self._predict([(name, image)])[0]
 
     def _identities(self, files: Sequence[Path], data: Path | None) -> Identities:
@@ -178,7 +178,7 @@ class Predictor:
         return sources, unused
 
     def _images(self, source: Source) -> Iterator[tuple[np.ndarray, Moment | None]]:
-        """As the model takes them."""
+        """Yields each frame of a source in 8 bits and with the model's bands, and its time."""
         for pixels, moment in source.frames():
             image = self._rule.apply(pixels, source.path or source.name)
             if (pixels.dtype != np.uint8) != bool(self._rule.ranges):
@@ -193,7 +193,7 @@ class Predictor:
     def _frames(
         self, sources: Sequence[Source], recall: Recall | None, failed: set[Source]
     ) -> Iterator[Result]:
-        """Each image and frame, with its prediction if that is known already."""
+        """Yields a result for each image and frame, with a stopped run's prediction if any."""
         for source in sources:
             try:
                 for number, (image, moment) in enumerate(self._images(source)):
@@ -223,11 +223,11 @@ class Predictor:
                     yield result
 
     def _completed(self, batch: list[Result]) -> list[Result]:
-        """Each with its prediction, or its error."""
+        """Returns the batch with a prediction or an error filled in for each result."""
         due = {r: (r.name, r.image) for r in batch if r.image is not None and r.prediction is None}
         try:
             found = dict(zip(due, self._predict(list(due.values())), strict=True))
-        except MissingOperatorError:  # which every image would meet
+        except MissingOperatorError:  # every other image would fail in the same way
             raise
         except UserError as error:
             if len(batch) > 1:

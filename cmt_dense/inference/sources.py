@@ -27,7 +27,7 @@ Input = str | os.PathLike[str] | np.ndarray | Image.Image | Tensor
 
 
 def as_array(pixels: Any, name: str, rule: PixelRule) -> np.ndarray:
-    """[height, width, bands]."""
+    """Converts an array, a tensor or a Pillow image to an array of [height, width, bands]."""
     if isinstance(pixels, Tensor):
         pixels = _from_tensor(pixels, name, rule)
     if isinstance(pixels, Image.Image):
@@ -74,7 +74,7 @@ def _from_pillow(image: Image.Image, name: str, rule: PixelRule) -> np.ndarray:
 
 
 def _from_tensor(pixels: Tensor, name: str, rule: PixelRule) -> np.ndarray:
-    """Channels come first. Floats run from 0 to 1, unless the model has its own range."""
+    """Converts a channels-first tensor. Floats run from 0 to 1, unless the model has a range."""
     if not (pixels.ndim == 2 or (pixels.ndim == 3 and _fits(len(pixels), rule))):
         first = rule.file_bands if rule.bands else "RGB"
         raise UserError(
@@ -95,6 +95,8 @@ def _from_tensor(pixels: Tensor, name: str, rule: PixelRule) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Source:
+    """One input to predict on: an image file, a video, or pixels in memory."""
+
     name: str  # a relative path, which no other source has
     path: Path | None = None
     pixels: Any = None
@@ -108,8 +110,8 @@ class Source:
 
     @cached_property
     def pages(self) -> int:
-        """Of a TIFF stack, each of which is predicted on."""
-        with suppress(UserError):  # told when its turn comes
+        """The number of pages to predict on, which is 1 except for a TIFF stack."""
+        with suppress(UserError):  # an unreadable file is reported when it is predicted on
             if self.path and is_tiff(self.path):
                 header = read_header(self.path)
                 return 1 if header.gives_extra_bands(self.rule.count) else header.pages
@@ -123,7 +125,7 @@ class Source:
         return count_frames(self.path) if self.path and self.is_video else self.pages
 
     def frames(self) -> Iterator[tuple[np.ndarray, Moment | None]]:
-        """Each with its own values and bands, and with its time if it is a video's."""
+        """Yields each frame with its raw values and bands, and its time if it is from a video."""
         if self.path is None:
             yield as_array(self.pixels, self.name, self.rule), None
         elif self.is_video:
@@ -137,9 +139,9 @@ def list_sources(
     rule: PixelRule = PLAIN,
     unused: list[Unused] | None = None,
 ) -> list[Source]:
-    """Folders are searched at any depth. A file counts once.
+    """Returns a source for each array and each distinct file. Folders are searched at any depth.
 
-    What else they hold is added to `unused`.
+    Files in them that are not images or videos are added to `unused`.
     """
     sources: dict[object, Source] = {}
     for number, given in enumerate(_flattened(inputs)):
@@ -149,7 +151,8 @@ def list_sources(
         path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100 (keeps links' names)
         if path.is_dir():
             files, others = _sorted_out(path)
-            (unused if unused is not None else []).extend(others)
+            if unused is not None:
+                unused.extend(others)
             if not files:
                 cause = f". {others[0].path.name}: {others[0].reason}" if others else ""
                 raise UserError(f"{given}: holds no images or videos{cause}")
@@ -191,7 +194,7 @@ def _flattened(inputs: Iterable[Any]) -> Iterator[Any]:
 
 
 def _with_unique_names(sources: list[Source]) -> list[Source]:
-    """Files of one name gain as many of their folders as it takes."""
+    """Returns the sources, with parent folders added to equal names until they differ."""
     while True:
         uses = Counter(source.name for source in sources)
         longer = []

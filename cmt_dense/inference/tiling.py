@@ -26,12 +26,12 @@ _LONGEST_SIDE = 2**15  # twice that of the largest square image that can be read
 @dataclass(frozen=True)
 class Tiling:
     size: Size  # of a tile, in the image's pixels
-    scale: Scale  # from those to the model's
+    scale: Scale  # from the image's pixels to the model's
     overlap: float
 
     @classmethod
     def like_training(cls, forward: Forward, size: Size, overlap: float = OVERLAP) -> Self:
-        """Tiles of this size, scaled as a training image of that size was."""
+        """Returns a tiling with tiles of `size`, scaled as a training image of that size was."""
         x, y = forward.blank(size)["data_samples"][0].get("scale_factor", (1, 1))
         return cls(size, (float(x), float(y)), overlap)
 
@@ -60,7 +60,7 @@ class Tiling:
 
 
 def _spans(length: int, side: int, overlap: float) -> list[tuple]:
-    """Each tile's start and end, then its core's. All are whole, and evenly spaced."""
+    """Returns (start, end, core start, core end) for evenly spaced, full-size tiles on an axis."""
     side = min(side, length)
     count = math.ceil((length - side) / max(1, side * (1 - overlap))) + 1
     starts = np.linspace(0, length - side, count).round().astype(int)
@@ -71,12 +71,12 @@ def _spans(length: int, side: int, overlap: float) -> list[tuple]:
 def tiling_for(
     trained: TrainedModel, size: Size | None, scale: float | None, overlap: float
 ) -> Tiling:
-    """By default, a tile has the size of the typical training image, and its scale."""
+    """Returns a model's tiling, by default at a typical training image's size and scale."""
     trained.task.require_any_size("--tile")
     if scale is not None and not 0 < scale <= 64:
         raise UserError(f"--scale {scale}: must be above 0, and at most 64")
     typical = trained.setup.record.typical_image
-    if typical is None and (dataset := trained.training_set()):  # of the stock scripts
+    if typical is None and (dataset := trained.training_set()):  # stock scripts record no size
         typical = typical_size(dataset)
     if typical is not None:
         factors = Tiling.like_training(trained, typical).scale

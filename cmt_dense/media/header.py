@@ -1,4 +1,4 @@
-"""What an image's file says about it, before it is decoded."""
+"""Describes an image from its file's header, before it is decoded."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +11,7 @@ Size = tuple[int, int]  # width, height
 
 MAX_PIXELS = 2**28  # 16,384 squared, which is above a 200-megapixel photo
 OVER_LIMIT = f"over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles, or scale it down"
-# What shows each EXIF orientation upright: a transpose, then the axes to flip.
+# How to make each EXIF orientation upright: whether to transpose, then the axes to flip.
 UPRIGHT = {
     2: (False, (1,)),
     3: (False, (0, 1)),
@@ -26,9 +26,9 @@ UPRIGHT = {
 class Header(NamedTuple):
     stored: Size
     orientation: int | None  # EXIF's, if it turns or mirrors the image
-    bands: int = 3  # with a TIFF's alpha, which is often a measurement, and without any other's
+    bands: int = 3  # alpha counts only in a TIFF, where it is often a measurement
     is_deep: bool = False  # its values are not 8 unsigned bits
-    alpha: int | None = None  # the band that is tagged so
+    alpha: int | None = None  # the index of the band that is tagged as alpha
     pages: int = 1
 
     @property
@@ -38,13 +38,13 @@ class Header(NamedTuple):
 
     @property
     def most_bands(self) -> int:
-        """That can be asked for. Alpha counts, and so do the pages of a stack of grey images."""
+        """The most bands that can be read, counting alpha, or the pages of a grey stack."""
         if self.bands == 1 and self.pages > 1:
             return self.pages
         return self.bands + (self.alpha == self.bands)
 
     def gives_extra_bands(self, wanted: int) -> bool:
-        """Whether that many are asked for that its alpha, or its pages, must be read as bands."""
+        """Whether alpha, or the pages, must be read as bands to give `wanted` bands."""
         return wanted == self.most_bands > self.bands
 
     def was_labelled_as_stored(self, labelled: Size | None) -> bool:

@@ -1,4 +1,4 @@
-"""Reads an image's file. Checks, training, evaluation and pictures all read it here."""
+"""Reads image files. Checks, training, evaluation and pictures all read them here."""
 
 import json
 from base64 import b64decode
@@ -35,7 +35,7 @@ pillow_heif.register_heif_opener()
 
 
 def embedded_image(path: Path) -> bytes | None:
-    """The image's file, where `path` is a labelme file that holds it."""
+    """Returns the bytes of the image inside a labelme file, or None if `path` is not JSON."""
     if path.suffix.lower() != ".json":
         return None
     return b64decode(json.loads(path.read_bytes())["imageData"])
@@ -43,7 +43,7 @@ def embedded_image(path: Path) -> bytes | None:
 
 @contextmanager
 def opened(path: Path, what: str = "image") -> Iterator[Image.Image]:
-    """The file in Pillow, not yet decoded. A fault inside the block is blamed on the file."""
+    """Opens an image in Pillow without decoding it. An error in the block is blamed on the file."""
     try:
         source = path if (held := embedded_image(path)) is None else BytesIO(held)
         # Above our own limit, so that Pillow does not warn of what we then refuse.
@@ -68,7 +68,7 @@ def opened(path: Path, what: str = "image") -> Iterator[Image.Image]:
 
 
 def header_of(file: Any) -> Header:
-    # Asking a PNG with no EXIF would decode it all.
+    # On a PNG with no EXIF, getexif() would decode the whole image.
     turn = file.getexif().get(ExifTags.Base.Orientation) if "exif" in file.info else None
     bands = 1 if Image.getmodebase(file.mode) == "L" else 3
     is_deep = file.mode.startswith(("I", "F")) or any(";16B" in str(t[3]) for t in file.tile)
@@ -85,10 +85,10 @@ def read_header(path: Path) -> Header:
 
 
 def read_pages(path: Path, labelled: Size | None = None, bands: int = 0) -> Iterator[np.ndarray]:
-    """Each as [height, width, bands], with the file's own values.
+    """Yields each page as [height, width, bands], with the file's own values.
 
-    They are as displayed, unless the size that they were `labelled` at says otherwise. `bands`
-    may ask for the header's `most_bands`.
+    EXIF rotation is applied, unless the size that the image was `labelled` at shows that the
+    labelling tool ignored it. If `bands` is the header's `most_bands`, alpha or pages become bands.
     """
     if not is_tiff(path):
         with opened(path) as file:
@@ -105,7 +105,7 @@ def read_pages(path: Path, labelled: Size | None = None, bands: int = 0) -> Iter
 
 
 def read_image(path: Path, labelled: Size | None = None, rule: PixelRule = PLAIN) -> np.ndarray:
-    """Its first page, in 8 bits: RGB, or the bands of `rule`."""
+    """Returns an image's first page in 8 bits, as RGB or as the bands of `rule`."""
     return rule.apply(next(read_pages(path, labelled, rule.count)), path)
 
 

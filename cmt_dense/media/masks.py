@@ -1,4 +1,4 @@
-"""Reads one mask, as indices or as colours. A colour is the number 0xRRGGBB."""
+"""Reads and writes masks, as indices or as colours. A colour is the number 0xRRGGBB."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,18 +21,18 @@ _SMOOTHED_FROM = 16  # resizing blends lower labels into others that could be cl
 
 
 class Contents(NamedTuple):
-    """The pixels that hold each value. A reading that the file does not allow is None."""
+    """A mask's pixel count for each value. A form that the file cannot be read in is None."""
 
     size: Size
     indices: dict[int, int] | None
     colours: dict[int, int] | None
     palette: dict[int, int]  # the colour of each index in use
     solid: frozenset[int] = frozenset()  # the indices that fill 3×3 pixels somewhere
-    named: dict[str | None, int] | None = None  # of a mask that names its classes; None is ignored
+    named: dict[str | None, int] | None = None  # counts by class name; the key None means ignored
 
 
 def read_mask(path: Path, as_colours: bool = False) -> np.ndarray:
-    """A value per pixel: a grey level of up to 16 bits, an index into the palette, or a colour."""
+    """Returns a value per pixel: a grey level of up to 16 bits, a palette index, or a colour."""
     with _opened(path) as file:
         _refuse_jpeg(file, path)
         if as_colours:
@@ -68,7 +68,7 @@ def read_contents(path: Path) -> Contents:
 
 
 def write_mask(path: Path, numbers: np.ndarray, metainfo: Mapping[str, Any]) -> None:
-    """A PNG of class numbers, under the values that the data's own masks give those classes."""
+    """Writes class numbers as a PNG, with the values that the data's own masks use for them."""
     plain = np.arange(len(metainfo["classes"])) + bool(metainfo.get("reduce_zero_label"))
     values = np.asarray(metainfo.get("mask_values", plain))
     if metainfo.get("mask_colours"):
@@ -110,9 +110,10 @@ def _packed(rgb: np.ndarray) -> np.ndarray:
 def _refuse_jpeg(file: Image.Image, path: Path) -> None:
     if file.format == "JPEG":
         values = np.unique(np.array(file))
+        more = ", …" if len(values) > 8 else ""
         raise UserError(
             f"{path}: a JPEG, whose compression invents labels; this one holds {len(values)} "
-            f"values ({', '.join(map(str, values[:8]))}{', …' * (len(values) > 8)}). "
+            f"values ({', '.join(map(str, values[:8]))}{more}). "
             "Export the masks again, as PNG"
         )
 

@@ -1,4 +1,4 @@
-"""How a file's values become the 8-bit bands that a model sees. A run stores its rule."""
+"""Converts a file's values to the 8-bit bands that a model sees, and measures their ranges."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,22 +15,25 @@ _ROWS = 1024  # scaled at a time, since an image may be huge
 
 _SAMPLED_PIXELS = 2**20
 _STRAY_SHARE = 1e-4  # of the pixels at each end, which may be hot or dead ones
-_NO_DATA = (-9999, -32767, -32768)  # as rasters mark a gap, besides vast numbers and NaN
+_NO_DATA = (-9999, -32767, -32768)  # values that mark a gap in a raster, as do NaN and huge ones
 _VAST = 1e30
 _NEARLY_ALL = 0.95
 
 
 @dataclass(frozen=True)
 class PixelRule:
-    """The plain rule reads grey or RGB, and scales a 16-bit image by its own depth."""
+    """Which bands a model reads, and how their values are scaled to 8 bits. A run stores its rule.
 
-    bands: tuple[int, ...] = ()  # of the file, from 0. Without any, its grey or its RGB
-    count: int = 0  # the bands of a training image; 0 takes any number
+    The plain rule reads grey or RGB, and scales a 16-bit image by the depth that its values need.
+    """
+
+    bands: tuple[int, ...] = ()  # indices into the file's bands. Empty means its grey or its RGB
+    count: int = 0  # the number of bands in a training image; 0 accepts any number
     ranges: tuple[Range, ...] = ()  # one for all bands, or one for each. 8 bits need none
 
     @property
     def channels(self) -> int:
-        """That the model takes. One band is repeated, so that it is a grey RGB image."""
+        """The number of channels that the model takes. A single band is repeated as grey RGB."""
         return len(self.bands) if len(self.bands) > 1 else 3
 
     @property
@@ -38,12 +41,12 @@ class PixelRule:
         return self.count or (max(self.bands) + 1 if self.bands else 3)
 
     def picked(self, count: int) -> list[int]:
-        """For each channel, its band in a file that has `count`."""
+        """Returns the band that each channel comes from, in a file of `count` bands."""
         bands = list(self.bands) or ([0] if count < 3 else [0, 1, 2])
         return bands * (self.channels // len(bands))
 
     def fault(self, count: int) -> str | None:
-        """Why an image of so many bands cannot be read."""
+        """Returns why an image of `count` bands cannot be read, or None if it can."""
         if not self.bands:
             needed = "grey or RGB"
             fits = count <= 4
@@ -57,10 +60,11 @@ class PixelRule:
             return None
         can_pick = count >= (len(self.bands) or 3) and (self.count or not self.bands)
         remedy = ". Say which to use with --bands" if can_pick else ""
-        return f"has {count} band{'s' * (count > 1)}, and the model takes {needed}{remedy}"
+        plural = "s" if count > 1 else ""
+        return f"has {count} band{plural}, and the model takes {needed}{remedy}"
 
     def apply(self, pixels: np.ndarray, source: object) -> np.ndarray:
-        """From [height, width, the file's bands] to [height, width, channels]."""
+        """Converts [height, width, the file's bands] to [height, width, channels], in 8 bits."""
         if fault := self.fault(pixels.shape[2]):
             raise UserError(f"{source}: {fault}")
         if (picked := self.picked(pixels.shape[2])) != list(range(pixels.shape[2])):
@@ -79,7 +83,7 @@ class PixelRule:
         return np.ascontiguousarray(pixels >> (depth - 8), np.uint8)
 
     def restored(self, image: np.ndarray) -> np.ndarray:
-        """File values that `apply` turns into `image`: bytes, or floats if there is a range."""
+        """Returns file values that `apply` turns into `image`: floats with ranges, else bytes."""
         if self == PLAIN:
             return image
         if self.ranges:
@@ -90,7 +94,7 @@ class PixelRule:
         return whole
 
     def picking(self, numbers: Sequence[int]) -> Self:
-        """For files whose bands lie otherwise than in training. `numbers` count from 1."""
+        """Returns a rule that reads the bands `numbers`, from 1, for files in another order."""
         if len(numbers) != self.channels and (len(numbers), self.channels) != (1, 3):
             raise UserError(f"--bands: names {len(numbers)}, and the model takes {self.channels}")
         return replace(self, bands=tuple(number - 1 for number in numbers), count=0)
@@ -102,9 +106,8 @@ class PixelRule:
         parts = [f"{which} are used"] if self.bands else []
         if self.ranges:
             spans = ", ".join(f"{low:g} to {high:g}" for low, high in self.ranges)
-            parts.append(
-                f"The intensity range{' of each band' * (len(self.ranges) > 1)} is {spans}"
-            )
+            of_each = " of each band" if len(self.ranges) > 1 else ""
+            parts.append(f"The intensity range{of_each} is {spans}")
         return ". ".join(parts)
 
     def to_config(self) -> dict[str, Any] | None:
@@ -128,7 +131,7 @@ def low_and_gain(ranges: Sequence[Range]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def scaled(pixels: np.ndarray, ranges: Sequence[Range]) -> np.ndarray:
-    """What lies outside its range is clipped, and NaN becomes 0."""
+    """Scales each range to 0 to 255. Values outside it are clipped, and NaN becomes 0."""
     (low, gain) = low_and_gain(ranges)
     image = np.empty(pixels.shape, np.uint8)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -139,12 +142,15 @@ def scaled(pixels: np.ndarray, ranges: Sequence[Range]) -> np.ndarray:
 
 
 def as_picture(image: np.ndarray) -> np.ndarray:
-    """RGB, to be looked at: the first three channels, or two as magenta and green."""
-    return image if image.shape[2] == 3 else image.take([0, 1, 2 * (image.shape[2] > 2)], axis=2)
+    """Returns RGB for display: the first three channels, or two as magenta and green."""
+    if image.shape[2] == 3:
+        return image
+    blue = 2 if image.shape[2] > 2 else 0
+    return image.take([0, 1, blue], axis=2)
 
 
 class Levels(NamedTuple):
-    """Of each band; NaN for one that holds no data."""
+    """The lowest and highest value of each band, without outliers. NaN means it has no data."""
 
     lows: np.ndarray
     highs: np.ndarray
@@ -170,7 +176,7 @@ def _ends(band: np.ndarray, no_data: float | None) -> tuple[float, float]:
         return np.nan, np.nan
     low = np.quantile(known, _STRAY_SHARE, method="higher")
     high = np.quantile(known, 1 - _STRAY_SHARE, method="lower")
-    # A small object is no stray: it fills at least 2×2 pixels.
+    # An extreme value that fills 2×2 pixels is a small object, and not an outlier.
     corners = [values[:-1, :-1], values[1:, :-1], values[:-1, 1:], values[1:, 1:]]
     brightest = np.fmax.reduce(np.minimum.reduce(corners), axis=None, initial=high)
     darkest = np.fmin.reduce(np.maximum.reduce(corners), axis=None, initial=low)

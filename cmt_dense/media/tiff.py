@@ -22,7 +22,7 @@ _PLAIN_COLOURS = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RG
 _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 
 
-# It remarks on every odd tag, and raises for what matters.
+# tifffile logs every odd tag. It raises for the faults that matter.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
@@ -33,7 +33,7 @@ def is_tiff(path: Path) -> bool:
 
 
 class Tiff:
-    """A page is one picture, with all its bands, however many directories hold it."""
+    """An open TIFF file. A page is one picture with all its bands, in one or more directories."""
 
     def __init__(self, file: tifffile.TiffFile, path: Path) -> None:
         self._file = file
@@ -62,7 +62,7 @@ class Tiff:
             bands - 1 if has_alpha else None,
             len(self._pages),
         )
-        if self._needs_pillow:  # which turns it too
+        if self._needs_pillow:  # Pillow applies the orientation itself
             self.header = Header(self.header.displayed, None, pages=len(self._pages))
 
     @property
@@ -70,7 +70,7 @@ class Tiff:
         return float(self._first.nodata) if "GDAL_NODATA" in self._first.tags else None
 
     def read(self, number: int = 0) -> np.ndarray:
-        """[height, width, bands], as stored."""
+        """Returns a page as [height, width, bands], as it is stored."""
         if self._needs_pillow:  # CMYK, Lab or a palette
             with Image.open(self._path) as file:
                 file.seek(number)
@@ -108,13 +108,16 @@ def opened_tiff(path: Path, what: str = "image") -> Iterator[Tiff]:
 
 
 def _axes(series: Any) -> str:
-    """Given [height, width, bands] and no hint, tifffile saves each row as a page."""
+    """Returns a series' axes, corrected for a file that has one page per row of pixels.
+
+    tifffile writes such a file when it is given [height, width, bands] and no hint.
+    """
     is_by_row = series.axes == "QYX" and series.shape[2] <= MOST_BANDS < series.shape[0]
     return "YXC" if is_by_row else series.axes
 
 
 def _directories(series: Any) -> np.ndarray:
-    """For each page, the directories that hold its bands."""
+    """Returns, for each page, the indices of the TIFF directories that hold its bands."""
     axes = _axes(series)
     if axes == "YXC":
         return np.arange(len(series.pages))[None]

@@ -31,16 +31,16 @@ class Moment(NamedTuple):
 
 
 def count_frames(path: Path) -> int:
-    """An estimate, from the header."""
+    """Estimates the number of frames from the header."""
     try:
         with _opened(path) as stream:
             return max(1, round(_seconds(stream) * _rate(stream)) or stream.frames)
-    except UserError:  # it is told when its turn comes
+    except UserError:  # it is reported when the frames are read
         return 1
 
 
 def read_frames(path: Path) -> Iterator[tuple[np.ndarray, Moment]]:
-    """As RGB, and upright. Of a damaged video, those that can be read come before the error."""
+    """Yields each frame, upright and in RGB. A damaged video raises after its readable frames."""
     count = 0
     end = 0.0
     origin = None
@@ -64,7 +64,7 @@ def read_frames(path: Path) -> Iterator[tuple[np.ndarray, Moment]]:
 
 
 def count_seconds(path: Path) -> int:
-    """Those that have begun, by the header or else by the frames' times."""
+    """Returns the length in seconds, rounded up, from the header or else by counting packets."""
     with _opened(path) as stream:
         seconds = _seconds(stream)
         if not seconds:
@@ -73,7 +73,7 @@ def count_seconds(path: Path) -> int:
 
 
 def read_frame(path: Path, second: float) -> np.ndarray:
-    """The first frame from that time on, or the last one, as `read_frames` would give it."""
+    """Returns the first frame from `second` on, or else the last one, upright and in RGB."""
     with _opened(path) as stream:
         due = (stream.start_time or 0) + round(second / stream.time_base)
         frame = None
@@ -88,7 +88,7 @@ def read_frame(path: Path, second: float) -> np.ndarray:
 
 
 class VideoWriter:
-    """An MP4 file of the first picture's size."""
+    """Writes an MP4 file, whose size is that of the first picture."""
 
     def __init__(self, path: Path) -> None:
         self._file = av.open(f"file:{path}", "w", "mp4", {"movflags": "faststart"})

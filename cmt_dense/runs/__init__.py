@@ -1,1 +1,1 @@
-"""What a run stores: its folder, its config, its record and its checkpoints."""
+"""Reads and writes what a run stores: its folder, config, record and checkpoints."""

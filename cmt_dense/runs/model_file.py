@@ -1,4 +1,4 @@
-"""What an exported file says about its model, and the .safetensors model file."""
+"""Reads and writes .safetensors model files, and the metadata (card) of any exported file."""
 
 import hashlib
 import json
@@ -24,7 +24,7 @@ from cmt_dense.runs.stored_config import blaming_damage, decode, encode, require
 from cmt_dense.runs.upgrade import CARD_KEY, upgrade
 
 _FORMAT = 1
-# Each with the type of its items. mmengine would open a lone string as a file.
+# The lists in `metainfo`, and their item types. mmengine would open a lone string as a file.
 _LISTS = {"classes": str, "class_folders": str, "mask_values": int, "mask_ignored": int}
 _SWITCHES = ("mask_colours", "mask_smoothed", "reduce_zero_label")
 
@@ -37,7 +37,7 @@ def card_of(facts: Facts, shown_threshold: float | None, **details: Any) -> dict
 
     Args:
         shown_threshold: The least score worth showing, if the model's predictions have scores.
-        details: What one kind of file needs besides.
+        details: Further fields of the card, which only one kind of file needs.
     """
     metainfo: dict[str, Any] = {
         name: list(map(kind, facts.metainfo[name]))
@@ -158,7 +158,7 @@ def model_file_bytes(
 
 
 def read_model_file(path: Path) -> Facts:
-    """Reads its header alone."""
+    """Returns a model file's facts, and reads only its header."""
     return facts_of_model_file(safetensors_metadata(path), path)
 
 

@@ -1,4 +1,4 @@
-"""Finds the --cfg-options that nothing will read. mmengine takes any key without a word."""
+"""Finds the --cfg-options that nothing will read, since mmengine silently accepts any key."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import SequenceMatcher
@@ -21,7 +21,10 @@ _ALIKE = 0.8
 
 
 def idle_overrides(values: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
-    """A warning for each. A part that has a `type` is left to refuse a wrong key by itself."""
+    """Returns a warning for each of `keys` that nothing will read.
+
+    Keys of a dict with a `type` are not checked: its class rejects a wrong one by itself.
+    """
     warnings = []
     for key in keys:
         root, *rest = key.split(".")
@@ -61,7 +64,7 @@ def _keys_under(node: Any, place: str = "") -> Iterator[str]:
 
 
 def _likeness(first: str, second: str) -> float:
-    """Of their last parts."""
+    """Returns how similar the last parts of two dotted keys are, from 0 to 1."""
     return SequenceMatcher(None, first.rpartition(".")[2], second.rpartition(".")[2]).ratio()
 
 

@@ -1,4 +1,4 @@
-"""What a run knows about itself, besides its config and its weights."""
+"""Holds a run's settings and metadata: everything besides its config and its weights."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -22,13 +22,16 @@ class RunSize(TypedDict):
 
 @dataclass
 class RunRecord:
-    """Each field is stored as a top-level key of the config, so a config may also set it."""
+    """The settings of a run that are not part of OpenMMLab's config.
+
+    Each field is stored as a top-level key of the config, so a config may also set it.
+    """
 
     data_folder: str | None = None  # the first path of --data
     more_data: list[str] | None = None
     data_format: str | None = None  # --format
     data_classes: list[str] | None = None  # --classes, for objects
-    holdout: Holdout | None = None  # of the first batch that has one
+    holdout: Holdout | None = None  # of the first batch of data that has one
     more_holdouts: list[Holdout] | None = None
     pixels: PixelRule = PLAIN
     tile: Size | None = None  # --tile
@@ -38,8 +41,8 @@ class RunRecord:
     fitted_anchors: dict[str, Any] | None = None
     accumulate: int | None = None
     max_time: float | None = None  # seconds
-    fills_time: bool | None = None  # its length was planned with steps to spare
-    patience: int | None = None  # evaluations
+    fills_time: bool | None = None  # the schedule was planned with more steps than may fit
+    patience: int | None = None  # in evaluations
     plan: list[str] | None = None  # each choice that was made for the user, with its reason
 
     @classmethod
@@ -87,7 +90,7 @@ class RunRecord:
         self.more_holdouts = list(holdouts[1:]) or None
 
     def over(self, other: Self) -> Self:
-        """With what this one lacks taken from `other`."""
+        """Returns a copy of this record, with its unset fields taken from `other`."""
         return replace(other, **{k: v for k, v in vars(self).items() if v not in (None, PLAIN)})
 
 
@@ -96,17 +99,17 @@ _STORED_EVEN_IF_NONE = ("holdout", "typical_image", "category_ids")
 
 
 class Note(NamedTuple):
-    """For the run's log, which does not exist yet."""
+    """A message for the run's log, kept until that log exists."""
 
     text: str
     level: int = logging.WARNING
-    is_caveat: bool = False  # a reader of the run's figures must know it, so it is said last
-    was_said: bool = False  # on the console, as the config was read
+    is_caveat: bool = False  # it affects how to read the metrics, so it is printed last
+    was_said: bool = False  # it was already printed, while the config was read
 
 
 @dataclass
 class Setup:
-    """A config, and what a command has learned on the way to running it."""
+    """A config, with the record and the notes that a command gathers before running it."""
 
     cfg: Config
     record: RunRecord
@@ -114,11 +117,12 @@ class Setup:
 
     @classmethod
     def of(cls, cfg: Config) -> Self:
-        """Moves the record's keys out of `cfg`."""
+        """Returns the setup of `cfg`, and moves the record's keys out of `cfg`."""
         values = {name: cfg.pop(name) for name in RECORD_KEYS if name in cfg}
         return cls(cfg, RunRecord.from_config(values))
 
     def stored(self) -> Config:
+        """Returns a copy of the config with the record's keys put back, as a run stores it."""
         whole = deepcopy(self.cfg)
         whole.update(self.record.to_config())
         return whole
@@ -127,9 +131,9 @@ class Setup:
 class Progress(TypedDict, total=False):
     position: int  # the steps done in the current epoch
     seconds: float  # spent of --max-time
-    left_out: int  # the steps that --max-time has passed over
+    left_out: int  # the steps skipped to keep to --max-time
     finished: bool
-    best: dict[str, Any]  # in best.pth alone
+    best: dict[str, Any]  # only in best.pth
 
 
 @dataclass(frozen=True)
@@ -146,12 +150,12 @@ class Facts:
     # The config that it was trained with. That can name any function, so never build from it.
     cfg: Config | None = None
     recipe: str | None = None  # the name of that config
-    # Of a checkpoint alone.
+    # Only a checkpoint has these.
     meta: Mapping[str, Any] = field(default_factory=dict)  # mmengine's, with `iter` and `seed`
     progress: Progress = field(default_factory=Progress)
-    # Of an exported file alone.
+    # Only an exported file has these.
     task: str | None = None
-    max_objects: int | None = None  # the most in an image that its evaluation counted
+    max_objects: int | None = None  # the most objects per image that its evaluation counted
 
     @property
     def is_exported(self) -> bool:

@@ -37,7 +37,7 @@ class Run:
     source: Path  # a work directory, an exported file, a config, or a shipped config's name
     chosen: str | None = None  # the weights, if they are not the source's own
     metrics: dict[str, float] = field(default_factory=dict)  # of a training's last evaluation
-    warnings: list[str] = field(default_factory=list)  # what a reader of those figures must know
+    warnings: list[str] = field(default_factory=list)  # caveats about those metrics
 
     @classmethod
     def open(cls, source: StrPath, checkpoint: StrPath | None = None) -> Self:
@@ -75,7 +75,7 @@ class Run:
         return str(self.source)
 
     def config(self) -> tuple[Config, list[str]]:
-        """Returns a config to build from, and a line for each foreign module that it imported.
+        """Returns a config to build from, and a warning for each third-party module it imports.
 
         A stored config may be a stranger's, so it is vetted first.
         """
@@ -105,13 +105,13 @@ class Run:
 
     def take_weights(self) -> Any:
         """Returns the checkpoint's contents, and stops holding them in memory."""
-        self.facts  # noqa: B018 (read now, from the same contents)
+        self.facts  # noqa: B018 (cache it before the contents are dropped)
         contents = self._contents
         del vars(self)["_contents"]
         return contents
 
     def require_data(self, data: object) -> None:
-        """Raises if there is no --data, and the model cannot know its own."""
+        """Raises if the source is a model file, which names no data, and --data is missing."""
         if is_model_file(self.source) and data is None:
             raise UserError(f"{self.source}: a model file holds no data. Pass --data DIR")
 
@@ -141,7 +141,7 @@ def facts_in(contents: Any, source: str | Path) -> Facts:
 
 
 def _validated_threshold(progress: Progress, checkpoint: Path) -> float | None:
-    """Takes it from best.pth's own evaluation, or else from the latest one of the run."""
+    """Returns the best threshold of best.pth's own evaluation, or else of the run's latest."""
     figures = progress.get("best", {}).get("thresholds")
     if not figures:
         try:
@@ -152,7 +152,7 @@ def _validated_threshold(progress: Progress, checkpoint: Path) -> float | None:
 
 
 def describe_run(config: str, metainfo: Mapping[str, Any]) -> dict[str, Any]:
-    """For a checkpoint's `meta[KEY]`. `config` is from `dump_config`."""
+    """Returns the value of a checkpoint's `meta[KEY]`. `config` is from `dump_config`."""
     classes = [str(name) for name in metainfo.get("classes") or ()]
     return {"format": FORMAT_VERSION, "config": config, "classes": classes}
 

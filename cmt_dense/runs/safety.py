@@ -1,4 +1,8 @@
-"""Keeps a stored config, which may be a stranger's, from running code."""
+"""Keeps a stored config, which may be a stranger's, from running code.
+
+A model file may hold only listed values (`first_unlisted`), within size limits (`first_excess`).
+A work directory's config may also name third-party classes, and `vet` checks those names.
+"""
 
 import math
 import re
@@ -53,7 +57,7 @@ TYPES = frozenset(
     ).split()
 )
 _SCOPES = ("mmdet", "mmseg", "mmpretrain")
-# Plain choices, which their parts only compare.
+# The strings allowed under each key. OpenMMLab never imports, evaluates or opens these.
 _WORDS = {
     "_scope_": "|".join(_SCOPES),
     "add_extra_convs": "on_input|on_lateral|on_output",
@@ -69,7 +73,7 @@ _WORDS = {
     "meta_keys": r"[a-z_]+",
     "method": "naive|linear|gaussian",
     "mode": "whole|slide|original|classy_vision|log|linear|square|nearest|bilinear",
-    "model_name": r"\w+(\.\w+)?",  # in timm's own list, and so no path or URL
+    "model_name": r"\w+(\.\w+)?",  # a name in timm's own list, never a path or a URL
     "reduction": "none|mean|sum",
     "style": "pytorch|caffe",
     "upsample": "bilinear|transposed",
@@ -99,19 +103,17 @@ _FAMILIAR = {
 # The keys whose values OpenMMLab looks up in a registry, or else imports.
 _BUILT = re.compile(r"type|.+_type|constructor|padding_mode|norm_layer|act|.*(policy|_fn)")
 _SCOPE_KEYS = ("default_scope", "_scope_")
-# It hands these, and the type of an NMS, to eval().
+# OpenMMLab passes the values of these keys, and the type of an NMS, to eval().
 _EVALUATED = {"warp_mode": r"cv2\.MOTION_[A-Z]+", "dtype": r"[\w.]*"}
 _NMS = r"nms|soft_nms|nms_match|nms_rotated|nms_quadri"
 
 
-# The fixed list of what a model file may build. Its config may be a stranger's.
-#
-# OpenMMLab imports, evaluates or opens some of a config's strings, and which ones depends on the
-# part. So every string must be listed here, under its key.
-
-
 def first_unlisted(node: Any, place: str = "", key: str = "") -> str | None:
-    """Describes the first key or value under `node` that a model file may not hold."""
+    """Describes the first key or value under `node` that a model file may not hold.
+
+    OpenMMLab imports, evaluates or opens some of a config's strings, and which ones depends on the
+    part. So every string must be in `TYPES`, or match the pattern for its key in `_WORDS`.
+    """
     if isinstance(node, Mapping):
         # A config's keys are written out as Python, in the work directory of a fine-tuning.
         if odd := [name for name in node if not re.fullmatch(r"[A-Za-z_]\w*", str(name), re.A)]:
@@ -166,12 +168,6 @@ def _is_listed(key: str, value: object) -> bool:
     return value in TYPES or (scope in _SCOPES and name in TYPES and "." not in name)
 
 
-# Checks the names in a stored config, which may be someone else's, before anything is built.
-#
-# OpenMMLab calls whatever a `type` names, by any import path. Here it must be a class from outside
-# Python's standard library, or a name that a library has registered for configs.
-
-
 class _Entry(NamedTuple):
     place: str  # as in --cfg-options
     key: str
@@ -179,7 +175,12 @@ class _Entry(NamedTuple):
 
 
 def vet(values: Mapping[str, Any], source: Path) -> list[str]:
-    """Imports what the config needs. Returns the lines that were logged about foreign modules."""
+    """Checks the names in a stored config before anything is built, and imports what it needs.
+
+    OpenMMLab calls whatever a `type` names, by any import path. Here it must be a class from
+    outside Python's standard library, or a name that a library has registered for configs.
+    Returns the warnings that were printed about third-party modules.
+    """
     return _Vetting(source).run(values)
 
 

@@ -1,4 +1,4 @@
-"""A config as JSON, as run.json and every checkpoint hold it. Reading it executes nothing."""
+"""Stores a config as JSON, for run.json and every checkpoint. Reading it executes nothing."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def dump_config(cfg: Config, folder: Path) -> str:
 
 
 def parse_config(text: str | bytes, source: Path) -> Config:
-    """The config of a run whose files now lie beside `source`, wherever they were written."""
+    """Parses a stored config. If the run has moved, its paths follow it to `source`'s folder."""
     with blaming_damage(source):
         document = json.loads(text, object_hook=decode)
         require_known_format(document["format"], source)
@@ -35,7 +35,7 @@ def parse_config(text: str | bytes, source: Path) -> Config:
     new = source.parent.resolve()
     if old and old != str(new):
         values = _moved(values, old, str(new))
-        # Data that moved along with the run lies where it lay before, seen from the run.
+        # If the data moved together with the run, it has the same path relative to the run.
         for data in (values.get("data_folder"), *(values.get("more_data") or ())):
             if data and not Path(data).exists():
                 nearby = os.path.normpath(new / os.path.relpath(data, old))
@@ -46,7 +46,7 @@ def parse_config(text: str | bytes, source: Path) -> Config:
 
 @contextmanager
 def blaming_damage(source: object) -> Iterator[None]:
-    """For a block that takes stored JSON apart."""
+    """Reports an error from parsing stored JSON as a `UserError` that calls `source` damaged."""
     try:
         yield
     except UserError:
@@ -71,7 +71,10 @@ def _moved(value: Any, old: str, new: str) -> Any:
 
 
 def encode(value: Any) -> Any:
-    """Marks what JSON would change: mmcv's transforms tell a tuple from a list."""
+    """Returns `value` as JSON data, with tags on tuples and on dicts whose keys are not strings.
+
+    JSON would turn a tuple into a list, and mmcv's transforms tell the two apart.
+    """
     if isinstance(value, Mapping):
         if all(isinstance(key, str) for key in value):
             return {key: encode(item) for key, item in value.items()}

@@ -1,4 +1,4 @@
-"""All that is known about the forms that earlier releases stored."""
+"""Reads the formats that earlier releases stored."""
 
 import json
 import math
@@ -32,6 +32,6 @@ def has_stored_features(cfg: Config) -> bool:
 
 
 def planned_steps(cfg: Config) -> int:
-    """Returns the length of such a pretraining, which counted in epochs."""
+    """Returns the number of steps of a release 0.1 pretraining, whose config counts epochs."""
     batch = cfg.train_dataloader.batch_size * cfg.run_size["processes"]
     return cfg.train_cfg.max_epochs * math.ceil(cfg.run_size["images"] / batch)

@@ -1,4 +1,4 @@
-"""What a work directory holds: the run's config, as data, and its checkpoints."""
+"""Creates and locks a work directory, and reads and writes the run's config in it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ from cmt_dense.run_files import (
 from cmt_dense.runs.stored_config import dump_config, parse_config
 
 _LOCK_FILE = ".cmt-dense-lock"
-_LOCK_WAIT_SECONDS = 6  # a killed run's data workers take up to five to follow it
+_LOCK_WAIT_SECONDS = 6  # a killed run's data workers take up to five seconds to exit
 
 
 def holds_run(folder: Path) -> bool:
@@ -40,7 +40,7 @@ def point_to(checkpoint: Path) -> None:
 
 
 def unused(folder: Path) -> Path:
-    """`folder` if it is missing or empty, or else the first such of folder_2, folder_3, …"""
+    """Returns the first of folder, folder_2, folder_3, … that is missing or empty."""
     numbered = (folder.with_name(f"{folder.name}_{number}") for number in count(2))
     paths = chain([folder], numbered)
     return next(path for path in paths if not (path.is_file() or any(path.glob("*"))))
@@ -58,7 +58,7 @@ def require_free(folder: Path) -> None:
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Keeps a second training out."""
+    """Creates the work directory and locks it, so that no second training can use it."""
     require_free(folder)
     create(folder)
     with locked(folder, f"{folder}: another training is running there", _LOCK_WAIT_SECONDS):
@@ -68,7 +68,7 @@ def claimed(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def locked(folder: Path, refusal: str, wait: float) -> Iterator[None]:
-    """The system frees the lock if the process is killed."""
+    """Locks a folder, or raises `refusal` after `wait` seconds. A killed process frees the lock."""
     lock = FileLock(folder / _LOCK_FILE, timeout=wait)
     try:
         lock.acquire()
@@ -92,7 +92,7 @@ def write_run_config(folder: Path, cfg: Config) -> None:
 
 
 def read_run_config(folder: Path) -> Config:
-    """Unlike the .py copy beside it, this is never executed. Vet it before anything is built."""
+    """Reads run.json, which is data and is never executed. `vet` it before building from it."""
     path = folder / RUN_FILE
     if not path.is_file():
         raise UserError(f"{folder}: not a work directory of cmt-dense; it has no {RUN_FILE}")

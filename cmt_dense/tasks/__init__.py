@@ -1,4 +1,4 @@
-"""One object for each task, which holds all that differs between tasks."""
+"""Defines one `Task` object for each task, which holds all that differs between tasks."""
 
 from mmengine.config import Config
 
@@ -8,7 +8,8 @@ from cmt_dense.tasks.classes import Classifying
 from cmt_dense.tasks.objects import Detecting, SegmentingInstances
 from cmt_dense.tasks.semantic import Segmenting
 
-# A config does the first that claims it. Of two tasks with the same labels, the later gives less.
+# The order matters: a config belongs to the first task that claims it, and of two tasks that read
+# the same labels, the simpler one comes later.
 TASKS: list[AnyTask] = [Classifying(), Segmenting(), SegmentingInstances(), Detecting()]
 
 
@@ -18,5 +19,5 @@ def task_of(cfg: Config) -> AnyTask:
 
 
 def task_named(name: object) -> AnyTask | None:
-    """For a name that a file has stored."""
+    """Returns the task with this name, as a file stores it, or None if there is none."""
     return next((task for task in TASKS if task.name == name), None)

@@ -1,4 +1,4 @@
-"""Compares a detector's image size and anchors with the objects of its data."""
+"""Checks a detector's image size and anchors against its data's objects, and fits the anchors."""
 
 from collections.abc import Mapping
 from itertools import product
@@ -17,12 +17,15 @@ _MOST_OBJECTS = 5000
 _MATCH = 0.35  # the least IoU, at a typical offset, with which an object is learned well
 _TINY = 8  # pixels on a side: one cell of the finest level that most detectors use
 _COMFORTABLE = 16
-_MANY = 0.15  # twice what COCO's own recipes miss of COCO
+_MANY = 0.15  # a share of the objects: twice what the COCO recipes miss on COCO
 _WORTH_FITTING = 0.05
 
 
 def fit_anchors(setup: Setup, sizes: np.ndarray) -> str | None:
-    """Refits anchors that miss objects, and says so. Their number, and so the model, stays."""
+    """Refits anchors that miss objects, and returns a message if it changed them.
+
+    The number of anchors stays the same, and so the model's shape does too.
+    """
     if (generator := _generator(setup.cfg)) is None or not len(sizes):
         return None
     before = _missed(generator, sizes)
@@ -40,7 +43,7 @@ def fit_anchors(setup: Setup, sizes: np.ndarray) -> str | None:
 
 
 def use_anchors(setup: Setup, fitted: Mapping[str, Any] | None) -> None:
-    """Weights are right only with the anchors that they were trained on."""
+    """Sets fitted anchors in the config and record. Weights work only with their own anchors."""
     if "type" in (fitted or ()):  # they come from a checkpoint, which must not choose what runs
         raise UserError("the checkpoint's fitted_anchors name a type, and not only sizes")
     generator = _generator(setup.cfg)
@@ -79,14 +82,17 @@ def size_warnings(cfg: Config, sizes: np.ndarray) -> list[str]:
 
 
 def _generator(cfg: Config) -> Any:
-    """None where anchors are not matched by overlap, and so need not resemble the objects."""
+    """Returns the config of the model's one anchor generator, if anchors are matched by IoU.
+
+    Otherwise it returns None: anchors that are matched another way need not resemble the objects.
+    """
     assigners = {type_name(part) for part in dicts_in(cfg.model.get("train_cfg"))}
     generators = [part for part in dicts_in(cfg.model) if type_name(part) == "AnchorGenerator"]
     return generators[0] if len(generators) == 1 and "MaxIoUAssigner" in assigners else None
 
 
 def _overlaps(generator: Mapping[str, Any], sizes: np.ndarray) -> np.ndarray:
-    """Each object's best IoU, with the anchor a quarter of its stride off centre."""
+    """Returns each object's best IoU with an anchor that is a quarter of its stride off centre."""
     anchors = AnchorGenerator(
         **{k: v for k, v in generator.items() if k not in ("type", "_scope_")}
     )

@@ -1,4 +1,4 @@
-"""What the rest of the package may ask of a task. Nothing else asks which task it has."""
+"""Defines the interface of a task. Code outside this package never branches on the task."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -24,9 +24,11 @@ Step = dict[str, Any]  # of a pipeline
 
 
 class Figure(NamedTuple):
+    """A headline metric, and how it is shown."""
+
     key: str  # in metrics.json
     title: str  # in the report
-    said: str = ""  # on the console. Those that are said are plotted too
+    said: str = ""  # its label on the console. Only figures that have one are printed and plotted
     digits: int = 2
 
     def text(self, metrics: Mapping[str, Any]) -> str:
@@ -38,6 +40,8 @@ Known = dict[Path, dict[str, Any]]  # each input's record in an annotation file
 
 @dataclass
 class Identities:
+    """The category ids and the image ids under which predictions are written."""
+
     category_ids: Sequence[int]  # by label
     known: Known = field(default_factory=dict)
     annotations: Path | None = None  # where the known images are listed
@@ -48,7 +52,7 @@ class Identities:
         return (record["width"], record["height"]) if record else None
 
     def image(self, path: Path | None, name: str) -> dict[str, Any]:
-        """Its `id` and `file_name`. Each call for an image outside the data takes a new id."""
+        """Returns an image's `id` and `file_name`. An unknown image gets a new id on each call."""
         record = self.known.get(path, {}) if path else {}
         if "id" in record:
             return {"id": record["id"], "file_name": record["file_name"]}
@@ -59,12 +63,12 @@ class Task(ABC, Generic[Found]):
     name: str  # as index.json, exported files and `Predictor.task` give it
     noun: str  # one of its models, in a message
     scope: str  # the OpenMMLab library that its models come from
-    dataset: str  # the type that reads its labels
-    metric: str  # the type that scores them
-    recipe: str  # the shipped config for a `train` that names none, from scratch
-    pretrained_recipe: str  # and from pretrained weights
+    dataset: str  # the registered data set that reads its labels
+    metric: str  # the registered metric that scores its predictions
+    recipe: str  # the shipped config that `train` uses by default, from scratch
+    pretrained_recipe: str  # the same, from pretrained weights
     pickler = "mmengine.DumpResults"  # the metric that writes `test --out`
-    headlines: Sequence[Sequence[Figure]]  # by line. The first one scored picks best.pth
+    headlines: Sequence[Sequence[Figure]]  # a sequence per line. The first scored picks best.pth
     prediction: type[Found]
     outputs: Axes  # of an exported file
     unit: str  # what `agreement` counts
@@ -72,27 +76,28 @@ class Task(ABC, Generic[Found]):
 
     @abstractmethod
     def claims(self, cfg: Config, model: Any) -> bool:
-        """Whether a config does this task. `model` is its model, without the wrapper of --tta."""
+        """Whether a config is for this task. `model` is its model, without the --tta wrapper."""
 
     def require_library(self, source: object) -> None:
         """Raises if what a config of this task needs is not installed."""
 
     def patch_library(self) -> None:
-        """Runs before a model is built."""
+        """Applies the patches that the task's library needs. It runs before a model is built."""
 
     def obstacle_on_mps(self, cfg: Config) -> str | None:
+        """Returns why the model cannot run on Apple's `mps` device, or None if it can."""
         parts = dicts_in(cfg.model)
         if self.scope == "mmdet" or any(str(p.get("type")).startswith("mmdet.") for p in parts):
             return "mmdet cannot index its results on mps"
         return None
 
     def restore(self, setup: Setup, record: RunRecord) -> None:
-        """Repeats what `fit_to_data` did in the run of `record`."""
+        """Repeats the changes that `TaskData.fit_to_data` made in the run that `record` is from."""
 
-    # Options.
+    # Command-line options.
 
     def image_size(self, cfg: Config) -> tuple[int, ...] | None:
-        """What --image-size would have to be to leave the config as it is."""
+        """Returns the config's image size as --image-size would give it, or None if it has none."""
         return tuple(resize["scale"]) if (resize := resize_step(cfg)) else None
 
     def set_image_size(self, cfg: Config, size: Sequence[int]) -> None:
@@ -102,19 +107,19 @@ class Task(ABC, Generic[Found]):
         raise UserError("--max-objects needs a detector with max_per_img in its test_cfg")
 
     def require_any_size(self, option: str) -> None:
-        """Raises for an option that needs a model that takes images of any size, such as --tile."""
+        """Raises if the model cannot take images of any size, as `option` (say --tile) needs."""
 
     def scale_with_backbone(self, cfg: Config, size: Size, ratio: float) -> None:
-        """Follows a scaled backbone's native size. Most tasks take their size from the data."""
+        """Scales the image size with the backbone's native size, unless the data decides it."""
 
     @abstractmethod
     def flip_tta(self, cfg: Config, steps: list[Step], pack: Step) -> tuple[Step, list[Step]]:
-        """For --tta: the model that merges two views, and the steps that follow the mirroring."""
+        """Returns the --tta model that merges two views, and the steps that follow the flip."""
 
     # Evaluation.
 
     def evaluator(self, max_objects: int | None) -> dict[str, Any]:
-        """For a model file, which holds none."""
+        """Returns the evaluator's config for a model file, which stores none."""
         return {"type": self.metric}
 
     def figures_in(self, metrics: Mapping[str, Any]) -> list[Figure]:
@@ -131,7 +136,7 @@ class Task(ABC, Generic[Found]):
         return Path(out).parent, [Path(out).name]
 
     def keep_output(self, cfg: Config, out: str, folder: Path) -> None:
-        """Has the evaluator write those files into `folder`."""
+        """Sets up the test evaluator to write the files of `test --out` into `folder`."""
         holder = cfg
         key = "test_evaluator"
         if "metrics" in cfg.test_evaluator:
@@ -152,17 +157,20 @@ class Task(ABC, Generic[Found]):
     # Prediction.
 
     def limit_memory(self, cfg: Config, classes: int, packed: dict[str, Any]) -> None:
-        """May have the model answer at less than a huge image's size. `read` enlarges that."""
+        """May lower the output size for a huge image, to save memory. `read` scales it back up."""
 
     def batch_key(self, packed: dict[str, Any]) -> Hashable:
-        """Images with one key may share a pass. Padding would change what attention sees."""
+        """Returns a key that is equal for images that may share a batch.
+
+        Images of different sizes may not, since padding would change what attention sees.
+        """
         return packed["inputs"].shape
 
     @abstractmethod
     def read(
         self, sample: Any, size: Size, classes: Sequence[str], model: Any, is_tile: bool
     ) -> Found:
-        """From what the model gave for an image of this size."""
+        """Converts the model's output for an image of this size into a prediction."""
 
     def join_tiles(self, views: Iterable[tuple[Tile, Found]], size: Size) -> Found:
         raise NotImplementedError
@@ -187,11 +195,11 @@ class Task(ABC, Generic[Found]):
 
     @abstractmethod
     def read_exported(self, found: Arrays, size: Size, classes: Sequence[str]) -> Found:
-        """As `read`, from an ONNX file."""
+        """Converts an ONNX file's outputs for an image of this size into a prediction."""
 
     @abstractmethod
     def agreement(self, found: Arrays, sample: Any) -> tuple[int, int]:
-        """How many of an exported file's answers match PyTorch's, and how many there are."""
+        """Returns how many of an ONNX file's results match PyTorch's, and how many there are."""
 
 
 AnyTask = Task[Any]

@@ -21,7 +21,7 @@ from cmt_dense.tasks.wiring import takes_weights
 
 @contextmanager
 def in_scope(cfg: Config) -> Iterator[None]:
-    """Makes plain type names mean those of the config's own library."""
+    """Resolves type names that have no scope in the config's own library, inside the block."""
     scope = cfg.get("default_scope") or task_of(cfg).scope
     with DefaultScope.overwrite_default_scope(scope):
         yield
@@ -29,7 +29,7 @@ def in_scope(cfg: Config) -> Iterator[None]:
 
 @contextmanager
 def quietly(level: int = logging.INFO) -> Iterator[None]:
-    """OpenMMLab's remarks on training, and on its deprecations, would bury a command's output."""
+    """Silences warnings, and logs up to `level`. OpenMMLab's would bury a command's output."""
     previous = logging.root.manager.disable
     logging.disable(level)
     try:
@@ -40,7 +40,7 @@ def quietly(level: int = logging.INFO) -> Iterator[None]:
 
 
 def build_model(cfg: Config) -> Any:
-    """For one device, with its constructors' random weights. Nothing is loaded or fetched."""
+    """Builds a config's model for one device, with random weights. Nothing is loaded or fetched."""
     cfg = deepcopy(cfg)
     forget_pretrained(cfg)
     if cfg.get("data_preprocessor") is not None:  # as the Runner does
@@ -60,9 +60,9 @@ def forget_pretrained(cfg: Config) -> None:
 
 
 def device_for_run(name: str | None, cfg: Config, launcher: str) -> torch.device:
-    """For `train` and `test`. By default, the accelerator that mmengine finds, if there is one."""
+    """Returns the device for `train` and `test`: by default, any accelerator mmengine finds."""
     name = name or get_device()
-    if launcher != "none" and name.startswith("mps"):  # which has no collectives
+    if launcher != "none" and name.startswith("mps"):  # mps has no distributed operations
         name = "cpu"
     if launcher != "none" and ":" in name:
         raise UserError(
@@ -75,14 +75,17 @@ def device_for_run(name: str | None, cfg: Config, launcher: str) -> torch.device
 def usable_device(
     name: str | None, cfg: Config | None = None, is_tried: bool = True
 ) -> torch.device:
-    """By default, CUDA if there is one. A model that cannot run on `mps` gets the CPU."""
+    """Returns a working device: by default CUDA if there is one, or else the CPU.
+
+    A model that cannot run on `mps` gets the CPU instead.
+    """
     name = name or ("cuda" if get_device() == "cuda" else "cpu")
     if name.startswith("mps") and cfg and (obstacle := task_of(cfg).obstacle_on_mps(cfg)):
         warn(f"running on the CPU, since {obstacle}")
         return torch.device("cpu")
     try:
         device = torch.device(name)
-        # In a launched process, that would open the first GPU besides the process's own.
+        # Under a launcher, a trial allocation would open the first GPU besides the process's own.
         if is_tried or not torch.get_device_module(device).is_available():
             torch.empty(0, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:

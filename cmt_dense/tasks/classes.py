@@ -1,4 +1,4 @@
-"""One class for a whole image."""
+"""The classification task, which gives a whole image one class."""
 
 from collections.abc import Sequence
 from pathlib import Path

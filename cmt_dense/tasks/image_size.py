@@ -1,4 +1,4 @@
-"""The sizes in a config's pipelines, and the typical size of a data set's images."""
+"""Reads and changes the sizes in a config's pipelines, and finds the typical image size."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -24,7 +24,7 @@ _LEAST_SIDE = 4  # one cell of CMT's finest map
 
 
 def resize_step(cfg: Config) -> Any:
-    """The step that scales images for evaluation, if the config has one of a fixed size."""
+    """Returns the evaluation's Resize step, or None if it has none with a (width, height)."""
     steps = dicts_in(cfg.get("test_dataloader") or cfg.get("val_dataloader"))
     step = next((s for s in steps if type_name(s) == "Resize" and "scale" in s), None)
     return step if step and isinstance(step["scale"], list | tuple) else None
@@ -51,23 +51,24 @@ def scale_pipelines(cfg: Config, size: Sequence[int], by_short_side: bool = Fals
         roots += [cfg.model.get("data_preprocessor"), cfg.model.get("test_cfg")]
     for step in dicts_in(cfg.model.get("data_preprocessor")):
         if type_name(step) == "BatchFixedSizePad":  # Mask2Former's, which is (height, width)
-            multiple = cfg.model.data_preprocessor.get("pad_size_divisor", 1)  # which pads first
+            # The preprocessor pads to this multiple first, so the fixed size must be one too.
+            multiple = cfg.model.data_preprocessor.get("pad_size_divisor", 1)
             sides = _scaled(step["size"], by_side[::-1])
             step["size"] = tuple(side + -side % multiple for side in sides)
-    # Loaders often share one pipeline, which must change once.
+    # Loaders often share one pipeline, which must be scaled only once.
     for step in {id(step): step for step in dicts_in(roots)}.values():
         for field in ratios.keys() & step.keys():
             step[field] = _scaled(step[field], ratios[field])
 
 
 def crop_steps(cfg: Config) -> list[Any]:
-    """The steps of training that cut square crops, as the light configs have them."""
+    """Returns the training steps that cut square crops, which the light configs have."""
     steps = dicts_in(cfg.get("train_dataloader"))
     return [step for step in steps if step.get("type") in _CROPPING]
 
 
 def set_crop_size(cfg: Config, side: int) -> None:
-    """As a share of the image size, so that a later --image-size scales the crops too."""
+    """Sets the crop size as a share of the image's area, so that --image-size scales it too."""
     if not (steps := crop_steps(cfg)):
         raise UserError(f"--crop-size needs a config that trains with {' or '.join(_CROPPING)}")
     if side % STRIDES[-1] or side < 2 * STRIDES[-1]:
@@ -85,7 +86,7 @@ def _scaled(value: Any, ratios: Sequence[float]) -> Any:
 
 
 def typical_size(dataset: Any) -> Size | None:
-    """That of the image of median area."""
+    """Returns the size of the image of median area, in a sample of the data set."""
     while not hasattr(dataset, "get_data_info") and hasattr(dataset, "dataset"):
         dataset = dataset.dataset
     sizes = []
@@ -94,7 +95,7 @@ def typical_size(dataset: Any) -> Size | None:
         if "width" in record:
             sizes.append((int(record["width"]), int(record["height"])))
         elif (path := Path(record.get("img_path") or "")).suffix.lower() in IMAGE_SUFFIXES:
-            with suppress(UserError):  # the checks, or the loader, name it
+            with suppress(UserError):  # the checks or the loader report an unreadable image
                 sizes.append(read_header(path).displayed)
     return median_size(sizes)
 

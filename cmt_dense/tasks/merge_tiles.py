@@ -1,4 +1,4 @@
-"""Joins the predictions for overlapping tiles into one for the whole image."""
+"""Merges the predictions for overlapping tiles, and turns a segmenter's logits into labels."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -12,20 +12,18 @@ from torch import Tensor
 from cmt_dense.media.header import Size
 from cmt_dense.structures import Detections, Patch, Segmentation, Tile
 
-_SAME = 0.5  # IoU, inside the overlap
+_SAME = 0.5  # the least IoU, inside the tiles' overlap, of two detections of one object
 _SLACK = 0.05  # of an object's size, by which it may pass a tile's edge and still count as inside
 
 _COARSE_SIDE = 128
 
 
-# Joins the objects that overlapping tiles found into those of the whole image.
-#
-# Two tiles see the same pixels where they overlap. So two detections are one object if they agree
-# there, however much of it lies outside: it may be larger than a tile.
-
-
 def merge_objects(views: Sequence[tuple[Tile, Detections]], size: Size) -> Detections:
-    """`views` has each tile's detections, in the tile's own pixels."""
+    """Merges each tile's detections, given in the tile's own pixels, into the whole image's.
+
+    Two tiles see the same pixels where they overlap. So two detections are one object if they agree
+    there, however much of it lies outside: it may be larger than a tile.
+    """
     found = _gathered(views, size)
     tile_of = np.repeat(np.arange(len(views)), [len(each) for _, each in views])
     frames, cores = (np.array([tile[n] for tile, _ in views])[tile_of] for n in (0, 1))
@@ -33,7 +31,7 @@ def merge_objects(views: Sequence[tuple[Tile, Detections]], size: Size) -> Detec
 
     groups = {row: [row] for row in range(len(found))}
     for _, a, b in sorted(_links(found, [tile for tile, _ in views], tile_of), reverse=True):
-        # What one tile holds to be two objects stays two.
+        # Two detections from the same tile are never merged.
         if {*tile_of[groups[a]]}.isdisjoint(tile_of[groups[b]]):
             joined = groups[a] + groups[b]
             groups.update(dict.fromkeys(joined, joined))
@@ -75,7 +73,7 @@ def _gathered(views: Sequence[tuple[Tile, Detections]], size: Size) -> Detection
 def _links(
     found: Detections, tiles: Sequence[Tile], tile_of: np.ndarray
 ) -> Iterator[tuple[float, int, int]]:
-    """Pairs that may be one object, each after its strength."""
+    """Yields (strength, row, row) for each pair of detections that may be one object."""
     assert found.scores is not None
     frames = np.array([tile.box for tile in tiles])
     rows = np.split(np.arange(len(found)), np.searchsorted(tile_of, range(1, len(tiles))))
@@ -120,7 +118,7 @@ def _area(boxes: np.ndarray) -> np.ndarray:
 
 
 def _centres(boxes: np.ndarray) -> np.ndarray:
-    """As boxes of no size."""
+    """Returns the centres of boxes, as boxes of zero size."""
     return np.tile((boxes[..., :2] + boxes[..., 2:]) / 2, 2)
 
 
@@ -129,7 +127,7 @@ def _holds(outer: np.ndarray, inner: np.ndarray) -> Any:
 
 
 def label_pixels(logits: Tensor, size: Size, classes: Sequence[str], rated: bool) -> Segmentation:
-    """With `rated`, the result has each label's probability too."""
+    """Returns each pixel's best class at `size`, and its probability too if `rated`."""
     shape = size[::-1]
     dtype = np.min_scalar_type(len(classes))
     best = _enlarged(logits[0], shape).clone()
@@ -145,7 +143,7 @@ def label_pixels(logits: Tensor, size: Size, classes: Sequence[str], rated: bool
 
 
 def join_labels(views: Iterable[tuple[Tile, Segmentation]], size: Size) -> Segmentation:
-    """A pixel takes the label of the tile that is surest of it and has it farthest inside.
+    """Merges tiles' label maps. A pixel goes to the tile that is most confident and most central.
 
     Averaging logits would need a float for each class and pixel.
     """
@@ -155,7 +153,7 @@ def join_labels(views: Iterable[tuple[Tile, Segmentation]], size: Size) -> Segme
     is_rated = False
     coarse = np.zeros_like(claims[::step, ::step], np.float32)
     for tile, found in views:
-        certainty = 1 if found.certainty is None else found.certainty  # ONNX gives none
+        certainty = 1 if found.certainty is None else found.certainty  # an ONNX file gives none
         labels = np.zeros_like(claims, found.labels.dtype) if labels is None else labels
         claim = (1 + 254 * certainty * _inwardness(tile, size)).astype(np.uint8)
         np.copyto(tile.crop(labels), found.labels, where=(wins := claim > tile.crop(claims)))
@@ -174,7 +172,7 @@ def _grid_step(sides: Sequence[int]) -> int:
 
 
 def _inwardness(tile: Tile, size: Size) -> np.ndarray:
-    """From 0 at a cut edge to 1 where the overlap ends."""
+    """Returns a weight per pixel of a tile, from 0 at a cut edge to 1 where the overlap ends."""
     ramps = []
     for axis in (1, 0):
         start, end = tile.box[axis::2]

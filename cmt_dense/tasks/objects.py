@@ -1,4 +1,4 @@
-"""Finding objects, as boxes or with a mask each."""
+"""The object detection and instance segmentation tasks."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,7 @@ from cmt_dense.tasks.merge_tiles import merge_objects
 
 _FIELDS = ("max_per_img", "max_per_image")
 COCO_METRIC = "cmt_dense.CocoMetric"
-# For each object kept: a crowd must also get through the stages before the last.
+# The proposals and NMS candidates per object kept, so that earlier stages let a crowd through.
 _PROPOSALS = 3
 _CANDIDATES = 10
 
@@ -63,6 +63,7 @@ def set_max_objects(cfg: Config, count: int) -> None:
 
 
 def most_kept(cfg: Config) -> int:
+    """Returns the most objects that the detector keeps in one image."""
     kept = (stage[field] for stage in _final_stages(cfg) for field in _FIELDS if field in stage)
     return min(kept, default=COCO_MOST_OBJECTS)
 
@@ -190,7 +191,8 @@ class SegmentingInstances(Detecting):
         height, width = sample.ori_shape
         if (pixels := width * height * most_kept(cfg)) > _MOST_MASK_PIXELS:
             shrink = math.sqrt(_MOST_MASK_PIXELS / 8 / pixels)
-            rows, columns = max(1, round(height * shrink)), max(1, round(width * shrink))
+            rows = max(1, round(height * shrink))
+            columns = max(1, round(width * shrink))
             x, y = sample.scale_factor
             factor = (x * width / columns, y * height / rows)
             sample.set_metainfo({"ori_shape": (rows, columns), "scale_factor": factor})

@@ -1,4 +1,4 @@
-"""A class for each pixel."""
+"""The semantic segmentation task, which gives each pixel a class."""
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
@@ -86,14 +86,14 @@ class Segmenting(Task[Segmentation]):
             packed["data_samples"].set_metainfo({"ori_shape": packed["inputs"].shape[1:]})
 
     def batch_key(self, packed: dict[str, Any]) -> Hashable:
-        """mmseg logs a warning for each batch of images that were of different sizes."""
+        """Includes the original size, since mmseg logs a warning for each batch of mixed sizes."""
         return packed["inputs"].shape, tuple(packed["data_samples"].ori_shape)
 
     def read(
         self, sample: Any, size: Size, classes: Sequence[str], model: Any, is_tile: bool
     ) -> Segmentation:
         logits = sample.seg_logits.data.float()
-        if len(logits) == 1:  # of a binary head, whose probability this already is
+        if len(logits) == 1:  # a binary head, whose output is already a probability
             logits = torch.cat([torch.full_like(logits, model.decode_head.threshold), logits])
         return label_pixels(logits, size, classes, rated=is_tile)
 

@@ -33,13 +33,13 @@ def load_setup(source: StrPath, overrides: Mapping[str, Any] | None = None) -> S
 
 
 def apply_overrides(setup: Setup, overrides: Mapping[str, Any], source: object) -> None:
-    """--cfg-options. They may set the record's keys too, so those leave the config only now."""
+    """Applies --cfg-options, which may set record keys, and then moves those into the record."""
     cfg = setup.cfg
     for line in idle_overrides(cfg.to_dict(), overrides):
         warn(line)
         setup.notes.append(Note(line, is_caveat=True))
     if any(key.endswith("num_workers") for key in overrides):
-        cfg.default_workers = None  # so that the number stays, even where it is the default
+        cfg.default_workers = None  # keeps the user's number, even if it equals the default
     try:
         cfg.merge_from_dict(dict(overrides))
     except (KeyError, TypeError, AttributeError) as error:
@@ -86,7 +86,7 @@ def _trained_size(setup: Setup, run: Run, options: ConfigOptions) -> tuple[int, 
     if setup.record.tile:  # or the tiles would be seen at another scale
         return trained
     is_overridden = bool(options.cfg_options) and task.image_size(run.config()[0]) != own
-    # The config that it was trained from knows nothing of --image-size. Another one is a choice.
+    # The recipe's file lacks the training's --image-size. Any other config is the user's choice.
     is_its_recipe = Path(setup.cfg.filename).stem == run.facts.recipe
     if is_its_recipe and not is_overridden:
         return trained
@@ -97,7 +97,7 @@ def _trained_size(setup: Setup, run: Run, options: ConfigOptions) -> tuple[int, 
 
 
 def _add_evaluation(cfg: Config, max_objects: int | None) -> None:
-    """Gives a model file's config the loader and the metric that `test --data` then wires up."""
+    """Adds a test loader and a metric to a model file's config, for `test --data` to fill in."""
     task = task_of(cfg)
     cfg.test_dataloader.update(batch_size=1, sampler={"type": "DefaultSampler", "shuffle": False})
     unwired = task.dataset.rpartition(".")[2]
@@ -106,11 +106,13 @@ def _add_evaluation(cfg: Config, max_objects: int | None) -> None:
 
 
 def require_data(setup: Setup, phases: Sequence[str]) -> None:
-    """mmengine would build the model first, and then fail with a traceback."""
+    """Raises if the data is missing. mmengine would build the model, then show a traceback."""
     cfg = setup.cfg
     data = setup.record.data
-    for path in (path for path in (data.paths if data else ()) if not path.exists()):
-        raise UserError(f"{path}: the run's data is no longer there. Pass --data DIR")
+    if data:
+        for path in data.paths:
+            if not path.exists():
+                raise UserError(f"{path}: the run's data is no longer there. Pass --data DIR")
     for dataset in datasets_in([cfg.get(f"{phase}_dataloader") for phase in phases]):
         root = str(dataset.get("data_root") or "")
         is_local = "://" not in root and not dataset.get("backend_args")

@@ -1,4 +1,4 @@
-"""Points a config at its data and its bands, and sizes its parts to match."""
+"""Edits a config to fit its data: the data sets, the heads' sizes and the input bands."""
 
 from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
@@ -21,16 +21,17 @@ _COLOUR_STEPS = (
     *("RandAugment", "AutoAugment", "RandomErasing", "CLAHE", "AdjustGamma"),
 )
 _NEED_RGB = ("Mosaic", "CachedMosaic", "MixUp", "CachedMixUp", "RandomMosaic", "RandomAffine")
-_MOST_PADDED = 4  # channels, by OpenCV
+_MOST_PADDED = 4  # the most channels that OpenCV can pad
 
 
 def only_dataset(cfg: Config, phase: str) -> Any:
+    """Returns the config of a phase's data set, or {} if it has none or several different ones."""
     datasets = datasets_in(cfg.get(f"{phase}_dataloader"))
     return datasets[0] if datasets and all(d == datasets[0] for d in datasets) else {}
 
 
 def replace_datasets(cfg: Config, phase: str, **fields: Any) -> None:
-    """Each keeps its pipeline."""
+    """Replaces the settings of a phase's data sets with `fields`. Each keeps its pipeline."""
     if not (datasets := datasets_in(cfg[f"{phase}_dataloader"])):
         raise UserError(f"--data: found no data set that reads files in {cfg.filename}")
     for dataset in datasets:
@@ -51,6 +52,7 @@ def retype(node: Any, names: Collection[str], new: str) -> None:
 
 
 def size_heads(cfg: Config, count: int) -> None:
+    """Sets the number of classes throughout the model's config to `count`."""
     for part in dicts_in([cfg.model, cfg.get("data_preprocessor")]):
         if "num_things_classes" in part:  # mmdet's Mask2Former; COCO files hold things alone
             old = part["num_things_classes"] + part.get("num_stuff_classes", 0)
@@ -73,7 +75,7 @@ def size_heads(cfg: Config, count: int) -> None:
 
 
 def set_backbone_widths(model: Any, old: Sequence[int], new: Sequence[int]) -> None:
-    """Changes the parts of a config's `model` that read the backbone's maps, of widths `old`."""
+    """Changes the input channels of the neck or heads from the backbone widths `old` to `new`."""
     necks = [neck for neck in _listed(model.get("neck")) if "in_channels" in neck]
     heads = [head for name in _HEADS for head in _listed(model.get(name))]
     for reader in necks[:1] or heads:
@@ -99,7 +101,7 @@ def _listed(part: Any) -> list[Any]:
 
 
 def use_pixels(cfg: Config, rule: PixelRule) -> list[str]:
-    """Returns the steps of augmentation that had to go."""
+    """Adapts a config to the bands of `rule`. Returns the names of the augmentations it removed."""
     for dataset in datasets_in([cfg.get(loader) for loader in LOADERS]):
         dataset.pop("pixels", None)
         if rule.to_config() and str(dataset.get("type")).startswith("cmt_dense."):
@@ -109,7 +111,7 @@ def use_pixels(cfg: Config, rule: PixelRule) -> list[str]:
     backbone = cfg.model.backbone
     backbone.in_channels = rule.channels
     if type_name(backbone) == "CMT":
-        backbone.check_normalization = False  # RGB weights are adapted, to grey's statistics
+        backbone.check_normalization = False  # adapted RGB weights use grey's mean and std
         if rule.channels > 1 and backbone.get("frozen_stages") == 0:
             backbone.frozen_stages = -1  # an adapted stem has yet to learn how the bands differ
     for preprocessor in filter(

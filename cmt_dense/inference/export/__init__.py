@@ -1,4 +1,4 @@
-"""Writes a trained model in the kind of file that its name asks for."""
+"""Exports a trained model as a .safetensors or an .onnx file, by the output's suffix."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,13 +21,15 @@ _MOST_GREY_LEVELS = 0.5  # on average; the libraries round their resizing differ
 
 @dataclass(frozen=True)
 class Agreement:
+    """How closely an ONNX file's outputs match PyTorch's."""
+
     sizes: list[tuple[int, int]]
     grey_levels: float | None  # None for a file that does not resize
     feature_error: float
     agreed: int
     compared: int
     unit: str
-    int8_error: float | None = None  # as `feature_error`; the rest is of the float32 model
+    int8_error: float | None = None  # the int8 model's `feature_error`; other fields are float32's
 
     @property
     def holds(self) -> bool:
@@ -56,7 +58,7 @@ class Exported:
     """A file that `export` wrote. Pass it wherever a model's path is taken."""
 
     path: Path
-    agreement: Agreement | None  # of an ONNX file with PyTorch
+    agreement: Agreement | None  # with PyTorch; None for a .safetensors file
 
     def __fspath__(self) -> str:
         return str(self.path)

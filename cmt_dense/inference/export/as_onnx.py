@@ -75,7 +75,7 @@ def with_probes(path: Path, probes: Iterable[str]) -> Callable[[Arrays], Arrays]
 
 
 def in_pytorch(trained: TrainedModel, batch: Inputs, features: np.ndarray) -> tuple[Any, float]:
-    """PyTorch's prediction for one image, and how far `features` are from its own."""
+    """Returns PyTorch's prediction for one image, and the relative error of `features`."""
     with torch.no_grad():
         prepared = trained.model.data_preprocessor(batch)
         own = flattened(trained.model.extract_feat(prepared["inputs"])).numpy()
@@ -86,7 +86,7 @@ def in_pytorch(trained: TrainedModel, batch: Inputs, features: np.ndarray) -> tu
 def quantized(
     model: onnx.ModelProto, inputs: Iterable[Mapping[str, np.ndarray]]
 ) -> onnx.ModelProto:
-    """Each layer's range is the one that it sees on `inputs`."""
+    """Returns the model in int8, with each layer's range calibrated on `inputs`."""
     with TemporaryDirectory() as folder, quietly(logging.WARNING):
         source = Path(folder, "float.onnx")
         target = Path(folder, "int8.onnx")
@@ -151,7 +151,7 @@ def write_onnx(options: ExportOptions) -> Agreement:
 
 
 def stock_and_fused(options: ExportOptions) -> tuple[TrainedModel, TrainedModel]:
-    """The one to check against, and the one to trace."""
+    """Loads the model twice: unchanged to check against, and with a fused backbone to trace."""
     run = Run.open(options.model, options.checkpoint)
     trained, fused = (TrainedModel(run, options, "cpu") for _ in range(2))
     fuse_backbones(fused.model)
@@ -161,7 +161,7 @@ def stock_and_fused(options: ExportOptions) -> tuple[TrainedModel, TrainedModel]
 def at_sizes(
     photos: Sequence[np.ndarray], sizes: Iterable[Size], rule: PixelRule
 ) -> list[np.ndarray]:
-    """An image of each size, made up if there are no photos."""
+    """Returns an image of each size: a resized photo, or a random one if there are no photos."""
     shape = (4, 12, 12, rule.file_bands)
     blotches = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     images = photos or [rule.apply(each, "a made-up image") for each in blotches]
@@ -183,7 +183,7 @@ def explaining_trace(trained: TrainedModel) -> Iterator[None]:
 
 
 def finish(model: onnx.ModelProto, outputs: int, trained: TrainedModel, **facts: str) -> None:
-    """Hides the probes, which follow the outputs, and describes the model."""
+    """Removes the probes, which follow the real outputs, and adds the model's metadata."""
     del model.graph.output[outputs:]
     card = card_of(trained.exported_facts(), trained.threshold)
     onnx.helper.set_model_props(model, card | facts)
@@ -212,7 +212,10 @@ def _failure(trained: TrainedModel, reason: str) -> UserError:
 
 
 def typical_photos(trained: TrainedModel, folder: StrPath | None) -> list[np.ndarray]:
-    """A spread of the training images, so that a score on val owes nothing to the calibration."""
+    """Returns evenly spaced images from `folder`, or else from the training set.
+
+    Val images are not the default, since calibrating on them would flatter the val score.
+    """
     rule = trained.setup.record.pixels
     (width, height) = trained.setup.record.tile or (0, 0)
 

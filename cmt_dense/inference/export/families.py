@@ -1,4 +1,4 @@
-"""The families of models that can be exported, and how each gets its answer from features."""
+"""Lists the model families that export to ONNX, each with traceable heads and post-processing."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -48,7 +48,7 @@ def one_stage_with_masks(
 
 
 def every_anchor(model: Any, features: Sequence[Tensor], images: Tensor) -> tuple[Tensor, Tensor]:
-    """Boxes [batch, anchors, 4] and scores [batch, anchors, classes], at one fixed size."""
+    """Returns boxes [batch, anchors, 4] and scores [batch, anchors, classes], at a fixed size."""
     head = model.bbox_head
     found = []
     limits = torch.tensor([int(side) for side in images.shape[:1:-1]] * 2).float()
@@ -66,7 +66,7 @@ def every_anchor(model: Any, features: Sequence[Tensor], images: Tensor) -> tupl
 
 
 def anchors_of(found: Arrays, sample: Any) -> Arrays:
-    """For each object that PyTorch kept, the anchor whose box and score are the most like it."""
+    """Returns, for each object that PyTorch kept, the anchor with the closest box and score."""
     kept = sample.pred_instances.numpy()
     boxes = found["boxes"]
     scores = found["scores"]
@@ -88,7 +88,7 @@ def two_stage(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Ten
 
 
 def _candidates(head: Any, outputs: Sequence[Any], frame: Frame) -> list[Tensor]:
-    """Each level's best-scoring anchors, decoded: boxes, scores, labels and levels."""
+    """Returns the decoded boxes, scores, labels and levels of each level's best anchors."""
     found = []
     classes = head.cls_out_channels
     for level, (logits, deltas) in enumerate(zip(*outputs, strict=True)):
@@ -111,7 +111,7 @@ def _decoded(coder: Any, priors: Tensor, deltas: Tensor, frame: Frame) -> Tensor
 
 
 def _best(boxes: Tensor, scores: Tensor, groups: Tensor, cfg: Any) -> tuple[Tensor, ...]:
-    """NMS within each group."""
+    """Applies NMS within each group, and returns the boxes, scores and groups that it keeps."""
     if (least := cfg.get("min_bbox_size", -1)) >= 0:
         scores = torch.where((boxes[:, 2:] - boxes[:, :2]).amin(dim=1) > least, scores, -1.0)
     apart = boxes + (groups * (boxes.max() + 1))[:, None]
@@ -121,7 +121,7 @@ def _best(boxes: Tensor, scores: Tensor, groups: Tensor, cfg: Any) -> tuple[Tens
 
 
 def _refined(roi_head: Any, features: Sequence[Tensor], proposals: Tensor, frame: Frame) -> Objects:
-    """Each proposal once for each class."""
+    """Runs the box head, and returns a box, a score and a label for each proposal and class."""
     head = roi_head.bbox_head
     classes = roi_head.bbox_head.num_classes
     logits, deltas = head(_regions(roi_head.bbox_roi_extractor, features, proposals))
@@ -147,7 +147,7 @@ def _regions(extractor: Any, features: Sequence[Tensor], boxes: Tensor) -> Tenso
 def _masks(
     roi_head: Any, features: Sequence[Tensor], boxes: Tensor, labels: Tensor, frame: Frame
 ) -> Tensor:
-    # A spare object spares the operators an empty batch.
+    # A dummy object keeps the operators from getting an empty batch.
     boxes = torch.cat([boxes, torch.tensor([[0.0, 0, 1, 1]])])
     labels = torch.cat([labels, torch.tensor([0])]) * int(not roi_head.mask_head.class_agnostic)
     regions = _regions(roi_head.mask_roi_extractor, features, boxes / frame.to_original)
@@ -159,7 +159,7 @@ def _masks(
 
 
 def _spreading(starts: Tensor, ends: Tensor, pixels: Any, cells: int) -> Tensor:
-    """[objects, pixels, cells]: the bilinear weights that paste a mask's axis into its box."""
+    """Returns bilinear weights [objects, pixels, cells] that paste masks into boxes on one axis."""
     lengths = (ends - starts).clamp(min=1e-6)
     places = (torch.arange(pixels) + 0.5 - starts[:, None]) / lengths[:, None] * cells - 0.5
     return (1 - (places[:, :, None] - torch.arange(cells)).abs()).clamp(min=0)
@@ -167,8 +167,8 @@ def _spreading(starts: Tensor, ends: Tensor, pixels: Any, cells: int) -> Tensor:
 
 class PortableForm(NamedTuple):
     outputs: tuple[str, ...]
-    answer: Callable[[Any, Any, Tensor], tuple[Tensor, ...]]  # of the model, features and images
-    # One image's outputs as the task's own, given PyTorch's prediction. Only the check needs it.
+    answer: Callable[[Any, Any, Tensor], tuple[Tensor, ...]]  # takes the model, features and images
+    # Converts one image's outputs to the task's form, given PyTorch's prediction, for the check.
     comparable: Callable[[Arrays, Any], Arrays] = lambda found, sample: found
     is_cropped: bool = False  # its pipeline ends in a crop, which then sets the size of the input
 
@@ -182,7 +182,7 @@ class Family(NamedTuple):
 
 
 def _labels(model: Any, features: Any, frame: Frame) -> tuple[Tensor]:
-    # mmseg goes by way of the model's input size too.
+    # Like mmseg, this resizes to the model's input size first, and then to the image's.
     return (_label_maps(model.decode_head, features, frame.shapes)[0],)
 
 

@@ -1,4 +1,4 @@
-"""A whole model, from an RGB image to its answer, as one module to trace."""
+"""Wraps a model with its pre- and post-processing, as one module to trace."""
 
 from typing import Any
 
@@ -16,12 +16,12 @@ from cmt_dense.runs.config_tree import type_name
 from cmt_dense.tasks.base import Axes
 
 INPUTS: Axes = {"image": {0: "height", 1: "width"}}
-# Inner tensors, which the check reads and the file does not offer.
+# Intermediate tensors, which the check against PyTorch reads. They are not outputs of the file.
 PROBES: Axes = {"resized": {2: "rows", 3: "columns"}, "features": {1: "values"}}
 
 
 def as_loaded(pixels: Tensor, rule: PixelRule, axis: int = 0) -> Tensor:
-    """OpenMMLab loads three channels as BGR."""
+    """Returns the pixels in OpenMMLab's channel order, which is BGR if there are three."""
     return pixels.flip(axis) if rule.channels == 3 else pixels
 
 
@@ -40,7 +40,7 @@ class Preprocess:
         self.rule = trained.setup.record.pixels
 
     def scaled(self, images: Tensor) -> Tensor:
-        """`PixelRule.apply`, on [N, a file's bands, H, W] of floats."""
+        """Does what `PixelRule.apply` does, on a float tensor of [N, a file's bands, H, W]."""
         rule = self.rule
         if (picked := rule.picked(rule.file_bands)) != list(range(rule.file_bands)):
             images = images.index_select(1, torch.tensor(picked))
@@ -51,7 +51,7 @@ class Preprocess:
         return torch.where(levels > 0, levels, 0).clamp(max=255)  # NaN too becomes 0
 
     def resized(self, image: Tensor) -> Tensor:
-        """From [H, W, bands] to [1, channels, h, w], in whole grey levels."""
+        """Scales and resizes [H, W, bands] to [1, channels, h, w], in whole grey levels."""
         pixels = self.scaled(image.permute(2, 0, 1)[None].float())
         for step in self.steps:
             if type_name(step) == "CenterCrop":
@@ -86,7 +86,7 @@ def _is_known(step: Any) -> bool:
 
 
 def _new_sides(step: Any, old: Tensor) -> Tensor:
-    """Rounded as mmcv and mmpretrain round them."""
+    """Returns the (height, width) after a resize step, rounded as mmcv and mmpretrain do."""
     scale = step["scale"]
     if type_name(step) == "ResizeEdge":
         return (scale * old / old.min()).long()
@@ -111,7 +111,7 @@ class WholeModel(nn.Module):
 
 
 class PortableModel(nn.Module):
-    """From a batch of RGB images, at the size that the model is to see, to its raw answers."""
+    """Maps a batch of RGB images, already at the model's input size, to its raw outputs."""
 
     def __init__(self, trained: TrainedModel) -> None:
         super().__init__()
@@ -125,5 +125,5 @@ class PortableModel(nn.Module):
 
 
 def flattened(features: Any) -> Tensor:
-    """A few channels of each level, which cost the file next to nothing to gather."""
+    """Returns a few channels of each level as one row per image, a cheap probe of the features."""
     return torch.cat([level[:, :8].flatten(1) for level in features], dim=1)

@@ -30,7 +30,10 @@ def trace(
     is_standard: bool = False,
     is_fixed: bool = False,
 ) -> onnx.ModelProto:
-    """`is_standard` keeps to ONNX's own operators. `is_fixed` says that only the batch may vary."""
+    """Traces a module to ONNX.
+
+    `is_standard` keeps to ONNX's own operators. `is_fixed` says that only the batch may vary.
+    """
     ours: dict[str, Any] = {_ATTENTION: _standard_attention if is_standard else _fused_attention}
     ours |= {"aten::size": _known_size} if is_fixed else {}
     opset = _FIXED_OPSET if is_fixed else _OPSET
@@ -56,7 +59,7 @@ def trace(
 
 
 def _known_size(g: Any, x: Any, axis: Any = None) -> Any:
-    """The traced size, for any axis but the first. The exporter would ask for each at run time."""
+    """Emits a traced size as a constant, on any axis but the first, to save a run-time lookup."""
     if axis is None:
         return g.op("Shape", x)
     traced = g.original_node.inputsAt(0).type().varyingSizes()
@@ -67,7 +70,10 @@ def _known_size(g: Any, x: Any, axis: Any = None) -> Any:
 
 
 def _standard_attention(g: Any, q: Any, k: Any, v: Any, mask: Any, *options: Any) -> Any:
-    """A product, a softmax and a product, which runtimes look for. The few keys take the scale."""
+    """Emits attention as MatMul, Softmax, MatMul, a pattern that runtimes recognise.
+
+    The scale is applied to the keys, since there are few of them.
+    """
     if not mask.node().mustBeNone():
         raise NotImplementedError("attention with a mask")
     if (given := options[2].node()).mustBeNone():
@@ -81,7 +87,10 @@ def _standard_attention(g: Any, q: Any, k: Any, v: Any, mask: Any, *options: Any
 
 
 def _fused_attention(g: Any, q: Any, k: Any, v: Any, mask: Any, *options: Any) -> Any:
-    """ONNX Runtime's own operator, which never holds all the scores. Heads go in as a batch."""
+    """Emits ONNX Runtime's own attention operator, which never holds all the scores at once.
+
+    The heads are folded into the batch.
+    """
     if not mask.node().mustBeNone():
         raise NotImplementedError("attention with a mask")
 
@@ -104,7 +113,7 @@ def _fused_attention(g: Any, q: Any, k: Any, v: Any, mask: Any, *options: Any) -
 
 
 class Suppress(torch.autograd.Function):
-    """The indices of the `most` best boxes above a score that overlap no better one."""
+    """Applies NMS, and returns the indices of up to `most` boxes that score above `least`."""
 
     @staticmethod
     def forward(
@@ -126,7 +135,7 @@ class Suppress(torch.autograd.Function):
 
 
 class AlignRegions(torch.autograd.Function):
-    """mmcv's RoIAlign `layer`, on one image's map."""
+    """Applies mmcv's RoIAlign, with the settings in `layer`, to one image's feature map."""
 
     @staticmethod
     def forward(_: Any, level: Tensor, boxes: Tensor, images: Tensor, *layer: Any) -> Tensor:
@@ -165,5 +174,5 @@ class Resample(torch.autograd.Function):
 
 
 def sides(tensor: Tensor) -> Tensor:
-    """(height, width) of a map, as a tensor, so that a trace does not take them for constants."""
+    """Returns a map's (height, width) as a tensor, so that a trace does not make them constants."""
     return torch._shape_as_tensor(tensor)[2:]

@@ -1,4 +1,4 @@
-"""An ONNX file as TensorRT and phones want it: standard operators, fixed sizes and no NMS."""
+"""Exports ONNX for TensorRT and phones, with standard operators, fixed sizes and no NMS."""
 
 import json
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ def portable_graph(
     outputs: Sequence[str],
     bands: int = 3,
 ) -> onnx.ModelProto:
-    """With no `batch`, it takes any."""
+    """Traces `module` at a fixed image size. Without `batch`, the graph takes any batch size."""
     axes = {} if batch else {0: "batch"}
     example = torch.zeros(batch or 1, bands, *size[::-1])
     named = {PORTABLE_INPUT: axes}, dict.fromkeys(outputs, axes)
@@ -66,7 +66,10 @@ def portable_graph(
 
 
 def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Computes what depends only on sizes, such as the bias, whose operators a phone may lack."""
+    """Precomputes what depends only on sizes, such as the position bias.
+
+    A phone's runtime may lack the operators that compute it.
+    """
     with TemporaryDirectory() as folder:
         settings = onnxruntime.SessionOptions()
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
@@ -74,7 +77,7 @@ def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
         settings.log_severity_level = 4
         onnxruntime.InferenceSession(model.SerializeToString(), settings, ["CPUExecutionProvider"])
         folded = onnx.load(path)
-    del folded.opset_import[:]  # ONNX Runtime lists all of its own, though this level uses none
+    del folded.opset_import[:]  # ONNX Runtime adds all its own opsets, though none is used
     folded.opset_import.extend(model.opset_import)
     onnx.checker.check_model(folded)
     return folded
@@ -83,7 +86,7 @@ def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
 def _fixed_size(
     trained: TrainedModel, form: PortableForm, asked: tuple[int, int] | None
 ) -> tuple[int, int]:
-    """By default, the size at which the model sees a typical image."""
+    """Returns the file's input size: by default, that at which the model sees a typical image."""
     if asked and not form.is_cropped:
         return asked
     typical = trained.setup.record.typical_image or _USUAL_PHOTO

@@ -64,7 +64,7 @@ def dataset_for(
 
     Args:
         phases: The split that each phase is to read.
-        needs_data: A flag for which the run's own data must be found anew.
+        needs_data: The name of a given flag that requires the run's data to be read again.
     """
     cfg = setup.cfg
     task = task_of(cfg)
@@ -100,7 +100,7 @@ def set_test_data(setup: Setup, options: RunOptions, split: str | None, facts: F
 def _data_to_read(
     setup: Setup, options: RunOptions, holdout: HoldoutOptions, needs_data: str | None
 ) -> DataSource | None:
-    """That of --data, or the run's own if another flag changes how it is read."""
+    """Returns the data of --data, or the run's own if a flag changes how it is read, or None."""
     stored = setup.record.data
     kind = data_of(setup.cfg).labels
     if options.paths:
@@ -120,20 +120,23 @@ def _data_to_read(
 
 
 def forget_classes(setup: Setup) -> None:
-    """Those that an earlier run's --data put into its config."""
+    """Removes the classes that an earlier run's --data put into the config."""
     if setup.record.data_folder:
         for dataset in datasets_in([setup.cfg.get(loader) for loader in LOADERS]):
             dataset.pop("metainfo", None)
 
 
 def set_workers(cfg: Config, count: int) -> None:
-    cfg.default_workers = None  # so that the number stays, on CUDA too
+    cfg.default_workers = None  # keeps this number, on CUDA too
     for loader in filter(None, map(cfg.get, LOADERS)):
         loader["num_workers"] = count
 
 
 def check_config_data(setup: Setup, phases: Sequence[str], images: bool = True) -> None:
-    """Raises for what would stop the run, or spoil it. Stock data sets are left to themselves."""
+    """Raises for data problems that would stop or spoil the run, and notes the lesser ones.
+
+    The contents of OpenMMLab's stock data sets are not checked.
+    """
     require_data(setup, phases)
     task = task_of(setup.cfg)
     splits = {
@@ -157,7 +160,7 @@ def check_config_data(setup: Setup, phases: Sequence[str], images: bool = True) 
 
 
 def check_pixels(setup: Setup, phases: Sequence[str], images: bool) -> None:
-    """Holds the images to the bands and the intensity range of the run."""
+    """Checks the images against the run's bands and intensity range."""
     splits = filter(None, (data_of(setup.cfg).split_of(setup.cfg, phase) for phase in phases))
     files = [file for split in splits for file in split.files()] if images else []
     require_none_fatal(problems := pixel_problems(setup.record.pixels, files))
@@ -170,7 +173,7 @@ def _note(setup: Setup, problems: Sequence[Problem]) -> None:
 
 
 def write_split(setup: Setup, folder: Path) -> None:
-    """For people. The commands go by the holdout in the record."""
+    """Lists the train and val images in split.json, for people. Commands use the record."""
     cfg = setup.cfg
     record = setup.record
     splits = {phase: data_of(cfg).split_of(cfg, phase) for phase in ("train", "val")}

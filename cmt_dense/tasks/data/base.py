@@ -1,4 +1,4 @@
-"""What differs between tasks in reading and checking a config's data."""
+"""Defines what differs between tasks in reading and checking a config's data."""
 
 import math
 from abc import ABC, abstractmethod
@@ -29,21 +29,21 @@ _MUCH_SHRUNK = 8
 
 
 class Extent(NamedTuple):
-    """What the choice of an image size needs to know about a training set."""
+    """The statistics of a training set from which an image size is chosen."""
 
     images: int
     typical: Size
-    scored: int = 0  # the images of val
+    scored: int = 0  # the number of val images
     example: Path | None = None  # an image of the typical size
-    needed_side: float = math.inf  # the longer one, beyond which the labels gain little
-    sides: tuple[int, int] = (256, 1024)  # the least and the most that are worth training at
-    large_share: float = math.inf  # of the longer side, which a crop must hold to show an object
+    needed_side: float = math.inf  # the longer side beyond which a larger image gains little
+    sides: tuple[int, int] = (256, 1024)  # the smallest and largest side worth training at
+    large_share: float = math.inf  # the share of the longer side that a large object spans
 
     @classmethod
     def of(cls, files: Sequence[Path], scored: int) -> Self:
         sizes = {}
         for file in files[:: len(files) // SAMPLED_IMAGES + 1]:
-            with suppress(UserError):  # the checks name it
+            with suppress(UserError):  # the checks report an unreadable image
                 sizes[file] = read_header(file).displayed
         typical = median_size(sizes.values()) or (1, 1)
         example = next((file for file in sizes if sizes[file] == typical), None)
@@ -51,7 +51,7 @@ class Extent(NamedTuple):
 
 
 class TaskData(ABC, Generic[AnySplit]):
-    """The side of a task that needs the label readers, which prediction can do without."""
+    """The part of a task that reads labels. It is separate because prediction can do without it."""
 
     labels: LabelKind[AnySplit]
 
@@ -59,7 +59,7 @@ class TaskData(ABC, Generic[AnySplit]):
         self.task = task
 
     def suits(self, splits: Mapping[str, AnySplit]) -> bool:
-        """Whether it is the task to train, for data that holds its kind of labels."""
+        """Whether this task is the one to train on these splits, which hold its kind of labels."""
         return True
 
     @abstractmethod
@@ -70,11 +70,11 @@ class TaskData(ABC, Generic[AnySplit]):
         """
 
     def without_data(self, cfg: Config, phases: Sequence[str], trained_on: Metainfo) -> Path | None:
-        """For a command with no --data. Returns a folder to treat as --data, if there is one."""
+        """Prepares the config if there is no --data. May return a folder to treat as --data."""
         return None
 
     def split_of(self, cfg: Config, phase: str) -> AnySplit | None:
-        """The split that a phase reads, or None if it reads a stock data set, or several."""
+        """Returns the split that a phase reads, or None if it reads a stock data set or several."""
         dataset = only_dataset(cfg, phase)
         return self._split_read_by(dataset) if dataset.get("type") == self.task.dataset else None
 
@@ -83,14 +83,14 @@ class TaskData(ABC, Generic[AnySplit]):
 
     @abstractmethod
     def check(self, setup: Setup, splits: Mapping[str, AnySplit], images: bool) -> list[Problem]:
-        """`splits` is by phase. Without `images`, no image is decoded."""
+        """Returns the problems in each phase's split. Images are decoded only if `images`."""
 
     def extent(self, dataset: Dataset[AnySplit]) -> Extent:
-        """Summarises the data for the plan."""
+        """Returns the statistics of the data that the training plan needs."""
         return Extent.of(dataset.splits["train"].files(), len(dataset.splits["val"].files()))
 
     def size_warnings(self, setup: Setup) -> list[Note]:
-        """Warns of training images that the image size shrinks very much. It decodes them."""
+        """Returns warnings about training images that are shrunk very much. It decodes them."""
         split = self.split_of(setup.cfg, "train")
         size = self.task.image_size(setup.cfg)
         if setup.record.tile or not (split and size):
@@ -101,13 +101,13 @@ class TaskData(ABC, Generic[AnySplit]):
         """Adapts the model to the checked training set, and notes what it will miss."""
 
     def record_facts(self, setup: Setup, dataset: Any) -> None:
-        """Records what prediction must know about the training set, so that the data can go."""
+        """Records what prediction must know about the training set, so that it needs no data."""
         setup.record.typical_image = setup.record.tile or typical_size(dataset)
 
     def identify(
         self, setup: Setup, classes: Sequence[str], files: Sequence[Path], data: Path | None
     ) -> Identities:
-        """What the labels of the run's data, or of `data`, say about the files to predict on."""
+        """Returns the ids and sizes that the labels of `data`, or of the run, give to `files`."""
         if data is not None:
             raise UserError("--data gives a detector's results their ids; this model needs none")
         return Identities(self.task.category_ids(setup.record, len(classes)))

@@ -37,7 +37,7 @@ class ClassData(TaskData[ListedSplit[Example]]):
             use_classes(cfg, dataset, trained_on)
 
     def without_data(self, cfg: Config, phases: Sequence[str], trained_on: Metainfo) -> Path | None:
-        """The one folder that a config reads and whose classes it leaves open."""
+        """Returns the config's data folder, if it reads only one and names no classes for it."""
         datasets = datasets_in([cfg[f"{phase}_dataloader"] for phase in phases])
         roots = {dataset.get("data_root") for dataset in datasets}
         is_open = all(
@@ -68,11 +68,11 @@ class ClassData(TaskData[ListedSplit[Example]]):
         return []
 
     def record_facts(self, setup: Setup, dataset: Any) -> None:
-        setup.record.typical_image = None  # it takes no tiles
+        setup.record.typical_image = None  # only tiling needs it, and a classifier cannot tile
 
 
 def use_classes(cfg: Config, dataset: Dataset[ListedSplit[Example]], trained_on: Metainfo) -> None:
-    """The classes are those of the checkpoint, or else of the first split."""
+    """Points the config at class folders, with the checkpoint's or the first split's classes."""
     from cmt_dense.data.mm.classes import folders_in, metainfo_for
 
     splits = dataset.by_phase()
@@ -99,7 +99,10 @@ def use_classes(cfg: Config, dataset: Dataset[ListedSplit[Example]], trained_on:
 
 
 def use_cifar(cfg: Config, folder: Path, splits: Mapping[str, str]) -> bool:
-    """False if `folder` is not CIFAR. Of two that it holds, the head's size picks one."""
+    """Points the config at CIFAR, or returns False if `folder` does not hold it.
+
+    If it holds both CIFAR-10 and CIFAR-100, the head's number of classes picks one.
+    """
     from cmt_dense.data.mm.classes import CIFARS, find_cifars
 
     if not (found := find_cifars(folder)):

@@ -24,7 +24,7 @@ def identify(
     files: Sequence[Path],
     data: Path | None,
 ) -> Identities:
-    """Splits may use the same ids for other things, so the one with the most inputs decides.
+    """Returns the ids from the split that lists the most of `files`, since splits may reuse ids.
 
     `own` are the splits that the config reads, for a run that had no --data.
     """
@@ -56,7 +56,7 @@ def _candidates(
             splits = [found[name] for name in ("val", WHOLE, "test", "train") if name in found]
         real = {file.resolve(): file for file in files}
         has_matched = False
-        for split in splits:  # a training set takes long to read, so only where it may match
+        for split in splits:  # reading a split is slow, so skip those that cannot match
             if any(file.is_relative_to(split.images.resolve()) for file in real):
                 coco = split.read()
                 rows = zip(coco.images, split.files_of(coco), strict=True)
@@ -68,19 +68,19 @@ def _candidates(
             coco = splits[0].read()
             yield _copies(coco, files), coco
     except UserError:
-        if must_read:  # the run's own may be gone, and prediction does not need it
+        if must_read:  # the run's own data may be gone, and prediction does not need it
             raise
 
 
 def _copies(coco: CocoFile, files: Sequence[Path]) -> Known:
-    """The files that have the name and the size of one listed image."""
+    """Matches files to listed images by size and by name, where the name is unique in both."""
     names = [image["file_name"].replace("\\", "/").rpartition("/")[2] for image in coco.images]
     listed = dict(zip(names, coco.images, strict=True))
     uses = Counter(names)
     uses.update(file.name for file in files)
     known = {}
     for file in (file for file in files if file.name in listed and uses[file.name] == 2):
-        with suppress(UserError):  # reported when its turn comes
+        with suppress(UserError):  # an unreadable file is reported when it is predicted on
             header = read_header(file)
             image = listed[file.name]
             if (image["width"], image["height"]) in (header.stored, header.displayed):

@@ -1,4 +1,4 @@
-"""Remembers what a model was trained on, so that fine-tuning can tell if its val has it too."""
+"""Records which images a model was trained on, so that fine-tuning can find them in its val."""
 
 from collections.abc import Sequence
 from io import BytesIO
@@ -20,7 +20,7 @@ _INHERITED_LEAK = "Val images that the starting weights were trained on, which f
 
 
 def check_lineage(cfg: Config, start: Facts) -> list[Note]:
-    """`start` is the checkpoint that the run starts from."""
+    """Returns warnings if `start`, the starting checkpoint, may have been trained on val images."""
     if (inherited := _inherited(start)) is None:
         text = "does not record its training images, so val may hold some of them"
         return [Note(f"{start.source} {text}")]
@@ -32,7 +32,7 @@ def check_lineage(cfg: Config, start: Facts) -> list[Note]:
 
 
 def seen_among(model: Facts, files: Sequence[Path]) -> int:
-    """How many of these images it was trained on, as far as its run recorded that."""
+    """Returns how many of `files` the model was trained on, as far as its run recorded that."""
     if (seen := _inherited(model)) is None or not len(seen):
         return 0
     return len(list(look_alikes(seen, thumbnails_of(files)[1])))
@@ -49,7 +49,10 @@ def write_lineage(cfg: Config, start: Facts) -> None:
 
 
 def _inherited(start: Facts) -> np.ndarray | None:
-    """Returns thumbnails of what the weights were trained on, or None if our run lost them."""
+    """Returns thumbnails of the weights' training images, or None if their file is unreadable.
+
+    For weights that cmt-dense did not train, the array is empty.
+    """
     if start.cfg is None:
         return thumbnails_of([])[1]
     try:

@@ -135,7 +135,7 @@ class InstanceMaskData(ObjectData):
 
 
 def use_coco(cfg: Config, splits: Mapping[str, ObjectSplit], classes: Sequence[str] | None) -> None:
-    """`splits` is by phase. Without `classes`, they are those of the first split."""
+    """Points each phase at its split. Without `classes`, the first split's classes are used."""
     for phase, split in splits.items():
         _set_split(cfg, phase, split)
     first = next(iter(splits.values()))
@@ -200,7 +200,7 @@ def _set_subset(part: Any, split: Split) -> None:
 
 
 def count_whole_images(cfg: Config, coco: CocoFile) -> None:
-    """With tiles, the model's limit holds for each, and AP must count what they all find."""
+    """Raises the metric's object limit to cover a whole image, since the model's is per tile."""
     fullest = max(Counter(each["image_id"] for each in coco.annotations).values(), default=1)
     for metric in dicts_in([cfg.get("val_evaluator"), cfg.get("test_evaluator")]):
         if metric.get("type") == COCO_METRIC:
@@ -234,7 +234,7 @@ def crowd_warning(cfg: Config, phase: str, cocos: list[CocoFile], tile: Size | N
 
 
 def _object_sizes(cfg: Config, coco: CocoFile, tile: Size | None = None) -> np.ndarray:
-    """[objects, (width, height)], in the pixels that the model sees."""
+    """Returns the objects' sizes as [objects, (width, height)], in the model's input pixels."""
     images = {image["id"]: tile or (image["width"], image["height"]) for image in coco.images}
     objects = [annotation for annotation in coco.annotations if not annotation["iscrowd"]]
     sizes = np.array([annotation["bbox"][2:] for annotation in objects], float).reshape(-1, 2)

@@ -56,15 +56,16 @@ class MaskData(TaskData[ListedSplit[Pair]]):
     def identify(
         self, setup: Setup, classes: Sequence[str], files: Sequence[Path], data: Path | None
     ) -> Identities:
-        """A photo of the run's val split is turned as its mask says, as `test` turns it."""
+        """Adds each val mask's size, so that its photo is rotated just as `test` rotates it."""
         identities = super().identify(setup, classes, files, data)
         real = {file.resolve(): file for file in files}
         split = self.split_of(setup.cfg, "test")
         with suppress(UserError):
-            for image, mask in split.read() if split else ():
-                if file := real.get(image.resolve()):
-                    width, height = size_of(mask)
-                    identities.known[file] = {"width": width, "height": height}
+            if split:
+                for image, mask in split.read():
+                    if file := real.get(image.resolve()):
+                        width, height = size_of(mask)
+                        identities.known[file] = {"width": width, "height": height}
         return identities
 
 
@@ -98,7 +99,7 @@ def use_masks(cfg: Config, dataset: Dataset[ListedSplit[Pair]], trained_on: Meta
 
 
 def _by_name_if_renumbered(split: ListedSplit[Pair], known: MaskCoding) -> ListedSplit[Pair]:
-    """For masks whose own table gives the model's classes other values than its training did."""
+    """Returns the split, set to match classes by name if its table numbers them differently."""
     table = find_table(split.path) if len(split.batches) == 1 and split.path.is_dir() else None
     if table is None or not all(match_class(name, known.classes) for name in table.names):
         return split
@@ -118,7 +119,7 @@ def _decide(
 ) -> MaskCoding:
     pairs = [split.read() for split in splits]
     if published := published_for(pairs[0][0], classes, ignore, known):
-        return published  # without reading 20,000 masks, which --skip-image-check then spares
+        return published  # skips a survey of 20,000 masks; --skip-image-check skips their check too
     found = Survey.joined(map(survey, pairs))
     require_none_fatal(found.problems)
     labels = decide_labels(splits[0].path, found, classes, ignore, known)
