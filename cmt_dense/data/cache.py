@@ -12,7 +12,10 @@ _results: ContextVar[dict[Hashable, Any] | None] = ContextVar("results", default
 
 @contextmanager
 def reading_once() -> Iterator[None]:
-    """Leave it before training starts, so that gigabytes of parsed annotations are freed."""
+    """Makes `once` cache its results inside the block.
+
+    Leave the block before training starts, so that gigabytes of parsed annotations are freed.
+    """
     token = _results.set({} if (outer := _results.get()) is None else outer)
     try:
         yield
@@ -21,6 +24,7 @@ def reading_once() -> Iterator[None]:
 
 
 def once(key: Hashable, read: Callable[[], Result]) -> Result:
+    """Returns `read()`, cached under `key` inside a `reading_once` block."""
     results = _results.get()
     if results is None:
         return read()

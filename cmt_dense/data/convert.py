@@ -76,7 +76,7 @@ def _read_objects(
 
 
 def _drawable(sample: Sample, classes: Sequence[str], lost: Lost) -> Sample:
-    """Gives a sample of objects a mask, which is drawn from them."""
+    """Returns the sample with a semantic mask, which is rasterized from its objects on demand."""
 
     def mask() -> Segmentation:
         objects = sample.objects()
@@ -126,7 +126,7 @@ _READERS: dict[LabelKind, Callable[[Any, ConvertOptions, Lost], _Labels]] = {
 def regions(
     numbers: np.ndarray, names: Sequence[str], classes: Sequence[str], lost: Lost
 ) -> list[Record]:
-    """The connected parts of a mask whose values are `names`, as objects of `classes`."""
+    """Returns the connected regions of a mask as objects of `classes`. Its values index `names`."""
     objects = []
     size = (numbers.shape[1], numbers.shape[0])
     for number in np.unique(numbers).tolist():
@@ -159,7 +159,7 @@ def _of_detections(found: Detections, file: Path, classes: Sequence[str], lost: 
 def _of_segmentation(found: Segmentation, file: Path, classes: Sequence[str], lost: Lost) -> Sample:
     names = found.classes
     height, width = found.labels.shape
-    packed = zlib.compress(found.labels.astype(np.uint8).tobytes(), 1)  # every image's is held
+    packed = zlib.compress(found.labels.astype(np.uint8).tobytes(), 1)  # all masks stay in memory
 
     def mask() -> Segmentation:
         labels = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(height, width)
@@ -183,7 +183,7 @@ def _objects(found: Detections, lost: Lost) -> list[Record]:
 
 
 def _outlined(objects: Sequence[Record], size: Size, lost: Lost) -> list[Record]:
-    """With polygons in place of run lengths, which no labelling tool lets a person edit."""
+    """Replaces the objects' RLE masks with polygons, which labelling tools can edit."""
     kept = []
     for each in objects:
         patch = Patch.from_coco(each["segmentation"], size)
@@ -202,7 +202,7 @@ class Converted:
     splits: dict[str, int]  # the number of images in each
     lost: dict[str, int]  # what the format cannot hold, and how often that was met
     unused: list[Unused]
-    problems: list[Problem]  # of the labels that were read, such as the boxes that were mended
+    problems: list[Problem]  # found in the labels that were read, such as mended boxes
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -20,7 +20,7 @@ _TRAINING = {"train": "train", "val": "val"}
 
 @dataclass(frozen=True)
 class Dataset(Generic[AnySplit]):
-    """The labelled images under the paths of --data. A command makes one, and passes it on.
+    """The labelled images under the paths of --data. Each command makes one and passes it on.
 
     The files are read on first use, so that a folder that only a stock data set can read, such as
     CIFAR's, is left alone.
@@ -39,7 +39,7 @@ class Dataset(Generic[AnySplit]):
 
     @cached_property
     def splits(self) -> dict[str, AnySplit]:
-        """By name, with images held out where the data has no val split of its own."""
+        """The splits by name. Where the data has no val split, images are held out to make one."""
         found = self.discovery.splits
         is_training = "train" in self.phases
         return choose_splits(self.source, found, self.phases.values(), self.holdout, is_training)
@@ -56,7 +56,7 @@ class Dataset(Generic[AnySplit]):
         return {phase: self.splits[name] for phase, name in self.phases.items()}
 
     def all_splits(self) -> tuple[dict[str, AnySplit], list[Problem]]:
-        """Returns the splits that training would use, or else those found, with the reason."""
+        """Returns the splits that training would use or, if that fails, those found and why."""
         try:
             return {name: self.splits[name] for name in SPLIT_NAMES if name in self.splits}, []
         except UserError as error:
@@ -68,7 +68,7 @@ class Dataset(Generic[AnySplit]):
 
 
 def load_dataset(options: DataOptions, task: str | None = None) -> Dataset[Any]:
-    """Finds the data for a command that has no config. Without `task`, the data tells its own."""
+    """Finds the data for a command that has no config. Without `task`, the labels decide it."""
     kind = kind_of(options.paths, options, task)
     holdout = HoldoutOptions(options.split_seed, options.val_share, options.group)
     dataset = Dataset(data_for(kind, options.paths, options), kind, options, holdout)

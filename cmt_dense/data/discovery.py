@@ -1,4 +1,4 @@
-"""Finds every export under the paths of --data, and chooses among duplicates."""
+"""Finds the labels under the paths of --data, tells their kind, and chooses among duplicates."""
 
 import re
 from collections import Counter, defaultdict
@@ -33,18 +33,22 @@ _PASSED_OVER = "Labels that are passed over"
 def without_duplicates(
     batches: Sequence[Batch], kind: type[Split], preferred: str | None
 ) -> tuple[list[Batch], dict[Path, str], list[Problem]]:
-    """The batches to read, in their order; the files of the others; and what to tell the user."""
+    """Keeps one batch wherever several label mostly the same images.
+
+    Returns the batches to read, in their order; the label files of the others, each with the
+    reason that it is skipped; and warnings for the user.
+    """
     splits = [batch.split for batch in batches]
     is_plain = len({*splits}) == len(splits) and (WHOLE not in splits or len(splits) == 1)
     if is_plain and len({batch.format for batch in batches}) == 1:
-        return list(batches), {}, []  # without reading any
+        return list(batches), {}, []  # no duplicates are possible, so nothing is parsed
     formats = list(dict.fromkeys(batch.format for batch in batches))
 
     def rank(number: int) -> tuple[bool, int, bool]:
         batch = batches[number]
         return batch.format.key != preferred, formats.index(batch.format), batch.split == WHOLE
 
-    kept: dict[int, int] = {}  # each with its number of images
+    kept: dict[int, int] = {}  # the index of each kept batch, and its number of images
     owners: dict[object, list[int]] = defaultdict(list)
     passed_over = dict[Path, str]()
     problems = []
@@ -56,21 +60,21 @@ def without_duplicates(
             if any(_is_stale(batch, batches[n]) for n in kept):
                 passed_over[batch.place.path] = f"other labels are read in its place. {error}"
                 continue
-            images = set()  # it stays, so that whoever needs it is told
+            images = set()  # the batch is kept, so that reading it later raises the error
         # An export whose images were moved into split folders has only their names in common.
         keys = [image if image.is_file() else folded(image.name) for image in images]
         shared = Counter(
             n for key in keys for n in owners.get(key, ()) if _compete(batch, batches[n])
         )
-        rival = next(
+        duplicate = next(
             (n for n, count in shared.most_common(1) if 2 * count > min(kept[n], len(keys))), None
         )
-        if rival is None:
+        if duplicate is None:
             kept[number] = len(keys)
             for key in (*images, *{folded(image.name) for image in images}):
                 owners[key].append(number)
             continue
-        winner = batches[rival]
+        winner = batches[duplicate]
         _require_choosable(winner, batch)
         reason = f"{winner.place.path} labels the same images, and is read in its place"
         passed_over |= dict.fromkeys(kind((batch,)).sources(), reason)
@@ -84,18 +88,22 @@ def without_duplicates(
 
 
 def _is_stale(broken: Batch, whole: Batch) -> bool:
-    """As a data.yaml is, whose labels have since been converted."""
+    """Whether an unreadable label file was superseded, as a data.yaml is after a conversion."""
     is_above = whole.place.path.is_relative_to(broken.place.path.parent)
     return broken.format != whole.format and broken.place.path.is_file() and is_above
 
 
 def _compete(first: Batch, second: Batch) -> bool:
-    """An image in both train and val of one export is a leak, which the checks name."""
+    """Whether two batches that share images count as duplicates.
+
+    Two splits of one format do not: an image in both train and val is a leak, for the checks.
+    """
     splits = {first.split, second.split}
     return first.format != second.format or len(splits) == 1 or WHOLE in splits
 
 
 def _require_choosable(first: Batch, second: Batch) -> None:
+    """Raises if two label files are duplicates and nothing says which of them to read."""
     one = first.place.path
     other = second.place.path
     is_tied = (first.format, first.split) == (second.format, second.split) and first.split != "test"
@@ -108,6 +116,8 @@ def _require_choosable(first: Batch, second: Batch) -> None:
 
 @dataclass
 class Discovery(Generic[AnySplit]):
+    """The splits that a search found, and what it skipped."""
+
     splits: dict[str, AnySplit]  # those of "train", "val", "test" and "all" that are there
     trees: list[Tree]
     sources: list[Path] = field(default_factory=list)  # the files that led to the splits
@@ -117,6 +127,8 @@ class Discovery(Generic[AnySplit]):
 
 @dataclass(frozen=True, eq=False)
 class LabelKind(Generic[AnySplit]):
+    """A kind of labels (objects, masks or classes), and the formats that can hold it."""
+
     noun: str  # completes "found no …"
     expected: str  # completes "Expected …"
     formats: Sequence[Format]
@@ -133,13 +145,16 @@ class LabelKind(Generic[AnySplit]):
             return once((self, given), lambda: self._search(given))
 
     def _search(self, data: DataSource) -> Discovery[AnySplit]:
-        for path in (path for path in data.paths if not path.exists()):
-            raise UserError(f"{path}: no such folder. --data takes {self.noun}: {self.expected}")
+        for path in data.paths:
+            if not path.exists():
+                raise UserError(
+                    f"{path}: no such folder. --data takes {self.noun}: {self.expected}"
+                )
         given = {path.resolve(): path for path in data.paths}
         found = Discovery[AnySplit]({}, list(map(Tree.of, given)))
         batches = list[Batch]()
         for (real, path), tree in zip(given.items(), found.trees, strict=True):
-            # As in --data train val
+            # With several paths, each may name its split, as in `--data train val`.
             split = split_called(real.stem) if len(given) > 1 else None
             if not (own := list(self._batches(tree, data, found, split))):
                 raise NoLabelsFound(self._refusal(path, tree, found))
@@ -161,7 +176,7 @@ class LabelKind(Generic[AnySplit]):
         self, tree: Tree, data: DataSource, findings: Discovery[AnySplit], split: str | None
     ) -> Iterator[Batch]:
         for each in self.formats:
-            is_refined = str(data.format).startswith(f"{each.key}-")  # as yolo is by yolo-pose
+            is_refined = str(data.format).startswith(f"{each.key}-")  # as yolo-pose replaces yolo
             if is_refined or (each.only_on_request and each.key != data.format):
                 continue
             for found in each.find(tree):
@@ -173,8 +188,10 @@ class LabelKind(Generic[AnySplit]):
                 elif found.passed_over:
                     findings.problems.append(Problem(_PASSED_OVER, f"{path}: {found.passed_over}"))
                 else:
-                    is_named = split and found.split == WHOLE
-                    name, export = (split, tree.root.parent) if is_named else (found.split, export)
+                    name = found.split
+                    if split and found.split == WHOLE:
+                        name = split
+                        export = tree.root.parent
                     yield Batch(
                         each,
                         found.place,
@@ -185,12 +202,13 @@ class LabelKind(Generic[AnySplit]):
                     )
 
     def _refusal(self, path: Path, tree: Tree, found: Discovery[AnySplit]) -> str:
+        """Returns the error message for a path in which no labels of this kind were found."""
         files = [tree.only] if tree.only else [f for fs in tree.folders.values() for f in fs]
-        foreigners = ((file, name) for file in files if (name := format_of(file)))
+        unsupported_files = ((file, name) for file in files if (name := format_of(file)))
         causes = [f"{file.name} {reason}." for file, reason in found.passed_over.items()]
         causes += [f"{problem.message}." for problem in found.problems]
         causes += [f"{folder.name}: {reason}." for folder, reason in tree.closed.items()]
-        if first := next(foreigners, None):
+        if first := next(unsupported_files, None):
             causes = [f"{first[0].name} is in a format that cmt-dense does not read: {first[1]}."]
         elif strays := tree.labels({".json", ".xml", ".csv"}):
             causes += [f"{strays[0].name} holds none that can be read."]
@@ -222,7 +240,7 @@ CLASSES = LabelKind[ListedSplit[Example]](
     ListedSplit,
     "it is in no class's folder of a split",
 )
-# By the name of the task. The tasks know this too, but importing them takes PyTorch.
+# The kind of labels that each task reads. The tasks know this too, but they import PyTorch.
 KINDS: dict[str, LabelKind] = {
     "detection": OBJECTS,
     "instance": OBJECTS,
@@ -232,7 +250,7 @@ KINDS: dict[str, LabelKind] = {
 
 
 def find_any(data: DataSource, kinds: Sequence[LabelKind] = (OBJECTS, MASKS, CLASSES)) -> LabelKind:
-    """The first of `kinds` that every path of `data` holds."""
+    """Returns the first of `kinds` that every path of `data` holds."""
     refusals: list[UserError] = []
     for kind in kinds:
         # Any folder of folders would pass as classes.
@@ -245,7 +263,7 @@ def find_any(data: DataSource, kinds: Sequence[LabelKind] = (OBJECTS, MASKS, CLA
         else:
             return kind
     others = ". Nor does it hold images/ with masks/, or a folder for each class"
-    raise UserError(f"{refusals[0]}{others * (len(kinds) > 1)}")
+    raise UserError(f"{refusals[0]}{others if len(kinds) > 1 else ''}")
 
 
 def _holds_labels(path: Path) -> bool:
@@ -268,7 +286,7 @@ def kind_of(paths: Sequence[Path], options: LabelOptions, task: str | None) -> L
 
 
 def data_for(kind: LabelKind, paths: Sequence[Path], options: LabelOptions) -> DataSource:
-    """--classes names the classes of objects only where their labels do not."""
+    """Returns the data source. --classes names objects' classes only if their labels do not."""
     data = DataSource(tuple(paths), options.format)
     if kind is MASKS or (options.classes, options.ignore_index) == (None, None):
         return data

@@ -37,7 +37,7 @@ _QUEUED = 512
 
 
 def is_data(name: str) -> bool:
-    """False for hidden files, and for what archivers and our own commands leave in a folder."""
+    """Whether a name may be data: it is not hidden, or left by an archiver or by cmt-dense."""
     return not name.startswith(".") and name not in _NOT_DATA
 
 
@@ -83,7 +83,7 @@ def walk(
         )
         if ours and above and not files:
             below = list(below)
-            if not any(found for _, found in below):  # it could pass for a class or a split
+            if not any(found for _, found in below):  # only our outputs: not a class or a split
                 return
         yield here, files
         yield from below
@@ -101,7 +101,7 @@ def _own_outputs(folder: Path, names: Set[str]) -> set[str]:
 
 
 def files_under(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """A folder that links lead to twice counts once."""
+    """Returns the files with these suffixes, sorted. A folder linked to twice counts once."""
 
     def listed() -> list[Path]:
         folders: dict[str, list[Path]] = {}
@@ -113,7 +113,7 @@ def files_under(folder: Path, suffixes: Collection[str]) -> list[Path]:
 
 
 def existing(path: Path) -> Path | None:
-    """`path` as it is spelled on the disk, whatever the case of its letters."""
+    """Returns `path` as it is spelled on disk, ignoring case, or None if it does not exist."""
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
         return path
     if path.parent == path or (parent := existing(path.parent)) is None:
@@ -127,13 +127,16 @@ def existing(path: Path) -> Path | None:
 
 
 def tails(name: str) -> list[str]:
-    """A path, then with ever more of its leading folders cut off."""
+    """Returns a path and its ever shorter endings: "a/b/c", "b/c" and "c"."""
     parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 def locate(names: Sequence[str], folder: Path) -> list[Path | None]:
-    """The image of each name. Labelling tools often record the paths of another machine."""
+    """Returns the image in `folder` for each name, or None where it is missing.
+
+    The end of a path is enough to match, since labelling tools record another machine's paths.
+    """
     with reading_once():
         return [_located(name, folder) for name in names]
 
@@ -147,7 +150,8 @@ def _located(name: str, folder: Path) -> Path | None:
     for tail in tails(folded(name)):
         if tail in index:
             return index[tail]
-        if tail.rpartition("/")[0] in folders:  # its folder is here, so a namesake is another image
+        # If its folder exists, a file of the same name in another folder is a different image.
+        if tail.rpartition("/")[0] in folders:
             break
     return path if exists else None
 
@@ -184,7 +188,7 @@ def read_lines(path: Path) -> list[str]:
 def each(
     read: Callable[[Item], Result], items: Sequence[Item], title: str
 ) -> Iterator[tuple[Item, Result | UserError]]:
-    """Each item with its result, or with the reason that it has none."""
+    """Reads the items in threads, and yields each with its result or with its `UserError`."""
 
     def attempt(item: Item) -> Result | UserError:
         try:
@@ -228,7 +232,7 @@ class Unused(NamedTuple):
 
 
 def why_unreadable(file: Path) -> str | None:
-    """For a file that shows something, and is no image that can be read."""
+    """Returns the reason if `file` is an image in an unsupported format, or else None."""
     if file.suffix.lower() in UNREAD_IMAGE_SUFFIXES:
         return f"{file.suffix} images are not read. Save it as TIFF, PNG or JPEG"
     return None

@@ -25,23 +25,27 @@ _FRAMES = [
         rf"({_VIDEO}.*[^-_ ])[-_ ]+f?\d+",  # video3_0012
     )
 ]
-_SAYS_NOTHING = ("images", "image", "imgs", "img", "frames", "jpegimages", "data", "default")
+_GENERIC_FOLDERS = ("images", "image", "imgs", "img", "frames", "jpegimages", "data", "default")
 
 VAL_SHARE = 0.2
 _MARKS = 8
 _DIGITS = 16
-_HASHED_ROBOFLOW_COPY = re.compile(
-    r"\.rf\.[0-9a-f]{32}$"
-)  # what tells an image's augmented copies apart
+# The suffix that tells Roboflow's augmented copies of one image apart.
+_HASHED_ROBOFLOW_COPY = re.compile(r"\.rf\.[0-9a-f]{32}$")
 
 
 def group_of(image: PurePath, pattern: str = BY_VIDEO) -> str | None:
-    """`pattern` is looked for in the name, and then in the whole path."""
+    """Returns the name of the image's group, such as its video, or None if it is in none.
+
+    `pattern` is searched for in the file name, then in the whole path. If it does not match, the
+    usual names of video frames are tried.
+    """
     if pattern == BY_FOLDER:
         return _folder_of(image)
-    for text in (image.name, image.as_posix()) if pattern else ():
-        if match := re.search(pattern, text, re.IGNORECASE):
-            return folded("/".join(filter(None, match.groups())) or match[0])
+    if pattern:
+        for text in (image.name, image.as_posix()):
+            if match := re.search(pattern, text, re.IGNORECASE):
+                return folded("/".join(filter(None, match.groups())) or match[0])
     stem = _ROBOFLOW_COPY.sub("", folded(image.stem))
     if match := next(filter(None, (each.fullmatch(stem) for each in _FRAMES)), None):
         return match[1].strip("-_ .") or _folder_of(image)
@@ -53,22 +57,23 @@ def group_of(image: PurePath, pattern: str = BY_VIDEO) -> str | None:
 
 def _folder_of(image: PurePath) -> str:
     names = (folded(name) for name in reversed(image.parent.parts))
-    return next((n for n in names if n not in _SAYS_NOTHING and not split_called(n)), "/")
+    return next((n for n in names if n not in _GENERIC_FOLDERS and not split_called(n)), "/")
 
 
 @dataclass(frozen=True)
 class Holdout:
-    """An image is held out if the hash of its name, or of its group, is at most `cut`.
+    """A rule that assigns each image to train or to val.
 
-    So the record is small, and no image changes sides when others are added, removed or reordered.
+    An image is held out if the hash of its name, or of its group, is at most `cut`. So the record
+    is small, and no image changes sides when others are added, removed or reordered.
     """
 
     seed: int
     cut: str
-    spared: tuple[str, ...]  # below the cut, but trained on
-    marks: tuple[str, ...]  # a few images, to know the data by after it has moved
-    group: str | None = None  # as --group; None leaves each image to itself
-    taken: tuple[str, ...] = ()  # above the cut, but held out
+    spared: tuple[str, ...]  # hashes at or below the cut that are trained on anyway
+    marks: tuple[str, ...]  # a few hashes, by which the data is recognised after it has moved
+    group: str | None = None  # the pattern of --group; None turns grouping off
+    taken: tuple[str, ...] = ()  # hashes above the cut that are held out anyway
 
     @classmethod
     def draw(
@@ -82,7 +87,7 @@ class Holdout:
     ) -> Self:
         """Holds out `share` of the `labelled` images, and others at the same rate.
 
-        The `settled` ones have their side already, from another batch.
+        `settled` maps images to the side that another batch has already given them.
         """
         distinct = {(_hash(seed, image, group), _hash(seed, image, None)) for image in labelled}
         sizes = Counter(value for value, _ in distinct)
@@ -90,7 +95,7 @@ class Holdout:
             held = _held_out(sizes, share)
             cut = max(held)
             spared = {value for value in sizes if value not in held}
-        else:  # it cannot be split, so chance sends it to one side
+        else:  # a single group cannot be split, so its hash decides its side
             cut = f"{round(share * 16**_DIGITS):0{_DIGITS}x}"
             spared = set()
         for copies in identical(images):
@@ -114,7 +119,7 @@ class Holdout:
         return "val" if is_held else "train"
 
     def likeness(self, images: Iterable[str | PurePath]) -> float:
-        """The share of its marks that are among `images`."""
+        """Returns the share of `marks` that are found among `images`."""
         found = {*self.marks} & {_hash(self.seed, image, self.group) for image in images}
         return len(found) / max(1, len(self.marks))
 
@@ -130,7 +135,7 @@ class Holdout:
 
 
 def _held_out(sizes: Mapping[str, int], share: float) -> set[str]:
-    """The lowest hashes, passing over any group that would overshoot."""
+    """Returns the lowest hashes that make up `share`, skipping any group that would overshoot."""
     total = sum(sizes.values())
     held = set[str]()
     wanted = min(max(1, round(share * total)), total - 1)
@@ -142,7 +147,7 @@ def _held_out(sizes: Mapping[str, int], share: float) -> set[str]:
 
 
 def _hash(seed: int, image: str | PurePath, pattern: str | None) -> str:
-    """Of the stem alone, so that the same images split alike in every format."""
+    """Hashes the image's group, or else its stem, so that it splits alike in every format."""
     group = None if pattern is None else group_of(PurePath(image), pattern)
     name = (
         f"group/{group}" if group else _HASHED_ROBOFLOW_COPY.sub("", folded(PurePath(image).stem))
@@ -151,6 +156,7 @@ def _hash(seed: int, image: str | PurePath, pattern: str | None) -> str:
 
 
 def identical(images: Iterable[Path]) -> list[list[Path]]:
+    """Returns the groups of files that have the same bytes."""
     by_size = defaultdict(list)
     by_contents = defaultdict(list)
     for image in filter(Path.is_file, dict.fromkeys(images)):
@@ -163,4 +169,4 @@ def identical(images: Iterable[Path]) -> list[list[Path]]:
 def _digest(image: Path) -> bytes | Path:
     with suppress(OSError), image.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
-    return image  # the checks name it
+    return image  # an unreadable file matches no other; the checks report it

@@ -1,4 +1,4 @@
-"""When two names of files, classes or splits mean the same."""
+"""Decides whether two names of files, classes or splits mean the same."""
 
 import re
 import unicodedata
@@ -14,17 +14,17 @@ SPLIT_NAMES = {
 
 
 def folded(name: str) -> str:
-    """One spelling for names that Windows or macOS would take as the same."""
+    """Normalises case and Unicode, so that names match as they would on Windows or macOS."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def class_name(name: object) -> str:
-    """One spelling for names that look the same, so that splits and files agree on a class."""
+    """Normalises whitespace and Unicode, so that splits and files agree on a class's name."""
     return " ".join(unicodedata.normalize("NFC", str(name)).split())
 
 
 def match_class(name: str, known: Collection[str]) -> str | None:
-    """The one of `known` that is `name`, or else that alone differs from it only in case."""
+    """Returns `name` if it is in `known`, or else its only case-insensitive match, or None."""
     if name in known:
         return name
     alike = [each for each in known if folded(class_name(each)) == folded(class_name(name))]
@@ -32,7 +32,10 @@ def match_class(name: str, known: Collection[str]) -> str | None:
 
 
 def common_spellings(lists: Iterable[Sequence[str]]) -> dict[str, str]:
-    """Each class's first spelling. Case counts only where one list has, say, both "a" and "A"."""
+    """Maps each class name to its first spelling in `lists`, ignoring case.
+
+    If one list has two names that differ only in case, such as "a" and "A", none is changed.
+    """
     lists = list(lists)
     spellings = {}
     first = dict[str, str]()
@@ -43,22 +46,22 @@ def common_spellings(lists: Iterable[Sequence[str]]) -> dict[str, str]:
 
 
 def split_named_in(text: str) -> str | None:
-    """Gives "val" for "instances_valid2017", and None if the words name no split, or several."""
+    """Returns the split named in `text` ("val" for "instances_valid2017"), if exactly one is."""
     words = set(re.findall("[a-z]+", text.lower()))
     named = [split for split, names in SPLIT_NAMES.items() if words.intersection(names)]
     return named[0] if len(named) == 1 else None
 
 
 def split_called(name: str) -> str | None:
-    """As `split_named_in`, for a name that says nothing else."""
+    """Returns the split if the whole of `name` is one of its names, such as "valid"."""
     return next((split for split, names in SPLIT_NAMES.items() if name.lower() in names), None)
 
 
 def split_of_path(parts: Sequence[str]) -> str:
-    """The deepest part that names a split decides."""
+    """Returns the split named by the deepest part of a path that names one, or else `WHOLE`."""
     return next(filter(None, map(split_named_in, reversed(parts))), WHOLE)
 
 
 def object_classes(mask_classes: Sequence[str]) -> list[str]:
-    """Leaves out a mask's background, whose regions are no objects."""
+    """Returns the classes of masks without the background, whose regions are not objects."""
     return [name for name in mask_classes if folded(name) not in (BACKGROUND, "0", "#000000")]

@@ -1,4 +1,4 @@
-"""What can be wrong with a data set, and how it is told."""
+"""The problems that a data set can have, and how they are reported."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ class Problem(NamedTuple):
 
 
 def by_kind(problems: Iterable[Problem]) -> list[list[Problem]]:
-    """The fatal kinds come first. A problem that two splits share is kept once."""
+    """Groups problems by kind, the fatal ones first. A repeated problem is kept once."""
     groups = defaultdict(list)
     for problem in sorted(dict.fromkeys(problems), key=lambda problem: not problem.fatal):
         groups[problem.kind].append(problem)
@@ -30,7 +30,7 @@ def by_kind(problems: Iterable[Problem]) -> list[list[Problem]]:
 
 
 def summarise(problems: Iterable[Problem], examples: int | None = _EXAMPLES) -> str:
-    """Each kind with its count, and its first few."""
+    """Returns a text with each kind of problem, its count, and its first few `examples`."""
     lines = []
     for group in by_kind(problems):
         shown = group[:examples]
@@ -54,5 +54,5 @@ def require_none_fatal(problems: Iterable[Problem]) -> None:
 
 
 def printable(text: str) -> str:
-    """Escapes what a terminal would act on, since names come from users' files."""
+    """Escapes control characters, since names from users' files are printed to a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-# Each corner's distance from the centre, going round.
+# The distance of each corner from the centre, in order around the shape.
 _OUTLINES = {"circle": [1.0] * 32, "star": [1.0, 0.45] * 5, "triangle": [1.0] * 3}
 _RADII = (0.12, 0.22)  # as shares of the image's side
 MASK_CLASSES = ("background", *_OUTLINES)
@@ -34,7 +34,7 @@ def write_shapes(folder: Path, train: int, val: int, side: int, seed: int = 0) -
 
 
 def write_shape_masks(folder: Path, train: int, val: int, side: int, seed: int = 0) -> None:
-    """Writes the same images, each with a mask whose values index `MASK_CLASSES`."""
+    """Writes the images of `write_shapes`, each with a mask whose values index `MASK_CLASSES`."""
     random = np.random.default_rng(seed)
     for split, count in (("train", train), ("val", val)):
         for number in range(1, count + 1):
@@ -48,7 +48,7 @@ def write_shape_masks(folder: Path, train: int, val: int, side: int, seed: int =
 
 
 def _fill(image: Image.Image, polygon: list[float], ink: int | tuple[int, ...]) -> None:
-    # Pillow puts pixel centres at whole coordinates, and COCO pixel corners.
+    # Whole coordinates are pixel centres in Pillow, but pixel corners in COCO.
     ImageDraw.Draw(image).polygon([value - 0.5 for value in polygon], ink)
 
 

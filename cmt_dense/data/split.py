@@ -24,21 +24,23 @@ from cmt_dense.errors import UserError
 _TWICE = "Images that two batches label, of which the first is read"
 _NAMELESS = "Batches that only number their classes, which cannot be matched by name"
 
-Subset = Mapping[str, Any] | None  # as `Split.subset` gives it
+Subset = Mapping[str, Any] | None  # what `Split.subset` returns
 Entry = TypeVar("Entry", Pair, Example)
 
 
 @dataclass(frozen=True)
 class Batch:
+    """One set of labels in one format. A split consists of one or more batches."""
+
     format: Format
     place: Place
     holdout: Holdout | None = None
-    side: str | None = None  # of the holdout
+    side: str | None = None  # "train" or "val": the side of the holdout to read
     names: tuple[str, ...] = ()  # from --classes, for labels that only number their classes
-    by_name: bool = False  # its masks go by its own table of classes, and not by their values
-    # The rest is known only where it has just been found.
+    by_name: bool = False  # match its masks to classes by its own class table, not by value
+    # The search sets the fields below. A batch restored from a config has the defaults.
     split: str = field(default=WHOLE, compare=False)
-    export: Path | None = field(default=None, compare=False)  # the same for its other splits
+    export: Path | None = field(default=None, compare=False)  # shared by an export's splits
     root: Path | None = field(default=None, compare=False)  # the path of --data that holds it
 
     def __str__(self) -> str:
@@ -46,14 +48,14 @@ class Batch:
         return f"{self.place.path} ({part})" if part else str(self.place.path)
 
     def parse(self) -> Any:
-        """Both sides of any holdout."""
+        """Returns all of the batch's labels, including both sides of any holdout."""
         return self.format.parse(self.place)
 
     def has(self, image: Path) -> bool:
         return self.holdout is None or self.holdout.side_of(image) == self.side
 
     def subset(self) -> dict[str, Any]:
-        """What a config must hold, besides the place, to read it again."""
+        """Returns what a config must hold, besides the place, to read this batch again."""
         values: dict[str, Any] = {} if self.format.is_implied else {"format": self.format.name}
         values |= {"names": self.names} if self.names else {}
         values |= {"by_name": True} if self.by_name else {}
@@ -89,7 +91,7 @@ class Batch:
 
 
 def merge_objects(parts: Sequence[tuple[CocoFile, Path]], path: Path, folder: Path) -> CocoFile:
-    """Each part comes with its folder of images. The result's names are relative to `folder`."""
+    """Merges (labels, image folder) pairs into one file, with image names relative to `folder`."""
     spellings = common_spellings(list(part.category_ids) for part, _ in parts)
     ids = {name: n for n, name in enumerate(dict.fromkeys(spellings.values()), 1)}
     sources = tuple(source for part, _ in parts for source in part.sources)
@@ -121,7 +123,7 @@ def merge_objects(parts: Sequence[tuple[CocoFile, Path]], path: Path, folder: Pa
 
 
 def _owners(parts: Sequence[tuple[CocoFile, Path]]) -> dict[Path | None, int]:
-    """The first part that has objects for an image, or else the first that lists it."""
+    """Maps each image to the first part that has objects for it, or else the first to list it."""
     listing: dict[Path | None, int] = {}
     labelling: dict[Path | None, int] = {}
     for number, (part, images) in enumerate(parts):
@@ -145,7 +147,7 @@ def merge_listings(parts: Sequence[Listing[Any]]) -> Listing[Any]:
 
 
 def with_own_table(listing: Listing[Pair], folder: Path) -> Listing[Pair]:
-    """Its masks name their classes, if `folder` has a table of them."""
+    """Attaches the class table in `folder`, if there is one, to each mask of the listing."""
     if not (table := folder.is_dir() and find_table(folder)):
         return listing
     classes = tuple(table.names)
@@ -161,16 +163,17 @@ class Split(ABC):
     batches: tuple[Batch, ...]
 
     def __str__(self) -> str:
-        return " + ".join(map(str, self.batches[:3])) + " + …" * (len(self.batches) > 3)
+        more = " + …" if len(self.batches) > 3 else ""
+        return " + ".join(map(str, self.batches[:3])) + more
 
     @property
     def path(self) -> Path:
-        """Its labels, or the folder that holds them all."""
+        """The path of the labels or, for several batches, the folder that holds them all."""
         return Path(os.path.commonpath([batch.place.path for batch in self.batches]))
 
     @property
     def images(self) -> Path:
-        """What its labels' file names are relative to."""
+        """The folder that the file names in the labels are relative to."""
         return Path(os.path.commonpath([batch.place.images for batch in self.batches]) or ".")
 
     @property
@@ -184,14 +187,14 @@ class Split(ABC):
 
     @abstractmethod
     def files(self, labelled: bool = False) -> list[Path]:
-        """Its images, or only those that have labels."""
+        """Returns the images. With `labelled`, returns only those that have labels."""
 
     @abstractmethod
     def sources(self) -> list[Path]:
-        """Its label files."""
+        """Returns the label files."""
 
     def subset(self) -> dict[str, Any]:
-        """What a config must hold, besides the paths, to read this split again."""
+        """Returns what a config must hold, besides the paths, to read this split again."""
         return {"batches": [batch.to_config() for batch in self.batches]}
 
     @classmethod
@@ -202,7 +205,7 @@ class Split(ABC):
 
 
 class ObjectSplit(Split):
-    """Boxes, with or without masks."""
+    """A split whose labels are boxes, with or without masks."""
 
     @classmethod
     def from_config(cls, ann_file: str, images: str, subset: Subset) -> Self:
@@ -216,7 +219,7 @@ class ObjectSplit(Split):
         return super().subset() if others else part | first.subset()
 
     def parse(self) -> CocoFile:
-        """With its faults listed, for the caller to report."""
+        """Returns the labels, with their problems listed for the caller to report."""
         return once(self, self._parse)
 
     def _parse(self) -> CocoFile:
@@ -224,7 +227,10 @@ class ObjectSplit(Split):
         return merge_objects(parts, self.path, self.images) if len(parts) > 1 else parts[0][0]
 
     def read(self, masks: bool = False) -> CocoFile:
-        """Free of faults. With `masks`, every annotation returned has one."""
+        """Returns the labels, or raises if they have a fatal problem.
+
+        With `masks`, the objects that have no mask are left out.
+        """
         objects = self.parse()
         require_none_fatal(objects.problems)
         return objects.with_masks() if masks else objects
@@ -235,7 +241,7 @@ class ObjectSplit(Split):
     def files(self, labelled: bool = False) -> list[Path]:
         objects = self.parse()
         used = {annotation["image_id"] for annotation in objects.annotations}
-        # A missing image keeps its place, and the checks then name it.
+        # A missing image stays in the list, so that the checks can report it.
         return [
             file or self.images / image["file_name"]
             for image, file in zip(objects.images, self.files_of(objects), strict=True)
@@ -264,17 +270,17 @@ def _objects_of(batch: Batch) -> CocoFile:
 
 
 class ListedSplit(Split, Generic[Entry]):
-    """Images that each have one label: a mask, or a class."""
+    """A split whose images each have one label: a mask, or a class."""
 
     @classmethod
     def from_config(
         cls, implied: Format, data_root: str, split: str, subset: Subset = None, **_: Any
     ) -> Self:
-        """From a data set's fields."""
+        """Rebuilds a split from the fields of a data set's config."""
         return cls._stored(implied, Place(Path(data_root), split, Path(data_root)), subset or {})
 
     def fields(self) -> dict[str, Any]:
-        """For `from_config`."""
+        """Returns the config fields from which `from_config` rebuilds this split."""
         first, *others = self.batches
         if others or not first.format.is_implied:
             return {"data_root": str(self.images), "split": self.name, "subset": self.subset()}
@@ -301,7 +307,7 @@ class ListedSplit(Split, Generic[Entry]):
         return listing.items
 
     def whole(self) -> list[Entry]:
-        """Both sides of any holdout."""
+        """Returns all entries, including both sides of any holdout."""
         batches = (replace(batch, holdout=None, side=None) for batch in self.batches)
         return type(self)(tuple(batches)).parse().items
 

@@ -13,7 +13,7 @@ from cmt_dense.errors import UserError
 
 @dataclass(frozen=True)
 class HoldoutOptions:
-    """None means the default, or what the `recorded` holdouts of a model have."""
+    """How to hold out a val split. None means the default, or what a model has `recorded`."""
 
     seed: int | None = None
     share: float | None = None
@@ -31,7 +31,10 @@ def draw_holdouts(
     named: Mapping[str, Split],
     options: HoldoutOptions,
 ) -> list[Holdout | None]:
-    """Fills the gaps of `known`. `named` are the splits that the data makes itself."""
+    """Returns a holdout for each batch, drawing a new one wherever `known` has None.
+
+    `named` holds the train and val splits that the data already has.
+    """
     if all(known):
         return list(known)
     first = next(filter(None, known), None)
@@ -59,7 +62,7 @@ def draw_holdouts(
         shared = Holdout.draw(everything, all_labelled, seed, share, group)
         return [holdout or shared for holdout in known]
 
-    # Frames of a single video cannot stay together.
+    # Without --group, fall back to no grouping: the frames of a single video must be split.
     for group in (pattern,) if options.group else (pattern, None):
         for draw in (one_by_one, pooled):
             drawn = draw(group)
@@ -71,7 +74,7 @@ def draw_holdouts(
 
 
 class _Settled:
-    """The sides of the images so far, which their groups and their copies follow."""
+    """The sides given to images so far. Their copies and their groups must take the same side."""
 
     def __init__(
         self, sides: Mapping[Path, str], twins: Mapping[Path, list[Path]], pattern: str | None
@@ -101,6 +104,7 @@ def choose_splits(
     options: HoldoutOptions,
     is_training: bool,
 ) -> dict[str, AnySplit]:
+    """Returns the splits that a command reads, with val held out from batches that have none."""
     kind = type(next(iter(found.values())))
     parts = {
         name: list(found[name].batches) if name in found else []
@@ -120,11 +124,12 @@ def choose_splits(
             holdouts = draw_holdouts([kind((b,)) for b in unsplit], holdouts, settled, options)
     unseen = []
     for batch, holdout in zip(unsplit, holdouts, strict=True):
-        for side in ("train", "val") if holdout else ():
-            parts[side].append(replace(batch, holdout=holdout, side=side))
-        if holdout is None and (is_training or batch.split == "train"):
+        if holdout is not None:
+            for side in ("train", "val"):
+                parts[side].append(replace(batch, holdout=holdout, side=side))
+        elif is_training or batch.split == "train":
             parts["train"].append(batch)
-        elif holdout is None:
+        else:
             unseen.append(batch)
     parts["val"] += unseen
     parts["test"] = parts["test"] or unseen
@@ -137,7 +142,10 @@ def choose_splits(
 
 
 def _unsplit(parts: Mapping[str, list[Batch]]) -> list[Batch]:
-    """Those that have no val of their own. A val that stands alone serves them all."""
+    """Returns the batches that need a holdout, since their export has no val split.
+
+    If some export has val but no train, it serves as val for all, and none needs a holdout.
+    """
     trained, validated = ({batch.export for batch in parts[name]} for name in ("train", "val"))
     if validated - trained:
         return []
@@ -145,7 +153,10 @@ def _unsplit(parts: Mapping[str, list[Batch]]) -> list[Batch]:
 
 
 def _recorded(batches: Sequence[Split], recorded: Sequence[Holdout]) -> list[Holdout | None]:
-    """Each batch's own, or else that of another in its folder, to which it has been added."""
+    """Matches each batch to the recorded holdout that was drawn for its images, or to None.
+
+    A batch that was added later takes the holdout of another under the same path of --data.
+    """
     found: list[Holdout | None] = []
     for number, batch in enumerate(batches):
         files = batch.files() if recorded else []

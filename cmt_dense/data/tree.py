@@ -1,4 +1,4 @@
-"""All that lies under one path of --data, listed once for every format to search."""
+"""Lists the files under one path of --data once, for every format to search."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -12,7 +12,10 @@ from cmt_dense.data.names import folded, split_named_in, split_of_path
 
 
 class Tree:
-    """Where --data names a file, that is the only label file, and its images lie nearby."""
+    """The files under one path of --data.
+
+    If the path is a file, that is the `only` label file, and its images are looked for nearby.
+    """
 
     def __init__(self, given: Path) -> None:
         self.only = given if given.is_file() else None
@@ -30,13 +33,13 @@ class Tree:
         return dict(walk(self.root, self.closed, with_predicted_masks=True))
 
     def labels(self, suffixes: Collection[str]) -> list[Path]:
-        """The files that could be labels."""
+        """Returns the files with one of `suffixes` that could be labels."""
         files = [[self.only]] if self.only else self.folders.values()
         return [file for listed in files for file in listed if file.suffix.lower() in suffixes]
 
     @cached_property
     def images(self) -> dict[str, list[Path]]:
-        """By folded stem."""
+        """Maps each case-folded stem to the images that have it."""
         found = defaultdict(list)
         for file in (file for files in self.folders.values() for file in files if is_image(file)):
             found[folded(file.stem)].append(file)
@@ -49,7 +52,10 @@ class Tree:
         return split_of_path(self.parts(path))
 
     def batch_of(self, folder: Path, names: Collection[str]) -> Path:
-        """The folder that is read as one batch: the nearest that is a split, or is in `names`."""
+        """Returns the folder that is read as one batch with `folder`.
+
+        That is the nearest one at or above it that names a split or is in `names`, or else itself.
+        """
         parts = self.parts(folder)
         ends = [n for n, part in enumerate(parts) if split_named_in(part) or part.lower() in names]
         return self.root.joinpath(*parts[: ends[-1] + 1]) if ends else folder

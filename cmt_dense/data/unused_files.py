@@ -1,4 +1,4 @@
-"""Says of every image and label file that no split uses why that is."""
+"""Lists the images and label files that no split uses, and explains why."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -25,14 +25,12 @@ from cmt_dense.files import head
 _LABEL_SUFFIXES = (".json", ".xml", ".csv", ".tsv", ".names", ".labels", *SETTINGS_SUFFIXES)
 # What tools write beside their labels.
 _COMPANIONS = ["notes.json", "labelmap.txt", "classes.txt", "_classes.csv", "dataset_meta.json"]
-
-
-_COMPANIONS += ["to_label.csv", "labeling_config.txt"]  # and `predict --format`
+_COMPANIONS += ["to_label.csv", "labeling_config.txt"]  # written by `predict --format`
 _UNSURE = "it may belong to labels that could not be read"
 
 
 def unused_files(kind: LabelKind, found: Discovery) -> tuple[list[Unused], list[Problem]]:
-    """The unused files, and the warnings: those, and what else the search has to tell."""
+    """Returns the unused files, and the search's warnings followed by one for each such file."""
     real_folder = cache(os.path.realpath)
 
     def key(file: Path) -> tuple[str, str]:
@@ -48,7 +46,7 @@ def unused_files(kind: LabelKind, found: Discovery) -> tuple[list[Unused], list[
                 used.update(map(key, (*alone.files(), *alone.sources())))
                 faults = (problem for problem in batch.parse().problems if problem.fatal)
                 used.update(key(Path(each.message.partition(": ")[0])) for each in faults)
-            except UserError:  # which the checks report
+            except UserError:  # the checks report this error
                 is_whole = False
     unused = list[Unused]()
     problems = list(found.problems)
@@ -85,7 +83,7 @@ def _explained(
 
 
 def _why_unread(tree: Tree, file: Path) -> str | None:
-    """None for a file that is no label file."""
+    """Returns why a label file was not read, or None if it does not look like a label file."""
     suffix = file.suffix.lower()
     has_image = folded(file.stem) in tree.images
     if name := format_of(file):

@@ -26,8 +26,8 @@ from cmt_dense.structures import Patch, Record, Sample
 
 Lost = Counter[str]
 
-_SLACK = 0.015  # of a mask's side: how far a polygon may stray from its edge
-_TOLERANCES = (0.6, 2)  # the least and the most of that, in pixels
+_SLACK = 0.015  # how far a polygon may stray from a mask's edge, as a share of the mask's side
+_TOLERANCES = (0.6, 2)  # the lower and upper limit of that distance, in pixels
 
 _CONTROLS = {"rectanglelabels": "RectangleLabels", "polygonlabels": "PolygonLabels"}
 _NO_CROWDS = "{} cannot mark a crowd or a region to ignore, so those are left out"
@@ -39,7 +39,7 @@ SamplesBySplit = dict[str, list[Sample]]
 
 
 def outline(mask: Any, size: Size) -> np.ndarray:
-    """[points, (x, y)]. Parts and holes are joined to the rest by seams of no width."""
+    """Returns a mask as one polygon of shape [points, 2]. Zero-width seams join parts and holes."""
     if isinstance(mask, list):
         rings = [np.reshape(polygon, (-1, 2)).astype(float) for polygon in mask]
     else:
@@ -48,7 +48,7 @@ def outline(mask: Any, size: Size) -> np.ndarray:
 
 
 def polygons(patch: Patch) -> list[list[float]]:
-    """One for each part, with few enough points to edit. Holes are joined to their parts."""
+    """Returns a polygon for each part, with its holes joined in and few enough points to edit."""
     tolerance = np.clip(_SLACK * np.sqrt(patch.bitmap.sum()), *_TOLERANCES)
     contours, tree = _contours(patch, cv2.RETR_CCOMP)
     parts: dict[int, list[np.ndarray]] = {}
@@ -72,7 +72,7 @@ def _joined(rings: list[np.ndarray]) -> np.ndarray:
 
 
 def _traced(patch: Patch) -> list[np.ndarray]:
-    """Along the pixels' edges."""
+    """Returns the contours of a mask, traced along the edges of its pixels."""
     rings = []
     for contour in _contours(patch, cv2.RETR_LIST)[0]:
         corners = (contour[:, 0] - 1) // 2 + patch[:2]
@@ -81,7 +81,7 @@ def _traced(patch: Patch) -> list[np.ndarray]:
 
 
 def _contours(patch: Patch, mode: int) -> Any:
-    """OpenCV goes through the pixels' centres, so the mask is doubled."""
+    """Finds the contours at double size, since OpenCV traces pixel centres and not edges."""
     doubled = np.pad(patch.bitmap.repeat(2, axis=0).repeat(2, axis=1), 2).astype(np.uint8)
     return cv2.findContours(doubled, mode, cv2.CHAIN_APPROX_SIMPLE)
 
@@ -89,13 +89,13 @@ def _contours(patch: Patch, mode: int) -> Any:
 def copied(
     samples: SamplesBySplit, folder: Callable[[str], Path]
 ) -> Iterator[tuple[str, Sample, Path]]:
-    """Each sample with its split, and with its image's copy in the `folder` of that split."""
+    """Copies each sample's image into `folder(split)`, and yields the split, sample and copy."""
     taken: set[str] = set()
     with progress("Converting", sum(map(len, samples.values())), "image", delay=3) as bar:
         for split, sample in (
             (split, each) for split, listed in samples.items() for each in listed
         ):
-            # Label files go by the stem, and batches may use the same names.
+            # Stems must be unique: label files are named by them, and batches may repeat them.
             stem = (sample.stem or sample.image.stem).strip()
             number = 1
             while folded(name := stem if number == 1 else f"{stem}_{number}") in taken:
@@ -108,7 +108,7 @@ def copied(
 
 def _copy(sample: Sample, folder: Path, stem: str) -> Path:
     if read_header(sample.image).was_labelled_as_stored(sample.size):
-        # Without its EXIF rotation, which every other program would apply.
+        # Drop the EXIF rotation: the labels ignore it, but other programs would apply it.
         return save_pixels(next(read_pages(sample.image, sample.size)), folder, stem)
     if held := embedded_image(sample.image):
         kind = str(Image.open(BytesIO(held)).format).lower()
@@ -118,7 +118,7 @@ def _copy(sample: Sample, folder: Path, stem: str) -> Path:
 
 
 def save_pixels(pixels: np.ndarray, folder: Path, stem: str, rgb_suffix: str = ".png") -> Path:
-    """As a TIFF, unless they are 8-bit RGB."""
+    """Saves 8-bit RGB with `rgb_suffix`, and any other pixels as a TIFF. Returns the path."""
     if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
         Image.fromarray(pixels).save(path := folder / f"{stem}{rgb_suffix}", quality=95)
     else:
@@ -128,7 +128,7 @@ def save_pixels(pixels: np.ndarray, folder: Path, stem: str, rgb_suffix: str = "
 
 
 def write_text(path: Path, text: str) -> None:
-    """Plainly, since the folder that holds it appears whole."""
+    """Writes a text file. It need not be atomic, since the whole output folder appears at once."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
 
@@ -136,10 +136,14 @@ def write_text(path: Path, text: str) -> None:
 def labelme(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lost) -> None:
     for _, sample, file in copied(samples, out.joinpath):
         shapes: list[Record] = []
-        for number, each in enumerate(_single(sample, "labelme", lost)):
+        for number, each in enumerate(_without_crowds(sample, "labelme", lost)):
             (x, y, width, height) = each["bbox"]
             mask = each.get("segmentation")
-            parts = [[part] for part in mask] if isinstance(mask, list) else [mask] * bool(mask)
+            parts: list[Any] = []
+            if isinstance(mask, list):
+                parts = [[part] for part in mask]
+            elif mask:
+                parts = [mask]
             drawn = [("polygon", outline(part, sample.size).tolist()) for part in parts]
             for kind, points in drawn or [("rectangle", [[x, y], [x + width, y + height]])]:
                 group = number if len(drawn) > 1 else None
@@ -157,7 +161,7 @@ def labelme(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lo
 
 
 def label_studio(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lost) -> None:
-    """A model's objects go in as predictions, so that their tasks are still to be done."""
+    """Writes Label Studio tasks. The objects go in as predictions, so the tasks stay open."""
     tasks: dict[str, list[Record]] = {split: [] for split in samples}
     kinds = set[str]()
     for split, sample, file in copied(samples, out.joinpath):
@@ -179,7 +183,7 @@ def label_studio(out: Path, classes: Sequence[str], samples: SamplesBySplit, los
 
 def _results(sample: Sample, classes: Sequence[str], lost: Lost) -> Iterator[Record]:
     percent = 100 / np.array(sample.size)
-    for number, each in enumerate(_single(sample, "Label Studio", lost)):
+    for number, each in enumerate(_without_crowds(sample, "Label Studio", lost)):
         if mask := each.get("segmentation"):
             kind = "polygonlabels"
             value = {"points": (outline(mask, sample.size) * percent).clip(0, 100).tolist()}
@@ -199,7 +203,7 @@ def _results(sample: Sample, classes: Sequence[str], lost: Lost) -> Iterator[Rec
         }
 
 
-def _single(sample: Sample, tool: str, lost: Lost) -> list[Record]:
+def _without_crowds(sample: Sample, tool: str, lost: Lost) -> list[Record]:
     objects = sample.objects()
     lost[_NO_CROWDS.format(tool)] += sum(each["iscrowd"] for each in objects)
     return [each for each in objects if not each["iscrowd"]]
@@ -231,7 +235,7 @@ def _yolo(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lost
     )
     before = lost.copy()
     has_masks = all(each.get("segmentation") for each in everything if not each["iscrowd"])
-    lost.subtract(lost - before)  # that look is not to be counted
+    lost.subtract(lost - before)  # the objects are read again below, so count their losses once
     for split, sample, file in copied(samples, (out / "images").joinpath):
         text = "".join(_yolo_lines(sample, has_masks, lost))
         write_text(out / "labels" / split / f"{file.stem}.txt", text)

@@ -73,11 +73,11 @@ def describe(splits: Mapping[str, ListedSplit[Example]], rule: PixelRule) -> Des
 
 
 def _class_tiles(examples: Sequence[Example], rule: PixelRule) -> Samples:
-    """The classes take turns, so that the rare ones show too."""
+    """Yields sample images from each class in turn, so that rare classes are shown too."""
     by_class = defaultdict(list)
     for example in examples:
         by_class[example.folder].append(example)
     for example in filter(None, chain(*zip_longest(*map(shuffled, by_class.values())))):
-        with suppress(UserError):  # the report names it
+        with suppress(UserError):  # the checks report this error
             image = photo(example.image, None, rule)
             yield ImageOps.pad(image, (TILE // 2, TILE // 2), color="white"), example.folder

@@ -16,7 +16,7 @@ from cmt_dense.media.pixels import PixelRule
 from cmt_dense.structures import backdrop
 from cmt_dense.viz.drawing import contact_sheet, titled
 
-Samples = Iterator[tuple[Image.Image, str]]  # each with its labels drawn, and its title
+Samples = Iterator[tuple[Image.Image, str]]  # images with their labels drawn, each with a title
 
 TILE = 400
 _COLUMNS = 4
@@ -25,17 +25,17 @@ _TRIES = 50
 
 
 class Description(NamedTuple):
-    task: str  # the one that such labels train
+    task: str  # the task that such labels train
     classes: list[str]
     counts: dict[str, dict[str, int]]  # by split
     tables: list[str]
     problems: list[Problem]
     sheet: Image.Image | None  # None if no image could be drawn
-    contents: str = ""  # follows the format's name
+    contents: str = ""  # follows the format's name in the heading, such as ", with boxes"
 
 
 def sheet_of(splits: Mapping[str, Samples], shrunk: int = 1) -> Image.Image | None:
-    """The samples' side is `TILE` over `shrunk`."""
+    """Returns a contact sheet of each split's samples, whose side is `TILE / shrunk`."""
     tiles = [
         titled(picture, f"{name}: {title}")
         for name, samples in splits.items()
@@ -45,7 +45,7 @@ def sheet_of(splits: Mapping[str, Samples], shrunk: int = 1) -> Image.Image | No
 
 
 def photo(path: Path, labelled: Size | None, rule: PixelRule) -> Image.Image:
-    """At a size that suits a sheet, which Pillow then need not copy whole."""
+    """Reads an image at the size of a tile, so that Pillow need not copy a huge one whole."""
     return backdrop(read_image(path, labelled, rule), TILE)
 
 

@@ -1,4 +1,4 @@
-"""Checks a data set's images: that they have their labels' size, and leak into no split."""
+"""Checks that images have the size that their labels state, and do not leak between splits."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,10 +14,10 @@ from cmt_dense.media.header import Size
 LEAK = "Images that are also in train, and so flatter the score"
 _SHARED_GROUP = "Videos or groups with images in train too, which flatter the score"
 
-_ALIKE = 6  # grey levels, at any cell of the thumbnail
-_SHIFT = 0.15  # of a cell, by which resizing may move an edge
+_ALIKE = 6  # the most grey levels by which a copy may differ, at any cell of the thumbnail
+_SHIFT = 0.15  # how far resizing may move an edge, as a share of a cell
 _FLAT = 4 * _ALIKE
-_STRETCH = 4096  # an image is compared with three such stretches, so the time stays linear
+_STRETCH = 4096  # an image is compared with three runs of this many, so the time stays linear
 _CANDIDATES = 8
 _SAMPLED = 2000
 _CHUNK = 512
@@ -28,7 +28,7 @@ Sizes = dict[Path, Size]  # each image, with the size that it was labelled at
 def leaks(
     train: Sequence[Path], others: Sequence[Path], scans: Mapping[Path, Scan]
 ) -> list[Problem]:
-    """Those of `others` that look like a training image, even after resizing or saving again."""
+    """Reports each of `others` that looks like a training image, even if resized or saved again."""
     train, others = ([file for file in files if file in scans] for files in (train, others))
     if not train or not others:
         return []
@@ -58,15 +58,17 @@ def shared_groups(train: Iterable[Path], val: Iterable[Path], pattern: str | Non
 def look_alikes(
     known: np.ndarray, asked: np.ndarray, widths: Sequence[np.ndarray] = ()
 ) -> dict[int, int]:
-    """For each thumbnail of `asked` that looks like one of `known`, the rows of the two.
+    """Maps the row of each `asked` thumbnail that looks like a `known` one to the row of that.
 
-    `widths` are those of the two lists of images. A resized copy may differ more than the frames
-    of a fixed camera do, so that is allowed only where the widths differ.
+    `widths` holds the widths of the known images and of the asked ones. A resized copy may differ
+    more than the frames of a fixed camera do, so the tolerance is wider only where widths differ.
     """
     if not (len(known) and len(asked)):
         return {}
     points, queries = (each.reshape(len(each), -1).astype(np.float32) for each in (known, asked))
-    points, queries = points - points.mean(axis=0), queries - points.mean(axis=0)
+    mean = points.mean(axis=0)
+    points = points - mean
+    queries = queries - mean
     # Sorted along the axis on which they differ most, a copy lies near its original.
     axis = np.linalg.svd(points[:: len(points) // _SAMPLED + 1], full_matrices=False)[2][0]
     order = np.argsort(points @ axis)
@@ -90,9 +92,9 @@ def look_alikes(
 
 
 def _allowed(thumbnails: np.ndarray, is_resized: np.ndarray) -> np.ndarray:
-    """[thumbnails, candidates, rows, columns]: how far a copy's cell may be from its original's."""
+    """Returns how far a copy's cells may differ, as [thumbnails, candidates, rows, columns]."""
     contrast = morphological_gradient(thumbnails, size=(1, 3, 3))[:, None]
-    is_flat = np.ptp(thumbnails, axis=(1, 2)) <= _FLAT  # those all look alike
+    is_flat = np.ptp(thumbnails, axis=(1, 2)) <= _FLAT  # all flat images look alike
     allowed = _ALIKE + _SHIFT * contrast * is_resized[..., None, None]
     return np.where(is_flat[:, None, None, None], 0, allowed)
 

@@ -38,7 +38,7 @@ def check_masks(
     whole = Survey.joined(surveys.values())
     problems += whole.problems
     if labels is not None:
-        problems += labels.faults(whole.counts(labels)) + _doubts(whole, labels)
+        problems += labels.faults(whole.counts(labels)) + _coding_warnings(whole, labels)
         if not any(each.fatal for each in problems) and surveys.keys() >= {"train", "val"}:
             problems += _absent_classes(splits["train"].path, surveys, labels)
     return problems + check_images(sizes)
@@ -80,7 +80,7 @@ def describe(
     return Description("semantic", list(labels.classes), counts, tables, problems, sheet)
 
 
-def _doubts(found: Survey, labels: MaskCoding) -> list[Problem]:
+def _coding_warnings(found: Survey, labels: MaskCoding) -> list[Problem]:
     values = found.values()
     problems = []
     if labels.is_smoothed:
@@ -138,7 +138,7 @@ def _mask_tiles(
     pairs: Sequence[Pair], labels: MaskCoding, shown: set[int], rule: PixelRule
 ) -> Samples:
     for pair in shuffled(pairs):
-        with suppress(UserError):  # the report names it
+        with suppress(UserError):  # the checks report this error
             numbers = labels.read(pair.mask)
             image = photo(pair.image, (numbers.shape[1], numbers.shape[0]), rule)
             shown.update(np.unique(numbers).tolist())

@@ -25,7 +25,7 @@ _BINS = (0, _SMALL, _LARGE, np.inf)
 
 
 def check_objects(splits: Mapping[str, ObjectSplit], images: bool = True) -> list[Problem]:
-    """All but the annotations' own flaws, which `Split.parse` lists."""
+    """Returns the splits' problems, except the warnings that `ObjectSplit.parse` lists."""
     problems: list[Problem] = []
     sizes: dict[str, Sizes] = {}
     classes = {}
@@ -86,7 +86,8 @@ def describe(splits: Mapping[str, ObjectSplit], rule: PixelRule) -> Description:
         problems += _crowded(coco)
     labels: dict[str, int] = {}
     sheet = sheet_of({name: _object_tiles(split, labels, rule) for name, split in splits.items()})
-    some = ", and masks for some objects" * any(coco.has_masks() for coco in cocos.values())
+    has_any_mask = any(coco.has_masks() for coco in cocos.values())
+    some = ", and masks for some objects" if has_any_mask else ""
     contents = f", with boxes{' and masks' if has_masks else some}"
     task = "instance" if has_masks else "detection"
     problems = problems + check_objects(splits)
@@ -153,14 +154,15 @@ def _object_tiles(split: ObjectSplit, labels: dict[str, int], rule: PixelRule) -
         objects[annotation["image_id"]].append(annotation)
     rows = [(i, file) for i, file in zip(coco.images, split.files_of(coco), strict=True) if file]
     for image, file in shuffled([row for row in rows if row[0]["id"] in objects] or rows):
-        with suppress(UserError):  # the report names it
+        with suppress(UserError):  # the checks report this error
             size = (image["width"], image["height"])
             picture = photo(file, size, rule)
             scale = np.array([*picture.size] * 2) / [*size, *size]
             found = [(each, names[each["category_id"]]) for each in objects[image["id"]]]
             masks = ((_mask(a, size, scale), labels[n]) for a, n in found if a.get("segmentation"))
+            shows_names = len(found) <= COCO_MOST_OBJECTS
             boxes = [
-                Box((a["bbox"] * scale).tolist(), labels[n], n * (len(found) <= COCO_MOST_OBJECTS))
+                Box((a["bbox"] * scale).tolist(), labels[n], n if shows_names else "")
                 for a, n in found
             ]
             yield draw_boxes(draw_masks(picture, masks, 0.4), boxes), file.name

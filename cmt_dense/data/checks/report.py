@@ -57,7 +57,7 @@ class Report:
         return self.text(_EXAMPLES_SHOWN)
 
     def text(self, examples: int | None = None) -> str:
-        """With the first `examples` of each kind of problem, or with all."""
+        """Returns the report as text, with the first `examples` of each kind of problem, or all."""
         parts = [self.summary]
         for is_fatal, title in ((True, "Errors, which stop train and test"), (False, "Warnings")):
             if chosen := [problem for problem in self.problems if problem.fatal == is_fatal]:
@@ -65,7 +65,7 @@ class Report:
         return worded("\n\n".join(parts if self.problems else [*parts, "No problems found."]))
 
     def to_json(self) -> dict[str, Any]:
-        """As report.json holds it."""
+        """Returns the contents of report.json."""
         return {
             "task": self.task,
             "formats": self.formats,
@@ -134,7 +134,7 @@ def _report(options: CheckOptions) -> Report:
 def _files_of(splits: Mapping[str, Split]) -> dict[str, list[Path]]:
     files = {}
     for name, split in splits.items():
-        with suppress(UserError):  # which the description reports
+        with suppress(UserError):  # `describe` reports this error
             files[name] = [file for file in split.files() if os.path.isfile(file)]  # noqa: PTH113
     return files
 

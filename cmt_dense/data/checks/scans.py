@@ -23,9 +23,9 @@ THUMBNAIL = 16
 _LARGE_PIXELS = 2**25
 _one_large_image = Lock()
 
-_SAMPLED = 32  # where the images are not to be checked
-_ODD_IMAGES = 1  # percent, at each end
-_FEWEST_LEVELS = 16  # a band that a shared range would leave fewer gets its own
+_SAMPLED = 32  # about how many images are measured when `thoroughly` is off
+_ODD_IMAGES = 1  # the percentage of images, at each end, that the intensity range may clip
+_FEWEST_LEVELS = 16  # a band gets its own range if the shared one would leave it fewer levels
 
 _OTHER_BANDS = "Images with other bands than the model takes"
 _OTHER_DEPTH = "8-bit images among deeper ones, which the intensity range does not apply to"
@@ -37,7 +37,7 @@ _ALPHA = "Images whose alpha channel may be a measurement, which is not read"
 class Scan(NamedTuple):
     header: Header
     thumbnail: np.ndarray
-    levels: Levels | None = None  # of an image that is deeper than 8 bits
+    levels: Levels | None = None  # only for an image that is deeper than 8 bits
     has_fourth_band: bool = False  # its alpha looks like a measurement
 
 
@@ -56,7 +56,7 @@ def scan_images(files: Iterable[Path]) -> tuple[dict[Path, Scan], list[Problem]]
 
 
 def thumbnails_of(files: Iterable[Path]) -> tuple[list[Path], np.ndarray]:
-    """Those that can be read, and a thumbnail of each."""
+    """Returns the files that can be read, and a thumbnail of each."""
     scans = scan_images(files)[0]
     stacked = np.array([scan.thumbnail for scan in scans.values()], np.uint8)
     return list(scans), stacked.reshape(-1, THUMBNAIL, THUMBNAIL)
@@ -65,7 +65,7 @@ def thumbnails_of(files: Iterable[Path]) -> tuple[list[Path], np.ndarray]:
 def _scan(path: Path) -> Scan:
     header = read_header(path)
     with _one_large_image if np.prod(header.stored) > _LARGE_PIXELS else nullcontext():
-        if (grey := _quickly(path)) is not None:
+        if (grey := _small_grey_jpeg(path)) is not None:
             return Scan(header, _thumbnail(grey))
         bands = header.most_bands if header.most_bands <= MOST_BANDS else 0
         pixels = next(read_pages(path, header.stored, bands))
@@ -79,8 +79,8 @@ def _scan(path: Path) -> Scan:
         return Scan(header, _thumbnail(grey), levels, is_measured)
 
 
-def _quickly(path: Path) -> np.ndarray | None:
-    """A JPEG can be read to its end, and decoded at a fraction of its size."""
+def _small_grey_jpeg(path: Path) -> np.ndarray | None:
+    """Decodes a whole JPEG quickly, in grey and at reduced size. Returns None for other formats."""
     if is_tiff(path):
         return None
     with opened(path) as file:
@@ -104,7 +104,7 @@ def _thumbnail(grey: np.ndarray) -> np.ndarray:
 def measure_pixels(
     files: Sequence[Path], numbers: Sequence[int] | None = None, thoroughly: bool = True
 ) -> PixelRule:
-    """`numbers` are those of --bands, from 1."""
+    """Returns the bands to read and their intensity ranges. `numbers` is --bands, from 1."""
     spread = files if thoroughly else files[:: len(files) // _SAMPLED + 1]
     scans = scan_images(spread)[0]
     if not scans:
@@ -168,7 +168,8 @@ def pixel_problems(rule: PixelRule, files: Iterable[Path]) -> list[Problem]:
             problems.append(Problem(_OWN_DEPTH if header.is_deep else _OTHER_DEPTH, str(file)))
         if header.pages > 1 and count == header.bands:
             can_join = header.bands < header.most_bands <= MOST_BANDS
-            message = f"{file}: has {header.pages}{f'. {every}' * can_join}"
+            hint = f". {every}" if can_join else ""
+            message = f"{file}: has {header.pages}{hint}"
             problems.append(Problem(_STACKS, message))
         if scan.has_fourth_band and not rule.bands:
             problems.append(Problem(_ALPHA, f"{file}. {every}"))

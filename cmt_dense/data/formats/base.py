@@ -43,7 +43,7 @@ _NO_PHOTOS = ("segmentation", "image_3", "prev_2", "prev_3")  # VOC's masks, and
 
 @dataclass(frozen=True)
 class Listing(Generic[Item]):
-    """Of a format that labels each image as a whole file."""
+    """The images of a format that gives each image one label: a mask, or a class."""
 
     items: list[Item]
     problems: list[Problem]
@@ -55,20 +55,18 @@ class NoLabelsFound(UserError):
 
 
 class Place(NamedTuple):
-    """Where one split lies. A run stores this, and reads it again."""
+    """Where the labels and images of one split are. A run stores this to read them again."""
 
     path: Path  # the file or folder that the format reads
-    part: str | None  # which of the images under it
-    images: Path  # what the labels' file names are relative to
+    part: str | None  # selects among the images under `path`, such as a split's name
+    images: Path  # the folder that the file names in the labels are relative to
 
 
 class Found(NamedTuple):
     place: Place
     split: str = WHOLE  # "train", "val" or "test", if the data says so
-    export: Path | None = (
-        None  # the same for the splits of one export; by default, the place's path
-    )
-    sources: tuple[Path, ...] = ()  # the files that led there
+    export: Path | None = None  # shared by the splits of one export; by default, `place.path`
+    sources: tuple[Path, ...] = ()  # the files that were read to find it
     passed_over: str | None = None  # why it is not to be read
 
 
@@ -78,18 +76,21 @@ class Format(Generic[Contents]):
     key: str  # for --format
     find: Callable[[Tree], Iterable[Found]]  # every export of this format, at any depth
     read: Callable[[Place], Contents]
-    is_implied: bool = False  # by a split's paths, so that a run need not store the name
+    is_implied: bool = False  # a split's paths imply it, so a run need not store its name
     has_masks: bool = True  # it can outline an object
     only_on_request: bool = False
 
     def parse(self, place: Place) -> Contents:
-        with _no_collection(), reading_once():
+        with _without_gc(), reading_once():
             return once((self.name, place), lambda: self.read(place))
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Annotations hold no cycles, and searching millions of them for some doubles the time."""
+def _without_gc() -> Iterator[None]:
+    """Pauses garbage collection, which doubles the time to read millions of annotations.
+
+    They hold no reference cycles, so it would free nothing.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -106,17 +107,20 @@ def found_in(
     part: str | None = None,
     sources: tuple[Path, ...] = (),
 ) -> Found:
-    """`names` gives the images that `file` lists under `part`, which may name their split."""
+    """Describes a label file as a `Found`, with its split and its folder of images.
+
+    `names` returns the images that `file` lists under `part`. `part` may name their split.
+    """
     hint = split_named_in(part or "") or tree.split_of(file)
     images = file.parent
-    with suppress(UserError):  # whoever needs this split will be told
+    with suppress(UserError):  # reading this split later raises the error
         images = _image_folder(tree, file, part, hint, names()[:_PROBED_IMAGES])
     split = WHOLE if tree.only and part is None else hint
     return Found(Place(file, part, images), split, export_of(tree, file.parent), sources)
 
 
 def export_of(tree: Tree, folder: Path) -> Path:
-    """The folder above any that names a split."""
+    """Returns the parent of the deepest folder on the path that names a split, or else `folder`."""
     parts = tree.parts(folder)
     named = [n for n, part in enumerate(parts) if split_named_in(part)]
     return tree.root.joinpath(*parts[: named[-1]]) if named else folder
@@ -146,7 +150,7 @@ def read_xml(path: Path, limit: int = MAX_COCO_BYTES) -> ElementTree.Element:
 def _image_folder(
     tree: Tree, file: Path, part: str | None, split: str, names: Sequence[str]
 ) -> Path:
-    """Of the places where tools put the images, takes the first that holds most of them."""
+    """Returns the first of the usual image folders that holds most of `names`, or a best guess."""
     own = (part or file.stem.removeprefix("instances_"), *SPLIT_NAMES.get(split, ()))
     home = file.parents[file.parent.name.lower() == "annotations"]
     usual = [parent / name for name in own for parent in (home, home / "images")]
@@ -161,7 +165,7 @@ def _image_folder(
         return sum(path is not None for path in locate(names, folder))
 
     for count in (held, held_by_other_paths):
-        # Not simply the fullest: splits may use the same names, and one may have lost a few.
+        # Take the first, not the fullest: splits may share names, and one may have lost a few.
         if best := next((path for path in folders if 2 * count(path) > len(names)), None):
             return best
     folders += _holders(tree, file, split, names)
@@ -170,7 +174,7 @@ def _image_folder(
 
 
 def _holders(tree: Tree, file: Path, split: str, names: Sequence[str]) -> list[Path]:
-    """The folders that hold such names, the nearest first. Another split's do not count."""
+    """Returns the folders that hold these images, nearest first, leaving out other splits'."""
     votes: Counter[Path] = Counter()
     for paths in filter(None, (tails(folded(name)) for name in names)):
         for image in tree.images.get(Path(paths[-1]).stem, ()):
@@ -183,15 +187,20 @@ def _holders(tree: Tree, file: Path, split: str, names: Sequence[str]) -> list[P
 
 @dataclass(frozen=True)
 class PerImage:
-    """A place's path holds the images, and its part is a folder of label files, or a list."""
+    """Finds and reads a format that has one label file for each image.
+
+    Its `Place.path` holds the images. `Place.part` is a folder of label files, or a split's list.
+    """
 
     suffix: str
     recognises: Callable[[Tree, Path], bool]
-    add: Callable[[Collector, Path, Tree], None]  # one file's image and objects
+    add: Callable[[Collector, Path, Tree], None]  # adds one file's image and objects
 
     def find(self, tree: Tree) -> Iterator[Found]:
+        if tree.only:
+            return
         groups = defaultdict(list)
-        for file in [] if tree.only else tree.labels({self.suffix}):
+        for file in tree.labels({self.suffix}):
             if self._is_ours(tree, file):
                 groups[tree.batch_of(file.parent, _LABEL_FOLDERS)].append(file)
         homes = {unit: _home(tree, unit, files) for unit, files in groups.items()}
@@ -200,7 +209,9 @@ class PerImage:
             lists = split_lists(home)
             for split, file in lists.items():
                 yield Found(Place(home, file.relative_to(home).as_posix(), home), split)
-            for unit in [] if lists else units:
+            if lists:
+                continue
+            for unit in units:
                 split = tree.split_of(unit)
                 if not any(up in groups and tree.split_of(up) == split for up in unit.parents):
                     place = Place(home, unit.relative_to(home).as_posix(), home)
@@ -237,13 +248,13 @@ class PerImage:
             stem = folded(str(Path(name).with_suffix("")) if is_image(Path(name)) else name)
             if found := next((by_name[tail] for tail in tails(stem) if tail in by_name), None):
                 files.append(found)
-            elif split_named_in(listing.stem) != "test":  # whose labels are often withheld
+            elif split_named_in(listing.stem) != "test":  # test labels are often withheld
                 collector.fail(f"{listing}: lists {name}, which has no {self.suffix} file")
         return files
 
 
 def split_lists(folder: Path) -> dict[str, Path]:
-    """Files such as train.txt, which name the images of a split."""
+    """Returns, by split, the files such as train.txt that list its images."""
     for place in _LIST_FOLDERS:
         lists = {
             split: file
@@ -257,7 +268,10 @@ def split_lists(folder: Path) -> dict[str, Path]:
 
 
 def image_of(file: Path, tree: Tree, written: str = "") -> Path:
-    """The file's own name comes first: the `written` one goes stale when people rename a pair."""
+    """Returns the image that a label file belongs to.
+
+    The file's own name is tried first, since the `written` one goes stale when a pair is renamed.
+    """
     name = Path(*tails(written.strip())[-1:])
     split = tree.split_of(file.parent)
 
@@ -275,9 +289,8 @@ def image_of(file: Path, tree: Tree, written: str = "") -> Path:
 
     stem = Path(file.stem).stem if is_image(Path(file.stem)) else file.stem  # a.jpg.xml
     if not (found := namesakes(file.stem) or namesakes(stem) or namesakes(name.stem)):
-        raise UserError(
-            f"{file}: has no image of its name{f', nor is {name} there' * bool(written)}"
-        )
+        nor_written = f", nor is {name} there" if written else ""
+        raise UserError(f"{file}: has no image of its name{nor_written}")
     first, *others = sorted(found, key=nearness, reverse=True)
     if others and nearness(others[0]) == nearness(first):
         raise UserError(f"{file}: could belong to {first} or to {others[0]}")
@@ -285,7 +298,10 @@ def image_of(file: Path, tree: Tree, written: str = "") -> Path:
 
 
 def _home(tree: Tree, unit: Path, files: Sequence[Path]) -> Path:
-    """The nearest folder that holds most of the images, or the split lists too."""
+    """Returns the nearest folder at or above `unit` that holds most of the files' images.
+
+    If that is `unit` itself and its parent holds split lists, returns the parent.
+    """
     stems = [tree.images.get(folded(file.stem), ()) for file in files[:: len(files) // 50 + 1]]
     above = [path for path in (unit, *unit.parents) if path.is_relative_to(tree.root)]
     for folder, parent in zip(above, [*above[1:], None], strict=True):

@@ -13,10 +13,11 @@ from cmt_dense.data.tree import Tree
 from cmt_dense.errors import UserError
 
 _FLOWER_LABELS = "imagelabels.mat"
-# As the papers on transfer learning use them.
+# The splits of Oxford Flowers, as the papers on transfer learning use them.
 _FLOWER_SPLITS = {"train": ("trnid", "valid"), "val": ("tstid",), "test": ("tstid",)}
 _OF_OTHER_TASKS = {"images", "annotations", "labels", "masks", "jpegimages"}
-_PHOTOS = {"image", "img", "imgs"}  # beside these, the next are no classes either
+# One folder from each of the next two sets, side by side, also means boxes or masks.
+_PHOTOS = {"image", "img", "imgs"}
 _LABELS = {"label", "mask", "annotation", "ann", "gt"}
 _BATCHES = "Folders that could be batches of the same classes, each read as one class"
 
@@ -61,12 +62,15 @@ def _splits_in(root: Path) -> list[tuple[Path, str]]:
         has_val = "val" in places and files_under(places["val"], IMAGE_SUFFIXES)
         return [(root, name) for name in places if (has_val if name == "val" else name in labelled)]
     if len(inside) == 1 and _subfolders(inside[0]) and not inside[0].is_symlink():
-        return _splits_in(inside[0])  # as an archive unpacks
+        return _splits_in(inside[0])  # an unpacked archive often adds one outer folder
     return [] if places or not inside else [(root, WHOLE)]
 
 
 def in_label_order(examples: Iterable[Example]) -> list[str]:
-    """By name, as torchvision and the published weights have it; numbers go by value."""
+    """Returns the classes sorted by name, as torchvision and the published weights order them.
+
+    If all names are numbers, they are sorted by value.
+    """
     names = {example.folder for example in examples}
     if all(name.isdecimal() for name in names):
         return sorted(names, key=lambda name: (int(name), name))
@@ -74,7 +78,8 @@ def in_label_order(examples: Iterable[Example]) -> list[str]:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    inside = folder.iterdir() if os.access(folder, os.R_OK) else ()  # the account names it
+    # `unused_files` reports a folder that cannot be opened.
+    inside = folder.iterdir() if os.access(folder, os.R_OK) else ()
     return sorted(path for path in inside if is_data(path.name) and path.is_dir())
 
 
@@ -107,7 +112,7 @@ def _from_folders(place: Path) -> Listing[Example]:
 
 
 def _from_list(listed: Path, place: Path) -> list[Example]:
-    """mmpretrain's layout, which lets ImageNet's validation images lie in one folder."""
+    """Reads mmpretrain's list of paths and labels, as used for ImageNet's flat val folder."""
     examples = []
     for number, line in enumerate(read_lines(listed), 1):
         fields = line.rsplit(maxsplit=1)
@@ -127,7 +132,7 @@ def _from_list(listed: Path, place: Path) -> list[Example]:
 
 
 def _flowers(folder: Path, split: str) -> list[Example]:
-    from scipy.io.matlab import MatReadError, loadmat  # which no other data needs
+    from scipy.io.matlab import MatReadError, loadmat  # no other data needs this import
 
     try:
         labels = loadmat(folder / _FLOWER_LABELS)["labels"].ravel()

@@ -46,7 +46,10 @@ def _find(tree: Tree) -> Iterator[Found]:
 
 
 def _is_coco(tree: Tree, file: Path) -> bool:
-    """Rules out notes and lists of results. The reader explains what is wrong with the others."""
+    """Whether a JSON file is meant as COCO labels, and is not notes or a list of results.
+
+    A malformed file passes, so that the reader can explain what is wrong with it.
+    """
     start = head(file)
     if start.startswith("[") or labelme.is_labelme(tree, file):
         return False
@@ -54,9 +57,8 @@ def _is_coco(tree: Tree, file: Path) -> bool:
         return False
     if _LISTS.search(start) or tree.only:
         return not resembles_coco(start)
-    if (
-        start and file.stat().st_size > HEAD_BYTES
-    ):  # licences or categories may fill all that is looked at
+    if start and file.stat().st_size > HEAD_BYTES:
+        # Licences or categories may fill the whole of `start`.
         return bool(re.search(r'"(licenses|categories|info)"\s*:', start))
     is_cut_short = not start.rstrip().endswith("}")
     return is_cut_short and (tree.split_of(file) != WHOLE or "annotations" in file.as_posix())
@@ -75,7 +77,7 @@ def _document(path: Path) -> Record:
 
 
 def _dicts(document: Record, section: str) -> list[Record]:
-    """`from_document` names whatever is malformed."""
+    """Returns a section's JSON objects. `from_document` reports anything malformed."""
     listed = document.get(section)
     return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
 
@@ -90,11 +92,12 @@ def _read(place: Place) -> CocoFile:
         _fill_sizes(place, document)
         return from_document(place.path, document, _undo_cvat(place.path, document))
 
-    return once(("coco", place.path), read)  # a stored metric names no folder of images
+    # Cached by the file alone, since a metric's stored config names no folder of images.
+    return once(("coco", place.path), read)
 
 
 def _fill_sizes(place: Place, document: Record) -> None:
-    """Label Studio leaves the size of an image that nobody opened as null."""
+    """Reads missing sizes from the images. Label Studio writes null for those nobody opened."""
     for image, name in zip(_dicts(document, "images"), _names(document), strict=True):
         if not (image.get("width") and image.get("height")) and image.get("file_name"):
             if (file := locate([name], place.images)[0]) is None:
@@ -106,7 +109,7 @@ def _fill_sizes(place: Place, document: Record) -> None:
 
 
 def _undo_cvat(path: Path, document: Record) -> list[Problem]:
-    """CVAT keeps a box's rotation in an attribute, and marks each brush mask as a crowd."""
+    """Applies the rotation that CVAT keeps in an attribute, and clears brush masks' `iscrowd`."""
     annotations = _dicts(document, "annotations")
     uncrowded = 0
     only_crowds = all(each.get("iscrowd") in (1, "1") for each in annotations)

@@ -80,7 +80,7 @@ def layout_of(text: str) -> Layout | None:
 
 
 def read_table(path: Path) -> tuple[Layout, dict[int, Row]]:
-    """The rows are by their line in the file."""
+    """Returns the layout of a CSV file, and its rows by line number."""
     text = read_text(path)
     if (layout := layout_of(text)) is None:
         raise UserError(f"{path}: has no columns such as filename, class, xmin, ymin, xmax, ymax")
@@ -105,7 +105,7 @@ def read_table(path: Path) -> tuple[Layout, dict[int, Row]]:
 
 
 def has_decimal_commas(path: Path, values: Sequence[str]) -> bool:
-    """All of a table's numbers decide together, since 1,234 alone could be either."""
+    """Whether commas mark decimals. All values decide together, since 1,234 alone is ambiguous."""
     commas = [value for value in values if "," in value]
     if mixed := next((value for value in commas if "." in value), None):
         return mixed.rindex(",") > mixed.rindex(".")
@@ -151,7 +151,7 @@ def _find(tree: Tree) -> Iterator[Found]:
                 name = row.get("image", "")
                 namesakes = () if is_image(Path(name)) else tree.images.get(folded(name), ())
                 subsets[row.get("split") or None].append(namesakes[0].name if namesakes else name)
-        except UserError:  # which reading it then tells
+        except UserError:  # reading the file later raises the error
             subsets.clear()
         for subset, names in (subsets or {None: []}).items():
             yield found_in(tree, file, list(dict.fromkeys(names)).copy, subset)
@@ -200,7 +200,7 @@ def _read(place: Place) -> CocoFile:
 
 
 def _cells(layout: Layout, row: Row) -> list[str]:
-    """None for a row that only says that its image shows nothing."""
+    """Returns the cells of a row's box, or [] if the row marks an image without objects."""
     cells = [row.get(column, "") for column in layout.shape]
     if all(cell.lower().strip("[]") in _EMPTY for cell in cells):
         return []
@@ -228,7 +228,7 @@ def _box(layout: Layout, values: list[float]) -> list[float]:
 
 
 def _by_stem(folder: Path) -> dict[str, str]:
-    """For tables that leave out the suffix."""
+    """Maps the images' paths without a suffix to those with, for tables that leave it out."""
     names = (image.relative_to(folder) for image in files_under(folder, IMAGE_SUFFIXES))
     return {folded(name.with_suffix("").as_posix()): name.as_posix() for name in names}
 

@@ -38,7 +38,7 @@ def _find(tree: Tree) -> Iterator[Found]:
         if re.search(r"<annotations[\s>/]", head(file)):
             try:
                 subsets = _subsets(file)
-            except UserError:  # which reading it then tells
+            except UserError:  # reading the file later raises the error
                 subsets = {}
             for subset, frames in (subsets or {None: []}).items():
                 yield found_in(tree, file, [frame.name for frame in frames].copy, subset)

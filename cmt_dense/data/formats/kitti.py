@@ -12,13 +12,16 @@ from cmt_dense.data.names import folded
 from cmt_dense.data.tree import Tree
 from cmt_dense.files import head
 
-_VALUES = 14  # after the class. A result has its score too
+_VALUES = 14  # after the class name. A prediction has one more, its score
 _LINE = re.compile(rf"[^\d\s#][^\n]*?(?:[ \t]+[-+\d.eE]+){{{_VALUES},{_VALUES + 1}}}\s*?(?:\n|$)")
 _PROBED = 20
 
 
 def is_kitti(tree: Tree, file: Path) -> bool:
-    """A folder is judged as a whole, since a file may be empty, or faulty."""
+    """Whether a file holds KITTI labels. Judges its whole folder, as one file may be faulty.
+
+    An empty file counts if its folder is KITTI's and an image has its name.
+    """
 
     def holds_kitti() -> bool:
         starts = filter(None, map(head, files_under(file.parent, {".txt"})[: 50 * _PROBED]))

@@ -50,7 +50,7 @@ def _tasks(path: Path) -> list[Record]:
 
 
 def _name(task: Record) -> str:
-    """From /data/upload/3/a.jpg, /data/local-files/?d=shots/a.jpg or a URL."""
+    """Returns a task's image, from /data/upload/3/a.jpg, /data/local-files/?d=a.jpg or a URL."""
     values = (value for value in task["data"].values() if isinstance(value, str))
     names = [unquote(value.rpartition("?d=")[2].partition("?")[0]) for value in values]
     return next(filter(lambda name: is_image(Path(name)), names), names[0] if names else "")
@@ -73,7 +73,7 @@ def _read(place: Place) -> CocoFile:
             if not is_begun and (done := _our_predictions(task)) and not collector.problems:
                 collector.problems.append(Problem(_UNCHECKED, str(path)))
             if not (done := [each for each in done if not each.get("was_cancelled")]):
-                continue  # nobody has said that it shows nothing
+                continue  # an unlabelled task is not known to be empty
             if len(done) > 1:
                 collector.problems.append(Problem(_SEVERAL, f"{path}: {name}"))
             latest = max(
@@ -130,7 +130,7 @@ def _add_region(collector: Collector, region: Record, size: Size) -> None:
 
 
 def _brush(packed: Sequence[int], size: Size) -> np.ndarray:
-    """An RGBA image, in the bit stream of thi.ng's rle-pack. Its alpha is the mask."""
+    """Decodes a brush mask: the alpha of an RGBA image, packed with thi.ng's rle-pack."""
     bits = "".join(f"{byte:08b}" for byte in bytes(packed))
     position = 0
 

@@ -85,8 +85,10 @@ def _add_shape(collector: Collector, shape: dict[str, Any]) -> None:
 
 def _read(place: Place) -> CocoFile:
     objects = _FILES.read(place)
+    if not objects.has_masks():
+        return objects
     # labelme fills a rectangle like any other shape.
-    for annotation in objects.annotations if objects.has_masks() else ():
+    for annotation in objects.annotations:
         if not annotation.get("segmentation"):
             x, y, width, height = annotation["bbox"]
             annotation["segmentation"] = [turned_box(x, y, x + width, y + height)]

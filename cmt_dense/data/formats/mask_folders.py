@@ -43,8 +43,10 @@ class _Layout(NamedTuple):
 
 
 def _find(tree: Tree) -> Iterator[Found]:
+    if tree.only:
+        return
     taken: set[Path] = set()
-    for folder in () if tree.only else tree.folders:
+    for folder in tree.folders:
         if taken.isdisjoint((folder, *folder.parents)):
             layouts = _layouts(folder)
             sources = tuple(filter(None, [table_file(folder)]))
@@ -55,7 +57,7 @@ def _find(tree: Tree) -> Iterator[Found]:
 
 
 def _read(place: Place) -> Listing[Pair]:
-    """Each image with the mask of the same name, and the images that have none."""
+    """Pairs each image with the mask of the same name. An image without one is a fatal problem."""
     root = place.path
     split = str(place.part)
     if (layout := _layouts(root).get(split)) is None:
@@ -63,7 +65,7 @@ def _read(place: Place) -> Listing[Pair]:
     images = _files_by_name(layout.images)
     masks = _files_by_name(layout.masks)
     if layout.images == layout.masks:
-        images, masks = _parted(images)
+        images, masks = _images_and_masks(images)
     listed = map(folded, filter(None, read_lines(layout.names))) if layout.names else images
     pairs = []
     problems = []
@@ -83,7 +85,7 @@ def _read(place: Place) -> Listing[Pair]:
 
 
 def _paired(images: Mapping[str, Path], masks: Mapping[str, Path]) -> dict[str, Path]:
-    """By name, or else by what is left of it without words such as "image" and "mask"."""
+    """Maps images to masks by name, or else by the name without words like "image" and "mask"."""
 
     def bare(name: str) -> str:
         folder, slash, stem = name.rpartition("/")
@@ -100,8 +102,8 @@ def _paired(images: Mapping[str, Path], masks: Mapping[str, Path]) -> dict[str, 
     return paired
 
 
-def _parted(files: Mapping[str, Path]) -> tuple[dict[str, Path], dict[str, Path]]:
-    """The images and the masks of one folder."""
+def _images_and_masks(files: Mapping[str, Path]) -> tuple[dict[str, Path], dict[str, Path]]:
+    """Separates the files of one folder into images and masks, by their names."""
     masks = {name: path for name, path in files.items() if name.endswith("_mask")}
     masks = masks or {n: p for n, p in files.items() if _IS_MASK.search(n.rpartition("/")[2])}
     return {name: path for name, path in files.items() if name not in masks}, masks
@@ -114,7 +116,9 @@ def _layouts(folder: Path) -> dict[str, _Layout]:
 
 def _split_place(folder: Path, split: str) -> _Layout | None:
     inside = _inside(folder)[0]
-    for name in SPLIT_NAMES[split] if inside else ():
+    if not inside:
+        return None
+    for name in SPLIT_NAMES[split]:
         for images, masks in _pairs_of_folders(inside):
             photos, labels = (_inside(each)[0].get(name) for each in (images, masks))
             if photos and labels and _holds_images(labels):
@@ -124,7 +128,7 @@ def _split_place(folder: Path, split: str) -> _Layout | None:
             return whole._replace(names=names)
         if name in inside and (own := _place_in(inside[name])):
             return own
-        # As train/ and trainannot/, or train_images/ and train_masks/.
+        # Layouts such as train/ and trainannot/, or train_images/ and train_masks/.
         rests = {
             key.replace(name, "", 1).strip("-_ "): inside[key] for key in inside if name in key
         }
@@ -139,7 +143,7 @@ def _place_in(folder: Path) -> _Layout | None:
     for images, masks in _pairs_of_folders(inside):
         if _holds_images(masks):
             return _Layout(images, masks)
-    beside = _parted({folded(file.stem): file for file in files if is_image(file)})
+    beside = _images_and_masks({folded(file.stem): file for file in files if is_image(file)})
     return (
         _Layout(folder, folder)
         if beside[1] and 2 * len(_paired(*beside)) >= len(beside[1])
@@ -153,7 +157,7 @@ def _pairs_of_folders(inside: Mapping[str, Path | None]) -> Iterator[tuple[Path,
 
 
 def _inside(folder: Path) -> tuple[dict[str, Path], list[Path]]:
-    """Its folders, by folded name, and its files."""
+    """Returns a folder's subfolders, by case-folded name, and its files."""
 
     def listed() -> tuple[dict[str, Path], list[Path]]:
         if (own := next(walk(folder), None)) is None:
@@ -165,7 +169,7 @@ def _inside(folder: Path) -> tuple[dict[str, Path], list[Path]]:
 
 
 def _holds_images(folder: Path) -> bool:
-    """A detection set has folders of the same names, with other files in them."""
+    """Whether a folder holds images. A detection set's labels/ or annotations/ holds none."""
     return any(is_image(file) for _, files in walk(folder) for file in files)
 
 

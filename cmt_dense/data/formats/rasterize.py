@@ -1,4 +1,4 @@
-"""Any format of objects with masks, read as a class for each pixel."""
+"""Reads any format of objects with masks as semantic masks, with a class for each pixel."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,7 +31,7 @@ def as_masks(objects: Format[CocoFile]) -> Format[Listing[Pair]]:
 
 def _find(objects: Format[CocoFile], tree: Tree) -> Iterator[Found]:
     for found in objects.find(tree):
-        with suppress(UserError):  # which reading it then tells
+        with suppress(UserError):  # reading the labels later raises the error
             if not found.passed_over:
                 parsed = objects.parse(found.place)
                 if parsed.annotations and not parsed.has_masks():
@@ -63,7 +63,7 @@ def _read(objects: Format[CocoFile], place: Place) -> Listing[Pair]:
 def drawing(
     classes: Mapping[int, str], objects: Sequence[Record], size: Size, source: Path = Path()
 ) -> DrawnMask:
-    """`classes` is by the objects' `category_id`."""
+    """Returns the semantic mask of `objects`. `classes` maps each `category_id` to its name."""
     keys = [key for key, name in classes.items() if folded(name) != BACKGROUND]
     if len(keys) >= IGNORED:
         raise UserError(f"{source}: has {len(keys)} classes, and a mask holds {IGNORED - 1}")

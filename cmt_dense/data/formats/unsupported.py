@@ -1,4 +1,4 @@
-"""Recognises the label formats that are not read, so that a refusal can name them."""
+"""Recognises unsupported label formats, so that an error message can name them."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ _LIKE_COCO = {
     "Darwin JSON (V7)": r'"schema_ref"|darwin\.v7labs',
     "SageMaker's JSON": r'"source-ref"|"image_size"\s*:\s*\[',
 }
-# By suffix. The first whose mark is at the start of the file names it.
+# The formats by suffix, each with a pattern. The first that is found in a file's head wins.
 _MARKS = {
     ".json .jsonl .ndjson .manifest .geojson": {
         **_LIKE_COCO,
@@ -55,12 +55,12 @@ _BY_SUFFIX = {suffix: marks for suffixes, marks in _MARKS.items() for suffix in 
 
 
 def format_of(file: Path) -> str | None:
-    """Completes "it is in …"."""
+    """Returns the name of a file's unsupported format, worded to follow "it is in", or None."""
     marks = _BY_SUFFIX.get(file.suffix.lower(), {})
     start = head(file) if any(marks.values()) else ""
     return next((name for name, mark in marks.items() if re.search(mark, start)), None)
 
 
 def resembles_coco(start: str) -> bool:
-    """Whether JSON that lists annotations is of another format all the same."""
+    """Whether the start of a JSON file shows another format that only looks like COCO's."""
     return any(re.search(mark, start) for mark in _LIKE_COCO.values())

@@ -35,7 +35,7 @@ def _add(collector: Collector, file: Path, tree: Tree) -> None:
 
 def _box(element: Element) -> list[float]:
     texts = [element.findtext(f"bndbox/{tag}", "") for tag in ("xmin", "ymin", "xmax", "ymax")]
-    # CVAT's export has the box before it was turned.
+    # CVAT exports the unrotated box, with its rotation as an attribute.
     angle = element.findtext("attributes/attribute[name='rotation']/value") or 0
     try:
         left, top, right, bottom = map(float, texts)

@@ -42,18 +42,20 @@ _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
 _LABEL_FOLDERS = ("labels", "label", "annotations")
 _NAME_LISTS = re.compile(r"(?i)(_?classes|labels|names)\.txt|.+\.(names|labels)")
 _SETTING = re.compile(r"""(?m)^[{\s"']*(names|nc|train)["']?\s*[:=]""")
-_PLACEHOLDERS = ("../valid/images", "../test/images")  # which Roboflow lists in any case
+_PLACEHOLDERS = ("../valid/images", "../test/images")  # Roboflow lists these even if absent
 _LINE = re.compile(r"(#.*\s+)*\d+(\.0*)?\s+[-+.\d]")
 _PROBED = 20
 
 _MOST_NUMBERED_CLASSES = 10_000
-_SLACK = 0.02  # of the image, by which a keypoint may lie outside its box
+_SLACK = 0.02  # how far a keypoint may lie outside its box, as a share of the image
 _NO_FILE = "Images without a label file, taken to show nothing"
 _SCORED = "Boxes that end in a score, as a model's predictions do, all read as labels"
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The contents of a YOLO data.yaml, or of a Darknet .data file."""
+
     path: Path
     values: dict[str, Any]
 
@@ -115,7 +117,10 @@ class Settings:
         return found
 
     def resolve(self, entry: str) -> Path | None:
-        """`path` wins, as in Ultralytics. Where it is another machine's, the file's folder does."""
+        """Finds an entry under the `path` setting, as Ultralytics does.
+
+        If `path` belongs to another machine, looks in the settings file's folder instead.
+        """
         root = str(self.values.get("path") or "").replace("\\", "/")
         if root and (base := existing(Path(os.path.normpath(self.path.parent / root)))):
             found = resolve(base, entry)
@@ -126,7 +131,7 @@ class Settings:
 
 
 def resolve(folder: Path, entry: str) -> Path | None:
-    """Roboflow puts a needless ../ in front, and other tools the path on their own machine."""
+    """Finds an entry in `folder`, despite Roboflow's needless ../ or another machine's path."""
     entry = entry.replace("\\", "/")
     for candidate in (entry.removeprefix("../"), entry):
         if found := existing(Path(os.path.normpath(folder / candidate))):
@@ -134,19 +139,22 @@ def resolve(folder: Path, entry: str) -> Path | None:
     for tail in tails(entry):
         if found := existing(folder / tail):
             return found
-        # A shorter tail would be a guess, at another split's images or at a namesake.
+        # A shorter tail could match another split's images, or another file of the same name.
         if split_called(tail.partition("/")[0]) or existing(folder / Path(tail).parent):
             break
     return None
 
 
 def read_names(path: Path) -> dict[int, str]:
-    """A class's number is its line's, so a blank line uses one up."""
+    """Returns the classes by line number, from 0. A blank line uses up a number."""
     return {label: name for label, name in enumerate(read_lines(path)) if name}
 
 
 def label_file(image: Path) -> Path | None:
-    """In labels/ for the last images/ on its path, or beside it, or in a labels/ nearby."""
+    """Returns an image's label file, or None.
+
+    Looks in labels/ in place of the last images/ on its path, beside it, and in a labels/ nearby.
+    """
     *folders, name = image.with_suffix(".txt").parts
     last = max((n for n, part in enumerate(folders) if part.lower() in _IMAGE_FOLDERS), default=0)
     mirrored = [(*folders[:last], x, *folders[last + 1 :]) for x in _LABEL_FOLDERS] if last else []
@@ -157,7 +165,7 @@ def label_file(image: Path) -> Path | None:
 
 
 def _labels_beside(images: Path) -> Path | None:
-    """For photos/ beside labels/, where no other folder's images could be meant."""
+    """Returns the labels/ beside a folder such as photos/, if no other sibling holds images."""
 
     def search() -> Path | None:
         siblings = [path for path in sorted(images.parent.iterdir()) if path.is_dir()]
@@ -182,7 +190,7 @@ def find(tree: Tree) -> Iterator[Found]:
         return
     for folder in _labelled_folders(tree):
         home = next((up for up in (folder, *folder.parents) if up in described), None)
-        # What settings do not list is left over.
+        # Where a settings file names the splits, the folders that it omits are not read.
         if home is None or described[home]:
             unlisted[home].append(folder)
     for home, folders in unlisted.items():
@@ -190,7 +198,7 @@ def find(tree: Tree) -> Iterator[Found]:
 
 
 def _described_folders(tree: Tree) -> dict[Path, list[Path]]:
-    """Each with its files of settings or, failing those, of names."""
+    """Maps folders to their settings files or, if they have none, to their class name files."""
     settings = defaultdict(list)
     names = defaultdict(list)
     for file in tree.labels(SETTINGS_SUFFIXES):
@@ -205,10 +213,10 @@ def _described_folders(tree: Tree) -> dict[Path, list[Path]]:
 
 
 def _from_settings(tree: Tree, files: Sequence[Path]) -> list[Found]:
-    """Nothing if they name no splits."""
+    """Returns the splits that a folder's settings file names, if it names any."""
     path, *others = [file for file in files if file.stem.lower() == "data"] or files
     if not (tree.only or path.stem.lower() == "data" or _labelled_folders(tree)):
-        return []  # of another program
+        return []  # the settings belong to another program
     if others and others[0].suffix == path.suffix:
         raise UserError(
             f"{path.parent}: has both {path.name} and {others[0].name}. Name the right one: "
@@ -233,13 +241,15 @@ def _from_settings(tree: Tree, files: Sequence[Path]) -> list[Found]:
 
 
 def _labelled_folders(tree: Tree) -> list[Path]:
-    """Those that hold images with label files."""
+    """Returns the folders that hold images with YOLO label files."""
     texts = [
         file for files in tree.folders.values() for file in files if file.suffix.lower() == ".txt"
     ]
     stems = {folded(text.stem) for text in texts}
+    if not stems:
+        return []
     found = []
-    for folder, files in tree.folders.items() if stems else ():
+    for folder, files in tree.folders.items():
         images = (file for file in files if is_image(file) and folded(file.stem) in stems)
         filled = (file for file in map(label_file, images) if file and head(file))
         probed = [file for file, _ in zip(filled, range(_PROBED), strict=False)]
@@ -252,7 +262,11 @@ def _labelled_folders(tree: Tree) -> list[Path]:
 def _from_folders(
     tree: Tree, names: Path | None, home: Path | None, folders: Sequence[Path]
 ) -> Iterator[Found]:
-    """A place's path is the file of names, or else a folder. Its part lies beside or in that."""
+    """Yields the splits of labelled folders that no settings file lists.
+
+    `Place.path` is the file of class names, or else the root folder. `Place.part` is relative to
+    that file's folder, or to the root.
+    """
     base = names.parent if names else tree.root
     lists = split_lists(home or tree.root)
     if lists and all(is_image(Path(head(file).splitlines()[0].strip())) for file in lists.values()):
@@ -274,7 +288,7 @@ class _Line(NamedTuple):
 
 
 def read(place: Place, long_lines: str | None = None) -> CocoFile:
-    """`long_lines` says what a line of more than a box is: "pose" or "segment"."""
+    """Reads one split. `long_lines` says what lines longer than a box are: "pose" or "segment"."""
     path = place.path
     part = str(place.part)
     settings = Settings.read(path) if path.suffix.lower() in SETTINGS_SUFFIXES else None
@@ -372,8 +386,8 @@ def _require_unambiguous(lines: Sequence[_Line]) -> None:
     lengths = {len(line.values) for line in lines}
     if len(lengths) != 1 or (extra := max(lengths) - 4) < 2:
         return
-    for step in (step for step in (2, 3) if extra % step == 0):
-        if all(_holds_keypoints(line.values, step) for line in lines):
+    for step in (2, 3):
+        if extra % step == 0 and all(_holds_keypoints(line.values, step) for line in lines):
             raise UserError(
                 f"{lines[0].origin}, like every other, could be a box with {extra // step} "
                 "keypoint(s), or a polygon. Pass --format yolo-pose to read the boxes, or "
@@ -393,7 +407,7 @@ def _holds_keypoints(values: Sequence[float], step: int) -> bool:
 
 
 FORMAT = Format("YOLO", "yolo", find, read)
-# The last two are for lines that could be either.
+# The last two let --format say whether ambiguous lines hold keypoints or polygons.
 FORMATS = [
     FORMAT,
     Format("YOLO pose", "yolo-pose", find, partial(read, long_lines="pose"), only_on_request=True),

@@ -43,7 +43,7 @@ Row = dict[str, str]
 
 
 class ClassTable(NamedTuple):
-    """Row i is the class of index i, and of `colours[i]`."""
+    """The classes that a file lists. In masks, `names[i]` has the index i or `colours[i]`."""
 
     path: Path
     names: list[str]
@@ -54,7 +54,7 @@ Classes = Sequence[str] | int | ClassTable
 
 
 def read_classes(words: Sequence[str]) -> Classes:
-    """What follows --classes: a count, a file of names or of names and colours, or the names."""
+    """Parses --classes: a count, a file of names or of names and colours, or the names."""
     if len(words) == 1 and words[0].isdecimal():
         return int(words[0])
     if len(words) == 1 and (words[0].lower().endswith((".txt", ".csv")) or "," not in words[0]):
@@ -85,7 +85,7 @@ def find_table(folder: Path) -> ClassTable | None:
 
 
 def _parse_table(path: Path, lines: list[str]) -> ClassTable | None:
-    """None for a plain list of names."""
+    """Parses a table of names with colours or values. Returns None for a plain list of names."""
     filled = {n: line for n, line in enumerate(lines, 1) if line.strip(",;") and line[0] != "#"}
     rows = _rows_by_heading(filled) or _rows_by_pattern(filled)
     if not rows:
@@ -112,7 +112,7 @@ def _parse_table(path: Path, lines: list[str]) -> ClassTable | None:
 
 
 def _rows_by_heading(lines: dict[int, str]) -> dict[int, Row]:
-    """Those under the first line that names the columns, in whatever order."""
+    """Returns the rows below the first line that names the columns, which may be in any order."""
     for (n, line), delimiter in product(list(lines.items())[:_HEADING_WITHIN], ",;\t"):
         cells = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
         columns = [_COLUMNS.get(cell.strip().lower(), "") for cell in next(cells([line]))]

@@ -1,4 +1,8 @@
-"""Gathers a split's images, objects and faults while a format's reader finds them."""
+"""Collects the images, objects and problems that a format's reader finds.
+
+Also converts the shapes of labelling tools to boxes, polygons and RLE masks. Points are flat lists
+of x and y. Angles are in degrees, clockwise on the screen.
+"""
 
 import math
 import os
@@ -26,13 +30,8 @@ _NO_AREA = "Labels that mark no area, such as points, lines and tags, skipped"
 _MALFORMED = (LookupError, TypeError, AttributeError, OSError)
 
 
-# The shapes of labelling tools, as boxes, polygons and run lengths.
-#
-# Points are flat lists of x and y. Angles are in degrees, clockwise on the screen.
-
-
 def box_around(points: Sequence[float]) -> list[float]:
-    """As [x, y, width, height]."""
+    """Returns the bounding box of the points, as [x, y, width, height]."""
     xs, ys = points[::2], points[1::2]
     return [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
 
@@ -45,20 +44,20 @@ def turned_box(
     angle: float = 0,
     about: tuple[float, float] | None = None,
 ) -> list[float]:
-    """Its corners. By default, it turns about its centre."""
+    """Returns the corners of a box rotated about a point, by default its centre."""
     corners = [left, top, right, top, right, bottom, left, bottom]
     return _turned(corners, angle, about or ((left + right) / 2, (top + bottom) / 2))
 
 
 def ellipse(x: float, y: float, across: float, down: float, angle: float = 0) -> list[float]:
-    """From its centre and its radii."""
+    """Returns a polygon for the ellipse with centre (x, y) and radii `across` and `down`."""
     steps = np.linspace(0, 2 * np.pi, _ELLIPSE_CORNERS, endpoint=False)
     points = np.stack([x + across * np.cos(steps), y + down * np.sin(steps)], axis=1)
     return _turned(points.ravel().tolist(), angle, (x, y))
 
 
 def placed_bitmap(bitmap: np.ndarray, left: int, top: int, size: Size) -> dict[str, Any]:
-    """COCO's RLE of an image of this size, with `bitmap` laid on it."""
+    """Returns the COCO RLE mask of an image of `size`, with `bitmap` placed at (left, top)."""
     inside = bitmap[max(0, -top) : max(0, size[1] - top), max(0, -left) : max(0, size[0] - left)]
     if not inside.size:
         return Patch.of(np.zeros((1, 1), bool)).to_coco(size)
@@ -75,7 +74,10 @@ def _turned(points: list[float], angle: float, about: tuple[float, float]) -> li
 
 
 class Collector:
-    """`path` stands for the labels in messages. The images' names are relative to `folder`."""
+    """Builds a `CocoFile` from the images and objects that a reader adds one by one.
+
+    `path` names the labels in messages. The images' names are relative to `folder`.
+    """
 
     def __init__(self, path: Path, folder: Path, classes: Sequence[str] = ()) -> None:
         self.path = path
@@ -92,12 +94,12 @@ class Collector:
         self._declared = list(dict.fromkeys(filter(None, map(class_name, classes))))
 
     def declare(self, classes: Mapping[int, str]) -> None:
-        """For a format that numbers its classes."""
+        """Sets the class of each id, for a format that numbers its classes."""
         self.classes = dict(classes)
 
     @contextmanager
     def reading(self, place: object) -> Iterator[None]:
-        """A fault inside the block becomes a problem, and the reading goes on."""
+        """Records an error inside the block as a fatal problem, so that reading can go on."""
         try:
             yield
         except UserError as error:
@@ -125,7 +127,7 @@ class Collector:
         return Path(os.path.relpath(image, self.folder)).as_posix()
 
     def add_image(self, image: Path, size: tuple[Any, Any] = (None, None)) -> None:
-        """Where the labels' `size` is missing or 0, as labelImg sometimes writes it, the file's."""
+        """Adds an image. If `size` is missing or 0, as labelImg may write it, reads the file's."""
         self.size = (0, 0)
         with suppress(TypeError, ValueError, OverflowError):
             self.size = (round(float(size[0])), round(float(size[1])))
@@ -154,7 +156,7 @@ class Collector:
         is_crowd: bool = False,
         group: Hashable = None,
     ) -> None:
-        """To the latest image. The masks of one `group` and class are parts of one object."""
+        """Adds an object to the latest image. Masks of one `group` and class form one object."""
         if not isinstance(label, int) and not (label := class_name(label)):
             raise ValueError("has no class")
         if whole := self._groups.get((label, group)) if mask else None:
@@ -170,7 +172,7 @@ class Collector:
             self._groups[label, group] = self._objects[-1]
 
     def ignore(self, box: list[float] | None, mask: Any = None) -> None:
-        """A region in which nothing of any class is learned, or counted as false."""
+        """Adds a region in which no class is learned and no detection counts as false."""
         self._ignored.append(self._record(box, mask, is_crowd=True) | {"is_region": True})
 
     def pass_over(self, kind: str) -> None:

@@ -30,6 +30,8 @@ _ASK_FOR_TABLE = "Pass --classes FILE, with a line such as `sky,70,130,180` for 
 
 @dataclass(frozen=True)
 class Survey:
+    """The values that each mask holds, and the problems of the masks that cannot be used."""
+
     masks: dict[Path | NamedMask, Contents]
     problems: list[Problem]
 
@@ -43,14 +45,14 @@ class Survey:
 
     @property
     def files(self) -> dict[Path, Contents]:
-        """The masks that hold bare values."""
+        """The masks that are plain files, whose values have no class names."""
         return {path: each for path, each in self.masks.items() if isinstance(path, Path)}
 
     def named_classes(self) -> list[Sequence[str]]:
         return list(dict.fromkeys(m.classes for m in self.masks if isinstance(m, NamedMask)))
 
     def counts(self, labels: MaskCoding) -> Iterator[tuple[object, Counter[int] | None]]:
-        """Each mask's pixels by the values of `labels`, or None if it cannot be read so."""
+        """Yields each mask with its pixel count per value, or None if `labels` cannot read it."""
         for mask, contents in self.masks.items():
             held = contents.colours if labels.as_colours else contents.indices
             counts: Counter[int] = Counter()
@@ -64,7 +66,7 @@ class Survey:
         return {value for contents in self.files.values() for value in contents.solid}
 
     def values(self, as_colours: bool = False) -> dict[int, Path]:
-        """Each value found, with the first mask that holds it."""
+        """Maps each value found to the first mask that holds it."""
         found: dict[int, Path] = {}
         for path, contents in self.files.items():
             for value in (contents.colours if as_colours else contents.indices) or ():
@@ -75,7 +77,7 @@ class Survey:
         return next((path for path, each in self.files.items() if each.indices is None), None)
 
     def palette_clash(self) -> tuple[Path, Path] | None:
-        """Two masks that give one colour different indices, as PNG optimisers leave them."""
+        """Returns two masks that give one colour different indices, as PNG optimisers cause."""
         seen: dict[int, dict[int, Path]] = defaultdict(dict)
         colours_of = defaultdict(set)
         for path, contents in self.files.items():
@@ -120,7 +122,7 @@ def _read_pair(pair: Pair) -> Contents:
 def published_for(
     pair: Pair, classes: Classes | None, ignore: int | None, known: MaskCoding | None
 ) -> MaskCoding | None:
-    """ADE20K's or Cityscapes' own labels, unless the flags or the model say otherwise."""
+    """Returns the coding of ADE20K or Cityscapes, if the pair, the flags and the model fit it."""
     published = published_labels(pair)
     fits_model = published and len((known or published).classes) == len(published.classes)
     if published and fits_model and classes is None and ignore in (None, published.ignored[0]):
@@ -135,9 +137,10 @@ def decide_labels(
     ignore: int | None,
     known: MaskCoding | None,
 ) -> MaskCoding:
-    """The flags come first, then the model's `known` labels, a table in `folder`, and the masks.
+    """Decides which value in the masks is which class.
 
-    `Labels.faults` then says whether each mask fits the result.
+    The flags take precedence, then the model's `known` coding, a table in `folder`, and the masks
+    themselves. `MaskCoding.faults` then says whether each mask fits the result.
     """
     if known and classes in (None, len(known.classes)):
         if ignore is None or ignore in known.ignored or (known.as_colours and known.ignored):
@@ -167,7 +170,10 @@ def _named(found: Survey, first: Sequence[str] = ()) -> list[str]:
 
 
 def _from_names(found: Survey, given: Classes | None, ignore: int | None) -> MaskCoding:
-    """For polygons, and for batches that each have a table. `given` chooses among their classes."""
+    """Returns the coding for masks that name their classes: polygons, or files with a table.
+
+    `given` selects among those classes.
+    """
     names = _named(found)
     if chosen := given.names if isinstance(given, ClassTable) else given:
         if isinstance(chosen, int) or any(match_class(name, names) is None for name in chosen):
@@ -185,7 +191,7 @@ def _from_names(found: Survey, given: Classes | None, ignore: int | None) -> Mas
 
 
 def _with_named(labels: MaskCoding, found: Survey) -> MaskCoding:
-    """Adds the classes that only the other batches have."""
+    """Adds to `labels` the classes that only the named masks have."""
     if labels.classes in (
         ("background", "foreground"),
         tuple(labels.listed([v]) for v in labels.values),
@@ -201,7 +207,10 @@ def _with_named(labels: MaskCoding, found: Survey) -> MaskCoding:
 
 
 def _unsmoothed(found: Survey, classes: Sequence[str] | int | None) -> MaskCoding | None:
-    """Resizing blends a mask's values along every edge, into levels that fill no area."""
+    """Returns a two-class coding if the masks were smoothed, or None if they were not.
+
+    Resizing blends a mask's values along every edge, into levels that fill no area.
+    """
     values = found.values()
     solid = sorted(found.solid_values())
     blends = [value for value in values if value not in solid and value > len(values)]
@@ -248,7 +257,7 @@ def _from_table(table: ClassTable, found: Survey, ignore: int | None) -> MaskCod
     if not 2 <= len(names) <= IGNORED:
         raise UserError(f"{table.path}: needs 2 to {IGNORED} classes, not {len(names)}")
     values = tuple(colour for row, colour in enumerate(table.colours) if row != ignore)
-    # White stands where an index mask has 255.
+    # White marks ignored pixels, as 255 does in an index mask.
     ignored = tuple(colour for colour in (*table.colours, WHITE) if colour not in values)
     if WHITE in seen and WHITE not in table.colours and len(seen) == 2:
         raise UserError(f"{table.path}: lacks white, which is one of the masks' two colours")
@@ -259,8 +268,9 @@ def _from_colours(example: Path, found: Survey, has_flags: bool) -> MaskCoding:
     colours = sorted(found.values(as_colours=True))
     names = tuple(f"#{colour:06x}" for colour in colours)
     if has_flags or not 2 <= len(colours) <= MOST_GUESSED_CLASSES:
+        more = ", …" if len(names) > 12 else ""
         raise UserError(
             f"{example}: holds colours, and nothing says which class each is. The masks hold "
-            f"{len(colours)}: {', '.join(names[:12])}{', …' * (len(names) > 12)}. {_ASK_FOR_TABLE}"
+            f"{len(colours)}: {', '.join(names[:12])}{more}. {_ASK_FOR_TABLE}"
         )
     return MaskCoding(names, tuple(colours), (), as_colours=True)

@@ -1,4 +1,4 @@
-"""Which value in a mask is which class."""
+"""Maps the values in masks to classes, for a user's masks and for ADE20K and Cityscapes."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -30,10 +30,10 @@ class MaskCoding:
     values: tuple[int, ...]  # each class's value in the masks
     ignored: tuple[int, ...]
     as_colours: bool = False  # the values are 0xRRGGBB
-    is_smoothed: bool = False  # there are two values, and a level between them is the nearer one
+    is_smoothed: bool = False  # there are two values; a level in between counts as the nearer one
 
     def to_metainfo(self) -> dict[str, Any]:
-        """As a data set's `metainfo`, which every checkpoint then records."""
+        """Returns the coding as a data set's `metainfo`, which every checkpoint records."""
         info = {"classes": self.classes, "mask_values": self.values, "mask_ignored": self.ignored}
         switches = {"mask_colours": self.as_colours, "mask_smoothed": self.is_smoothed}
         return info | {name: True for name, is_on in switches.items() if is_on}
@@ -47,7 +47,7 @@ class MaskCoding:
         return cls(classes, values, ignored, *switches)
 
     def number_of(self, name: str | None) -> int:
-        """A class that the model lacks is ignored."""
+        """Returns the index of a class, or `IGNORED` if there is no such class."""
         known = match_class(name, self.classes) if name else None
         return IGNORED if known is None else self.classes.index(known)
 
@@ -66,17 +66,22 @@ class MaskCoding:
         shown = ", ".join(named if len(named) <= 20 else [*named[:3], "…", named[-1]])
         if self.classes == tuple(values):
             shown = f"{self.listed(self.values)}, which --classes can name"
-        zero = f"{'Black' if self.as_colours else 'Label 0'} is {'not ' * (0 not in self.values)}"
+        zero = "Black" if self.as_colours else "Label 0"
+        verb = "is" if 0 in self.values else "is not"
         ignored = self.listed(self.ignored) or "none"
-        return f"{len(named)} classes: {shown}. {zero}a class. Ignored: {ignored}"
+        return f"{len(named)} classes: {shown}. {zero} {verb} a class. Ignored: {ignored}"
 
     def listed(self, values: Sequence[int]) -> str:
         if not self.as_colours:
             return _listed(values)
-        return ", ".join(f"#{value:06x}" for value in values[:20]) + ", …" * (len(values) > 20)
+        more = ", …" if len(values) > 20 else ""
+        return ", ".join(f"#{value:06x}" for value in values[:20]) + more
 
     def faults(self, masks: Iterable[tuple[object, Collection[int] | None]]) -> list[Problem]:
-        """`masks` gives each file's values, or None if it cannot be read in this way."""
+        """Returns the problems of the masks that do not fit this coding.
+
+        `masks` pairs each file with its values, or with None if this coding cannot read it.
+        """
         messages = []
         seen = {}
         known = {*self.values, *self.ignored, -1}
@@ -86,7 +91,8 @@ class MaskCoding:
         for path, values in masks:
             seen.update(dict.fromkeys(() if isinstance(path, NamedMask) else values or (), path))
             if values is None:
-                held, wanted = ("indices", "colours")[:: 1 if self.as_colours else -1]
+                held = "indices" if self.as_colours else "colours"
+                wanted = "colours" if self.as_colours else "indices"
                 messages.append(f"{path}: holds {held}, but the classes are known by {wanted}")
             elif strays := sorted({*values} - known):
                 messages.append(
@@ -102,7 +108,7 @@ class MaskCoding:
         return [Problem("Masks that do not fit the classes", text, fatal=True) for text in messages]
 
     def read(self, path: Path | NamedMask) -> np.ndarray:
-        """A mask as class numbers, with 255 where it is ignored."""
+        """Reads a mask as class indices, with 255 for ignored pixels."""
         if isinstance(path, NamedMask):
             table = np.full(IGNORED + 1, IGNORED, np.uint8)
             table[: len(path.classes)] = list(map(self.number_of, path.classes))
@@ -124,13 +130,14 @@ def _lookup(labels: MaskCoding) -> np.ndarray:
     table = np.full(2**24 if labels.as_colours else 2**16, -1, np.int16)
     table[list(labels.ignored)] = IGNORED
     table[list(labels.values)] = range(len(labels.values))
-    for value in range(min(labels.values), max(labels.values)) if labels.is_smoothed else ():
-        table[value] = table[labels.nearest(value)]
+    if labels.is_smoothed:
+        for value in range(min(labels.values), max(labels.values)):
+            table[value] = table[labels.nearest(value)]
     return table
 
 
 def published_labels(pair: Pair) -> MaskCoding | None:
-    """The labels of ADE20K or Cityscapes, known by the names of their files."""
+    """Returns the coding of ADE20K or Cityscapes if the mask is named like theirs, or None."""
     if isinstance(pair.mask, NamedMask):
         return None
     if re.fullmatch(r"ADE_(train|val)_\d{8}", pair.mask.stem):
@@ -146,7 +153,7 @@ def published_labels(pair: Pair) -> MaskCoding | None:
 
 
 def _names_in(dataset: str) -> tuple[str, ...]:
-    from mmseg import datasets  # which takes seconds, and which other data does not need
+    from mmseg import datasets  # a slow import, which other data does not need
 
     return tuple(getattr(datasets, dataset).METAINFO["classes"])
 
@@ -154,7 +161,11 @@ def _names_in(dataset: str) -> tuple[str, ...]:
 def choose_labels(
     found: Mapping[int, Path], classes: Sequence[str] | int | None, ignore_index: int | None
 ) -> MaskCoding:
-    """Given classes take the values from 0 up, skipping the ignored one; else each found is one."""
+    """Returns the coding for index masks that hold the values in `found`.
+
+    Given classes take the values from 0 up, skipping the ignored one, unless the masks hold spread
+    grey levels. Without `classes`, each value found is a class.
+    """
     size = classes if isinstance(classes, int | None) else len(classes)
     ignored: tuple[int, ...] = (IGNORED if ignore_index is None else ignore_index,)
     if found.keys() == _BLACK_AND_WHITE and ignore_index is None and size in (None, 2):
@@ -187,7 +198,7 @@ def choose_labels(
 
 
 def are_grey_levels(values: Sequence[int]) -> bool:
-    """Whether the sorted values were spread out to be seen, as 0, 128 and 255 are."""
+    """Whether the sorted values are spread out to be visible, as 0, 128 and 255 are."""
     return len(values) > 1 and all(b - a >= _LEAST_GREY_STEP for a, b in pairwise(values))
 
 

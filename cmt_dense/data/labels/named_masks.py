@@ -26,7 +26,7 @@ class NamedMask(ABC):
 
     @abstractmethod
     def numbers(self) -> np.ndarray:
-        """Indices into `classes`, with 255 where it is ignored."""
+        """Returns the mask as indices into `classes`, with 255 for ignored pixels."""
 
     def contents(self) -> Contents:
         numbers = self.numbers()
@@ -37,14 +37,14 @@ class NamedMask(ABC):
 
 
 class Shape(NamedTuple):
-    number: int  # of its class
+    number: int  # the index of its class
     box: Sequence[float]
-    mask: Any  # as COCO has it; None for a box alone
+    mask: Any  # COCO's polygons or RLE; None if there is only a box
 
 
 @dataclass(frozen=True, eq=False)
 class DrawnMask(NamedMask):
-    """An image's objects. What no object covers is class 0, and a box with no mask is ignored."""
+    """A mask rasterized from objects. The background is class 0, and a bare box is ignored."""
 
     size: Size
     shapes: Sequence[Shape]  # a later one covers an earlier one
@@ -64,7 +64,7 @@ class DrawnMask(NamedMask):
 
 @dataclass(frozen=True, eq=False)
 class TabledMask(NamedMask):
-    """A file, with the table of its own batch."""
+    """A mask file that is read with the class table of its own batch."""
 
     table: ClassTable
 

@@ -31,7 +31,7 @@ _MOSTLY = 0.9
 
 
 def mend(annotation: Record, width: int, height: int) -> tuple[bool, list[str]]:
-    """Edits it in place. Returns whether to keep it, and the kinds of problem that it had.
+    """Mends an annotation in place. Returns whether to keep it, and its kinds of problem.
 
     Raises ValueError for a fault that leaves its meaning unknown.
     """
@@ -50,7 +50,8 @@ def mend(annotation: Record, width: int, height: int) -> tuple[bool, list[str]]:
     x, y, across, down = annotation["bbox"] = _box(annotation.get("bbox"), mask)
     if across <= 0 or down <= 0:
         return False, [ZERO_SIZE]
-    right, bottom = x + across, y + down
+    right = x + across
+    bottom = y + down
     if x >= width or y >= height or right <= 0 or bottom <= 0:
         return False, [OUTSIDE]
     area = number(annotation.get("area") or 0, "area")
@@ -69,7 +70,7 @@ def mend(annotation: Record, width: int, height: int) -> tuple[bool, list[str]]:
 
 
 def number(value: Any, field: str) -> float:
-    """Some tools write their numbers as strings."""
+    """Returns `value` as a finite float. Accepts strings, as some tools write numbers so."""
     try:
         if math.isfinite(parsed := float(value)):
             return parsed
@@ -158,21 +159,21 @@ class CocoFile:
         return None if known is None else self.category_ids[known]
 
     def is_nameless(self) -> bool:
-        """Whether its classes have numbers alone, as in YOLO without a file of names."""
+        """Whether the classes have only numbers, as in YOLO without a file of names."""
         names = self.category_ids
         return bool(names) and all(name == str(number) for name, number in names.items())
 
     def count(self) -> int:
-        """Its objects. A region that is ignored stands once for each class, and is none."""
+        """Returns the number of objects. Ignored regions, stored once per class, do not count."""
         return sum("is_region" not in annotation for annotation in self.annotations)
 
     def is_mostly_masks(self) -> bool:
-        """Whether a model of masks would lose next to nothing."""
+        """Whether so many objects have masks that a mask model would lose almost none."""
         masks = sum(bool(annotation.get("segmentation")) for annotation in self.annotations)
         return masks > _MOSTLY * len(self.annotations)
 
     def with_masks(self) -> Self:
-        """Without the objects that have no mask."""
+        """Returns a copy without the objects that have no mask."""
         kept = [annotation for annotation in self.annotations if annotation.get("segmentation")]
         if self.annotations and not kept:
             raise UserError(
@@ -187,7 +188,7 @@ class CocoFile:
         return replace(self, annotations=kept, problems=self.problems + problems)
 
     def only(self, is_wanted: Callable[[str], bool]) -> Self:
-        """The part about the images whose `file_name` is wanted."""
+        """Returns a copy with only the images whose `file_name` is wanted, and their labels."""
         images = [image for image in self.images if is_wanted(image["file_name"])]
         ids = {image["id"] for image in images}
         problems = [p for p in self.problems if p.image is None or is_wanted(p.image)]
@@ -211,7 +212,10 @@ class CocoFile:
 
 
 def from_document(path: Path, document: Record, problems: Iterable[Problem] = ()) -> CocoFile:
-    """Mends `document` in place. An annotation's `origin`, if any, says where it was written."""
+    """Builds a `CocoFile` from a COCO document, which it validates and mends in place.
+
+    An annotation's optional `origin` says where it was written, for use in messages.
+    """
     problems = list(problems)
     images = _images(path, document)
     if not images:
@@ -258,7 +262,7 @@ def from_document(path: Path, document: Record, problems: Iterable[Problem] = ()
 
 
 def _images(path: Path, document: Record) -> dict[str, Record]:
-    """By id, as text: some tools write 7 in one list and "7" in the other."""
+    """Returns the images by `str(id)`: some tools write 7 in one list and "7" in the other."""
     listed = _records(path, document, "images", ("id", "file_name", "width", "height"))
     images = {str(image["id"]): image for image in listed}
     if len(images) < len(listed):

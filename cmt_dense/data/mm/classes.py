@@ -24,9 +24,9 @@ CIFARS = {10: CIFAR10, 100: CIFAR100}
 class ClassFolderDataset(WithOurImageReader, BaseDataset):
     """One split of the folder `data_root`.
 
-    `metainfo` holds `classes`, and may hold `class_folders`, where those are named otherwise.
-    Without it, the classes are the split's own. `subset`, which --data sets, picks a side of a
-    holdout.
+    `metainfo` holds `classes`, and also `class_folders` if the folders have other names than the
+    classes. Without `metainfo`, the classes are the split's own. `subset`, which --data sets, picks
+    a side of a holdout.
     """
 
     def __init__(
@@ -89,7 +89,7 @@ class CifarDataset(WithOurImageReader, BaseDataset):
 
 
 def find_cifars(folder: Path) -> dict[int, Path]:
-    """The `data_root` of each size of CIFAR that `folder` is, or holds."""
+    """Maps 10 and 100 to the `data_root` of that CIFAR, if `folder` is it or holds it."""
     return {
         size: root
         for size, reader in CIFARS.items()
@@ -104,7 +104,7 @@ def folders_in(metainfo: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def metainfo_for(folders: Sequence[str]) -> dict[str, Any]:
-    """ImageNet's folders, such as n01440764, get their English names."""
+    """Returns the `metainfo` for class folders. ImageNet's, like n01440764, get English names."""
     names = imagenet_names()
     if len(folders) == len(names) and all(re.fullmatch(r"n\d{8}", name) for name in folders):
         return {"classes": names, "class_folders": tuple(folders)}
@@ -112,7 +112,7 @@ def metainfo_for(folders: Sequence[str]) -> dict[str, Any]:
 
 
 def imagenet_names() -> tuple[str, ...]:
-    """Each class's first name, with its label where two classes share one."""
+    """Returns each ImageNet class's first name, with its label added if two classes share it."""
     names = [name.partition(",")[0] for name in ImageNet.METAINFO["classes"]]
     uses = Counter(names)
     return tuple(f"{name} ({n})" if uses[name] > 1 else name for n, name in enumerate(names))

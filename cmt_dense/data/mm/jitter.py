@@ -18,7 +18,7 @@ Labels = TypeVar("Labels")
 GREY = 114
 _MULTIPLE = 32
 USUAL_AREA = 0.5
-_SHARPEST_RATIO = 1.5  # beyond it, a view is enlarged from the kept copy
+_SHARPEST_RATIO = 1.5  # images are cached at up to this times their test size, then enlarged
 _CACHE_BYTES = 2**30  # for all of a loader's workers together
 
 _SEARCH_STEP = 3  # pixels
@@ -32,7 +32,7 @@ class ScaledImage(NamedTuple, Generic[Labels]):
 
 
 class View(NamedTuple):
-    """A part of an image, and the place on a canvas that it takes. Each field is (x, y)."""
+    """A crop of an image, and where it goes on a canvas. Each field is (x, y)."""
 
     start: np.ndarray
     taken: np.ndarray
@@ -49,15 +49,16 @@ class View(NamedTuple):
 
 
 class Jitter(BaseTransform, Generic[Labels]):
-    """Follows the steps that load an image and its labels, and replaces resizing and cropping.
+    """The base of the transforms that resize and crop at a random scale.
 
-    It runs those steps itself, once for each image while there is room to keep the result. It takes
-    any number of bands, and depends on the seed alone, so that a run resumes exactly.
+    In a pipeline, it follows the steps that load an image and its labels. It runs those steps
+    itself, and caches the result while there is room. It takes any number of bands, and depends on
+    the seed alone, so that a run resumes exactly.
 
     Args:
         scale: The (width, height) that a test image is fitted to.
         ratio_range: A view is that size times a factor from this range, most often a middle one.
-        area: That of the square canvas, as a share of `scale`'s. Small views make more steps.
+        area: The square canvas's area, as a share of `scale`'s. Small views make more steps.
         focus: The share of the views that are placed on a labelled thing, not at random.
         balance: How far rare classes are favoured, from 0 for not at all to 1 for evenly.
         colour: The most by which the contrast of an RGB image changes. Its brightness and tint
@@ -83,7 +84,7 @@ class Jitter(BaseTransform, Generic[Labels]):
         self._kept_bytes = 0
 
     def labels_in(self, record: Record, size: Sequence[int]) -> Labels:
-        """Those of a loaded record, for its image resized to `size`."""
+        """Returns the labels of a loaded record, scaled for its image resized to `size`."""
         raise NotImplementedError
 
     def scene(self, dataset: Any, index: int) -> ScaledImage[Labels]:
@@ -101,7 +102,8 @@ class Jitter(BaseTransform, Generic[Labels]):
             cv2.resize(image, size), labels, fit / shrink, str(record.get("img_path"))
         )
         workers = getattr(get_worker_info(), "num_workers", 1)
-        if "window" not in record and self._kept_bytes < _CACHE_BYTES / workers:  # a window moves
+        # A window is not cached, since it moves each time that it is used.
+        if "window" not in record and self._kept_bytes < _CACHE_BYTES / workers:
             self._kept[index] = scene
             self._kept_bytes += scene.image.nbytes
         return scene
@@ -116,7 +118,11 @@ class Jitter(BaseTransform, Generic[Labels]):
         box: np.ndarray | None,
         canvas: np.ndarray,
     ) -> View:
-        """Fills `part`, a (left, top, right, bottom), with a view that shows the corners `box`."""
+        """Pastes a random view of `scene` into `part` of the canvas, and returns that view.
+
+        `part` is (left, top, right, bottom). `box`, if given, holds the two corners of a region
+        that the view should show.
+        """
         corner = np.array(part[:2])
         room = np.subtract(part[2:], part[:2])
         whole = np.array(scene.image.shape[1::-1])
@@ -139,7 +145,10 @@ def canvas_side(scale: Sequence[int], area: float = USUAL_AREA) -> int:
 
 
 def recoloured(image: np.ndarray, most: float) -> np.ndarray:
-    """With a random contrast, brightness and tint. Bands other than RGB may be measurements."""
+    """Randomly changes an RGB image's contrast, brightness and tint.
+
+    Other images are returned unchanged, since their bands may be measurements.
+    """
     if image.shape[2] != 3 or not most:
         return image
     contrast, brightness, *tint = np.random.uniform(-most, most, 5)
@@ -148,7 +157,7 @@ def recoloured(image: np.ndarray, most: float) -> np.ndarray:
 
 
 class WithJitter:
-    """For data sets: leaves the loading to a `Jitter` in the pipeline, if there is one."""
+    """A data set mixin that leaves the loading to the pipeline's `Jitter`, if there is one."""
 
     pipeline: Any
 
@@ -162,7 +171,7 @@ class WithJitter:
 class ScaledCrop(Jitter[np.ndarray]):
     """Fills a canvas with a view of one image. It takes `Jitter`'s arguments.
 
-    A mosaic would hide where things lie in a scene, which a segmenter has much use for.
+    It makes no mosaic, which would hide where things lie in a scene: a segmenter relies on that.
     """
 
     def transform(self, results: Record) -> Record:
@@ -180,7 +189,7 @@ class ScaledCrop(Jitter[np.ndarray]):
         return _resized(record["gt_seg_map"], size)
 
     def _focused(self, labels: np.ndarray) -> np.ndarray | None:
-        """A pixel, as a box. Those of the image's smaller classes are the likelier."""
+        """Picks a pixel to show, as a box, or None. Pixels of smaller classes are more likely."""
         grid = labels[::_SEARCH_STEP, ::_SEARCH_STEP]
         areas = np.bincount(grid[grid != IGNORED])
         if not areas.any() or np.random.random() >= self.focus:
@@ -191,5 +200,5 @@ class ScaledCrop(Jitter[np.ndarray]):
 
 
 def _resized(labels: np.ndarray, size: Sequence[int] | np.ndarray) -> np.ndarray:
-    """OpenCV's usual nearest neighbour would shift them by half a pixel against the image."""
+    """Resizes labels. OpenCV's plain nearest neighbour would shift them by half a pixel."""
     return cv2.resize(labels, tuple(size), interpolation=cv2.INTER_NEAREST_EXACT)

@@ -14,7 +14,7 @@ from cmt_dense.media.pixels import PLAIN, PixelRule
 
 
 class LoadImage(BaseTransform):
-    """As mmcv's `LoadImageFromFile`, for any depth and number of bands, and for EXIF rotations."""
+    """Replaces mmcv's `LoadImageFromFile`, for any bit depth, band count and EXIF rotation."""
 
     def __init__(self, to_float32: bool = False) -> None:
         self.to_float32 = to_float32
@@ -28,7 +28,7 @@ class LoadImage(BaseTransform):
 
 
 def image_of(record: dict[str, Any]) -> np.ndarray:
-    """As RGB, or as the model's bands. A record that has no file, as in CIFAR, holds its pixels."""
+    """Returns a record's image as RGB, or as the model's bands. CIFAR's records hold the pixels."""
     if "rgb" in record:
         return record["rgb"]
     path = Path(record["img_path"])
@@ -49,16 +49,17 @@ def labelled_size(record: dict[str, Any]) -> Size | None:
 
 
 def rule_of(dataset: Any) -> PixelRule:
-    """That of a data set, of ours or not, inside any wrapper."""
+    """Returns the `PixelRule` of a data set inside any wrappers, or `PLAIN` if it has none."""
     while not hasattr(dataset, "pixels") and hasattr(dataset, "dataset"):
         dataset = dataset.dataset
     return getattr(dataset, "pixels", PLAIN)
 
 
 class WithOurImageReader:
-    """For data sets. Configs keep the stock loader's name, which mmdet's inferencers look for.
+    """A data set mixin that swaps `LoadImageFromFile` for `LoadImage` in the pipeline.
 
-    `pixels`, which --data sets, holds the bands to read and their intensity range.
+    Configs keep the stock loader's name, which mmdet's inferencers look for. `pixels`, which --data
+    sets, holds the bands to read and their intensity range.
     """
 
     def __init__(self, *args: Any, pixels: Mapping[str, Any] | None = None, **options: Any) -> None:

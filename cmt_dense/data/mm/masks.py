@@ -67,7 +67,7 @@ class MaskFolderDataset(WithJitter, WithOurImageReader, BaseSegDataset):
 
 
 class LoadMask(BaseTransform):
-    """Reads a mask as class numbers. mmseg's loader would wrap 16-bit labels round."""
+    """Reads a mask as class indices. mmseg's own loader would overflow on 16-bit labels."""
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         labels = results["labels"]

@@ -12,7 +12,7 @@ from mmdet.structures.mask import BitmapMasks
 from cmt_dense.data.mm.jitter import Jitter, ScaledImage, View
 from cmt_dense.structures import Patch, Record
 
-_LEAST_VISIBLE = 0.2  # of an object, or of the part that it fills
+_LEAST_VISIBLE = 0.2  # a piece is ignored below this share of both its object and the view
 _LEAST_SIDE = 2
 
 
@@ -31,7 +31,7 @@ class _Odds(NamedTuple):
 class Mosaic(Jitter[_Objects]):
     """Fills a canvas with views of four images, or of one, each at a scale of its own.
 
-    `prob` is the share of the canvases that show four. The other arguments are `Jitter`'s.
+    `prob` is the share of the canvases that show four images. The other arguments are `Jitter`'s.
     """
 
     def __init__(self, *args: Any, prob: float = 0.75, **options: Any) -> None:
@@ -77,7 +77,10 @@ class Mosaic(Jitter[_Objects]):
 
 
 def _odds_in(labels: Sequence[np.ndarray], balance: float) -> _Odds:
-    """An image counts by its rarest class, and an empty one as the commonest."""
+    """Returns the sampling weights of the classes and the images, which favour rare classes.
+
+    An image is weighted by its rarest class, and an empty image as if it had the commonest.
+    """
     objects = np.bincount(np.concatenate(labels), minlength=1).clip(min=1)
     images = np.bincount(np.concatenate(list(map(np.unique, labels))), minlength=1).clip(min=1)
     totals = np.cumsum([float(images[x].min(initial=images.max())) ** -balance for x in labels])
@@ -85,11 +88,12 @@ def _odds_in(labels: Sequence[np.ndarray], balance: float) -> _Odds:
 
 
 def _shown(objects: _Objects, view: View, side: int) -> tuple[np.ndarray, ...]:
-    """The boxes, labels, flags and masks of what is in view, on the canvas."""
+    """Returns the boxes, labels, ignore flags and masks in a view, in canvas coordinates."""
     boxes = (objects.corners - view.start) * view.size / view.taken
     seen = boxes.clip(0, view.size)
     rows = np.flatnonzero((seen[:, 1] - seen[:, 0]).min(axis=1) >= _LEAST_SIDE)
-    masks = np.zeros((len(rows) * (objects.masks is not None), side, side), np.uint8)
+    mask_count = 0 if objects.masks is None else len(rows)
+    masks = np.zeros((mask_count, side, side), np.uint8)
     for mask, row in zip(masks, rows, strict=False):
         assert objects.masks is not None
         inside = objects.masks[row].within((*view.start, *(view.start + view.taken)))
@@ -103,7 +107,7 @@ def _shown(objects: _Objects, view: View, side: int) -> tuple[np.ndarray, ...]:
 
 
 def _quarters(side: int) -> list[tuple[int, int, int, int]]:
-    """The largest comes first."""
+    """Splits the canvas into four rectangles at a random point. The largest comes first."""
     x, y = (np.random.uniform(0.25, 0.75, 2) * side).astype(int).tolist()
     spans = product(((0, x), (x, side)), ((0, y), (y, side)))
     parts = [(left, top, right, bottom) for (left, right), (top, bottom) in spans]

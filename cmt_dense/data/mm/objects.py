@@ -22,7 +22,7 @@ from cmt_dense.structures import Sample
 
 
 class CocoDataset(WithJitter, WithOurImageReader, datasets.CocoDataset):
-    """Label i is `metainfo["classes"][i]`, whatever the ids and order in the file.
+    """A data set of objects. Label i is `metainfo["classes"][i]`, whatever the file's ids.
 
     `subset`, which --data sets, picks a part of the data, several batches, or a side of a holdout.
     `windows`, which --tile sets, makes each sample a window of an image.
@@ -97,7 +97,7 @@ class CocoDataset(WithJitter, WithOurImageReader, datasets.CocoDataset):
         return self.split.read(masks=any(getattr(step, "with_mask", False) for step in steps))
 
     def labels_by_sample(self) -> list[np.ndarray]:
-        """Of the objects that count. A window's are those that it may reach."""
+        """Returns each sample's non-ignored labels. For a window, those of all it may reach."""
         found = []
         for record in map(super().get_data_info, range(len(self))):
             objects = record["choices"][0][1] if self.windows else record["instances"]

@@ -24,8 +24,8 @@ from cmt_dense.media.images import read_header, read_pages
 from cmt_dense.media.pixels import PixelRule, as_picture
 from cmt_dense.media.video import count_seconds, read_frame
 
-_SIDES = (0.35, 1.0)  # of a view, as shares of its image's shorter side
-_MOST_ENLARGEMENT = 1.5  # where the image is large enough
+_SIDES = (0.35, 1.0)  # the range of a view's side, as shares of its image's shorter side
+_MOST_ENLARGEMENT = 1.5  # a crop is enlarged by at most this, unless the image is too small
 _STRETCH = 1.25
 _MOST_UNREADABLE = 100  # in a row
 
@@ -62,8 +62,8 @@ class RandomViews(Dataset):
     """Each sample is a square crop of an image, of a page, or of one second's frame of a video.
 
     Args:
-        index: A JSON file of what `index_media` gave.
-        side: That of a view, in pixels.
+        index: A JSON file that holds the result of `index_media`.
+        side: The side of a view, in pixels.
         colour: As in `Jitter`.
     """
 
@@ -98,7 +98,7 @@ class RandomViews(Dataset):
         return {"inputs": inputs.flip(2) if np.random.random() < 0.5 else inputs}
 
     def _readable(self, index: int) -> np.ndarray:
-        """A file that is damaged beyond its header gives way to another, so a long run goes on."""
+        """Reads a sample, or a random other if its file is damaged, so that a long run goes on."""
         for _ in range(_MOST_UNREADABLE):
             try:
                 return self._read(index)

@@ -23,20 +23,23 @@ _REMEDY = "--tile keeps each image there, uncompressed, until the training ends"
 
 Cell = tuple[int, int]  # column, row
 
-_LEAST_VISIBLE = 0.25  # of an object, or of the window that it fills. A smaller piece is ignored
+_LEAST_VISIBLE = 0.25  # a piece is ignored below this share of both its object and the window
 _LEAST_SIDE = 2
-_BACKGROUND_SHARE = 0.25  # of the samples, at most, on an image that is mostly empty
+_BACKGROUND_SHARE = 0.25  # the share of a mostly empty image's samples that are empty cells
 
 
 class Window(NamedTuple):
     left: int
     top: int
     size: Size
-    whole: Size  # of its image
+    whole: Size  # the size of the whole image
     cache: Path
 
     def cut(self, key: object, decode: Callable[[], np.ndarray], fill: int = 0) -> np.ndarray:
-        """`key` stands for what `decode` gives. Past a small image's edge, it holds `fill`."""
+        """Cuts this window from the array that `decode` returns, which is cached under `key`.
+
+        Any part of the window that lies past the edge of a small image is set to `fill`.
+        """
         # Mapped anew each time, so that the pages that were read count as no process's memory.
         whole = np.load(self._stored(key, decode), mmap_mode="r")
         part = whole[self.top : self.top + self.size[1], self.left : self.left + self.size[0]]
@@ -58,13 +61,13 @@ class Window(NamedTuple):
         return path
 
 
-# Turns each huge image of a training set into as many samples as it has room for windows.
-#
-# A sample is a cell of a grid. Each time it is used, its window lies at random around that cell.
-
-
 @dataclass(frozen=True)
 class Windows:
+    """Turns each huge image of a training set into as many samples as it has room for windows.
+
+    A sample is a cell of a grid. Each time it is used, its window lies at random around that cell.
+    """
+
     size: Size
     cache: Path
 
@@ -73,7 +76,7 @@ class Windows:
         return cls(tuple(values["size"]), Path(values["cache"])) if values else None
 
     def over_objects(self, records: Sequence[Record]) -> list[Record]:
-        """Each sample holds only the objects that its window can reach."""
+        """Returns the samples of each record, with only the objects that each window can reach."""
         samples = []
         for record in records:
             whole = (record["width"], record["height"])
@@ -139,7 +142,7 @@ class Windows:
 
 
 def _compact(instance: Record, whole: Size) -> Record:
-    """Run lengths span the whole image, which no step should have to decode."""
+    """Replaces an RLE mask with a `Patch`, so that no later step decodes the whole image's mask."""
     mask = instance.get("mask")
     if isinstance(mask, dict):
         return {**instance, "mask": Patch.from_coco(mask, whole)}
@@ -147,7 +150,7 @@ def _compact(instance: Record, whole: Size) -> Record:
 
 
 def _piece(instance: Record, window: Window) -> Iterator[Record]:
-    """The part of an object that lies in the window, if any does."""
+    """Yields the part of an object that lies in the window, if there is any."""
     size = window.size
     offset = (window.left, window.top)
     box = np.reshape(instance["bbox"], (2, 2)) - offset
