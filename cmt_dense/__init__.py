@@ -160,7 +160,7 @@ def __dir__() -> list[str]:
 def _join_openmmlab() -> None:
     environment.warn_if_broken()
     compat.install()
-    import_module("cmt_dense.models.host").install()  # which imports CMT, and so registers it
+    import_module("cmt_dense.models.host").install()  # importing this also registers CMT
 
 
 restore_find_loader()

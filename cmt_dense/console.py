@@ -1,4 +1,4 @@
-"""What a command shows while it works, and how a user stops it."""
+"""Console output (messages, progress bars and warnings), and the handling of stop signals."""
 
 import logging
 import math
@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from cmt_dense.options.wording import worded
 
-FILE_ONLY = {"is_file_only": True}  # the `extra` of a warning that the console gets another way
+FILE_ONLY = {"is_file_only": True}  # pass as `extra` to keep a log record off the console
 
 _SECONDS_BETWEEN_LINES = 30  # where a bar cannot be redrawn
 _LINE = "{desc}: {percentage:.0f}%, {n_fmt} of {total_fmt} {unit}s, {remaining} left{postfix}"
@@ -26,18 +26,21 @@ _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaini
 
 
 def say(text: str) -> None:
-    """Above any progress bar."""
+    """Prints a message above any progress bar."""
     tqdm.write(worded(text), sys.stdout)
     sys.stdout.flush()
 
 
 def warn(message: str) -> None:
-    """For a command that has no log, or none yet."""
+    """Prints a warning to stderr, for a command that has no log, or none yet."""
     tqdm.write(f"cmt-dense: warning: {worded(message)}", sys.stderr)
 
 
 def progress(title: str, total: int, unit: str, delay: float = 0, **options: Any) -> tqdm:
-    """A bar that goes once it is closed. `options` are tqdm's. A file gets a line now and then."""
+    """Returns a progress bar that disappears when it is closed. `options` go to tqdm.
+
+    If stderr is not a terminal, it prints a line now and then instead.
+    """
     options |= {"desc": title, "total": total, "unit": unit, "leave": False, "miniters": 0}
     if type(sys.stdout).__module__.startswith("ipykernel"):  # which paints stderr red
         return tqdm(file=sys.stdout, bar_format=_BAR, delay=delay, position=0, **options)
@@ -55,6 +58,8 @@ class _Lines:
 
 
 class StopRequest:
+    """Records a SIGINT or SIGTERM, so that the work can stop at a safe point."""
+
     def __init__(self) -> None:
         self.signal = 0
         self._at_once: Callable[[], None] | None = None
@@ -74,7 +79,7 @@ class StopRequest:
 
     @contextmanager
     def at_once(self, stop: Callable[[], None]) -> Iterator[None]:
-        """For a stretch in which nothing can be lost: a signal calls `stop` without waiting."""
+        """Makes a signal call `stop` immediately, inside a block where no work can be lost."""
         self._at_once = stop
         try:
             if self.signal:
@@ -121,7 +126,7 @@ _ACTIONABLE = re.compile(r"worker processes in total|CUDA capability|CUDA initia
 
 
 class LibraryWarnings:
-    """While entered, it keeps other libraries' Python warnings off the console, for a log."""
+    """A context that keeps other libraries' Python warnings off the console, and for the log."""
 
     def __init__(self) -> None:
         self._held: list[str] = []
@@ -129,7 +134,7 @@ class LibraryWarnings:
 
     def __enter__(self) -> Self:
         self._show = warnings.showwarning
-        warnings.showwarning = self._sort
+        warnings.showwarning = self._route
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -140,7 +145,7 @@ class LibraryWarnings:
         for text in self._held:
             self._keep(text)
 
-    def _sort(
+    def _route(
         self, message: Any, category: Any, filename: str, lineno: int, *rest: Any, **more: Any
     ) -> None:
         folders = (sys.modules[name].__path__[0] for name in _LIBRARIES if name in sys.modules)

@@ -1,4 +1,4 @@
-"""The demos: each task's recommended recipe on generated shapes, and pictures of what it finds."""
+"""The demos, which train each task's recommended recipe on generated shapes and draw results."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ class Demo:
     write: Callable[[Path, int, int, int], None] = write_shapes
     val_folder: str = "val"
     classes: Sequence[str] | None = None
-    results: str = "val_evaluator.outfile_prefix"  # the key that keeps the predictions on val
+    results: str = "val_evaluator.outfile_prefix"  # the config key for saving val predictions
     cfg_options: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -50,8 +50,9 @@ DEMOS = {
 
 
 def run_demo(folder: Path | None = None, task: str = "detection", device: str | None = None) -> Run:
-    """The figures are of images that training never saw."""
-    demo, folder = DEMOS[task], folder or work_dir.unused(Path("work_dirs", "demo"))
+    """Generates data, trains on it, and scores and draws images that training never saw."""
+    demo = DEMOS[task]
+    folder = folder or work_dir.unused(Path("work_dirs", "demo"))
     data = folder / "data"
     results = folder.resolve() / "val"
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

@@ -7,7 +7,24 @@ from difflib import get_close_matches
 from traceback import walk_tb
 from typing import Any
 
-_UNUSABLE_PATH = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_UNUSABLE_PATH = {
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EFBIG,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.EEXIST,
+    errno.ENAMETOOLONG,
+    errno.ELOOP,
+}
+# How PyTorch, oneDNN, C++ and OpenCV report a lack of memory.
+_NO_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|Cannot allocate memory|not enough memory"
+    r"|could not create a primitive$|bad_alloc|Insufficient memory"
+)
 
 
 class UserError(ValueError):
@@ -25,16 +42,8 @@ class Interrupted(KeyboardInterrupt):
         self.signal = signal
 
 
-_UNUSABLE_PATH |= {errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP}
-# As PyTorch, oneDNN, C++ and OpenCV say it.
-_NO_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|Cannot allocate memory|not enough memory"
-    r"|could not create a primitive$|bad_alloc|Insufficient memory"
-)
-
-
 def explain(error: BaseException) -> str | None:
-    """None for an error that should keep its traceback."""
+    """Returns a plain message for a known error, or None if it should keep its traceback."""
     if is_out_of_memory(error):
         return f"there is not enough memory. Try a smaller --image-size ({first_line(error)})"
     if isinstance(error, OSError) and error.errno in _UNUSABLE_PATH:
@@ -61,7 +70,7 @@ def first_line(error: BaseException) -> str:
 
 
 def _explain_setting(error: BaseException) -> str | None:
-    """For one that arose while mmengine built a part of the config."""
+    """Returns a message for an error raised while mmengine built a part of the config, or None."""
     builders = [
         frame
         for frame, _ in walk_tb(error.__traceback__)

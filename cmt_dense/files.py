@@ -1,4 +1,4 @@
-"""Writes files so that nothing is lost: whole or not at all, and never over a user's own."""
+"""Writes files atomically and never over a user's own, with small helpers for reading them."""
 
 import hashlib
 import json
@@ -47,12 +47,12 @@ class OutputFolder:
         return name in self._digests and digest_of_file(self.path / name) in self._digests[name]
 
     def own_files(self) -> list[str]:
-        """The files that cmt-dense wrote, and that nobody is known to have changed."""
+        """Returns the files that cmt-dense wrote, and that nobody is known to have changed."""
         listed = self._digests.items()
         return [name for name, digests in listed if _UNKNOWN_DIGEST in digests or self.owns(name)]
 
     def listed_files(self) -> dict[str, str]:
-        """The digest with which each file was last written. It reads none of them."""
+        """Returns the last recorded digest of each file that still exists, without reading it."""
         return {
             name: digest for name, digest in self._latest.items() if (self.path / name).exists()
         }
@@ -108,7 +108,7 @@ class OutputFolder:
                 self._move_in(file, name)
 
     def remove(self, *names: str) -> None:
-        """Deletes those of the files that are ours."""
+        """Deletes those of the named files that cmt-dense wrote and nobody has changed."""
         for name in filter(self.owns, names):
             (self.path / name).unlink()
 
@@ -193,15 +193,15 @@ def _stays_inside(name: str) -> bool:
     return not re.search(r"^[/\\]|^\w:|(^|[/\\])\.\.([/\\]|$)", name)
 
 
-# Release 0.1 wrote no manifest, and copying a folder often loses it. Such results are known by a
-# file with this name and this mark, which vouches for the files that match the pattern.
+# Release 0.1 wrote no manifest, and copying a folder often loses it. Each entry here is
+# `name: (mark, pattern)`: if that file contains the mark, the files matching the pattern are ours.
 _MARKS = {
     "index.json": ('"made_by": "cmt-dense predict"', r"index\.json"),
     "report.json": ('"intensity_ranges"', r"report\.(json|txt)|samples\.png"),
     "report.html": ("<title>Evaluation of ", r"report\.html|metrics\.json"),
     "review.html": ('content="cmt-dense review"', r"crops/\d+\.jpg"),
 }
-_OLD_MANIFEST = ".cmt-dense-wrote.json"  # of `review` and `compare`
+_OLD_MANIFEST = ".cmt-dense-wrote.json"  # `review` and `compare` used to write this
 MARKED_FILES = frozenset([MANIFEST, _OLD_MANIFEST, *_MARKS])
 
 
@@ -319,7 +319,7 @@ def read_json_lines(path: Path) -> Iterator[Any]:
 
 
 def digest_of_file(path: Path) -> str:
-    """Returns its SHA-256, or an empty string if it is no file that can be read."""
+    """Returns the file's SHA-256, or an empty string if it is not a readable file."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
@@ -328,7 +328,7 @@ def digest_of_file(path: Path) -> str:
 
 
 def head(file: Path) -> str:
-    """The start of a file, in which to look for a format's marks."""
+    """Returns the start of a file as text, to recognise its format by, or "" if unreadable."""
     with suppress(OSError), file.open("rb") as opened:
         start = opened.read(HEAD_BYTES)
         return start.decode(json.detect_encoding(start), "replace").lstrip()

@@ -1,6 +1,7 @@
 """Names the files of a work directory, and finds its checkpoints.
 
-The backbone needs this to load from a run, and the data readers need it to pass one over.
+It lies outside `runs` because lower layers need it: the backbone to load weights from a run, and
+the data readers to skip a run's folder.
 """
 
 import re
@@ -25,17 +26,17 @@ WEIGHTS_FILE = "weights.safetensors"
 
 
 def is_work_dir(folder: Path) -> bool:
-    """Whether a training of cmt-dense has started there."""
+    """Whether a cmt-dense training has started in this folder."""
     return bool(re.match(r'{\s*"format": \d+,.*"config": {', head(folder / RUN_FILE), re.DOTALL))
 
 
 def is_log_folder(parent: Path, name: str) -> bool:
-    """Whether it is the folder that mmengine makes for one start of a command."""
+    """Whether `parent / name` is the log folder that mmengine makes each time a command starts."""
     return bool(re.fullmatch(r"\d{8}_\d{6}", name)) and (parent / name / f"{name}.log").is_file()
 
 
 def starting_weights(folder: Path) -> Path:
-    """The file that a work directory of `train` or `pretrain` stands for, as a start."""
+    """Returns the weights file to start from, in a work directory of `train` or `pretrain`."""
     stages = [folder / name for name in STAGES if numbered_checkpoints(folder / name)]
     if (folder / WEIGHTS_FILE).is_file() and (stages or not numbered_checkpoints(folder)):
         return folder / WEIGHTS_FILE
@@ -58,6 +59,6 @@ def last_checkpoint(folder: Path) -> Path:
 
 
 def numbered_checkpoints(folder: Path) -> list[Path]:
-    """The newest comes last."""
+    """Returns the folder's epoch_N, iter_N and step_N checkpoints, oldest first."""
     found = [p for p in folder.glob("*.pth") if re.fullmatch(r"(epoch|iter|step)_\d+", p.stem)]
     return sorted(found, key=lambda p: (p.stem.startswith("step"), int(p.stem.partition("_")[2])))

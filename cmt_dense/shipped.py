@@ -9,14 +9,14 @@ _PACKAGE = Path(__file__).resolve().parent
 CONFIG_DIR = (
     _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 )
-WEIGHTS_SCHEME = "cmt_dense://"  # in a config, as OpenMMLab has torchvision://
+WEIGHTS_SCHEME = "cmt_dense://"  # for use in a config, like OpenMMLab's torchvision://
 PUBLISHED_URL = "https://github.com/ggjy/CMT.pytorch/releases/"  # of the authors' weights
-ARCH = "micro"  # the variant that has them
+ARCH = "micro"  # the variant whose weights ship with the package
 WEIGHTS = WEIGHTS_SCHEME + ARCH
 
 
 def weights_file(source: str) -> Path:
-    """The path that a name such as `WEIGHTS` stands for."""
+    """Returns the path of the shipped weights that `source` names."""
     if source != WEIGHTS:
         raise UserError(f"{source}: no such weights ship with cmt-dense. It has {WEIGHTS}")
     return _PACKAGE / "weights" / f"cmt_{ARCH}.safetensors"
@@ -27,7 +27,7 @@ def config_names() -> list[str]:
 
 
 def config(name: str) -> str:
-    """The path of a shipped config, named with or without `.py`, for use as a `_base_`."""
+    """Returns the path of a shipped config, named with or without `.py`, for use as a `_base_`."""
     stem = name.removesuffix(".py")
     if stem not in config_names():
         raise UserError(

@@ -1,4 +1,4 @@
-"""A labelled image, and what a model predicts for an image in each task."""
+"""The core data types: a labelled image, each task's prediction, object masks and tiles."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -21,26 +21,26 @@ from cmt_dense.viz.drawing import Box, colour_of, draw_boxes, draw_labels, with_
 
 Record = dict[str, Any]  # an image, an object or a result, as COCO's files have them
 
-COCO_MOST_OBJECTS = 100  # that its AP counts in an image
+COCO_MOST_OBJECTS = 100  # the most detections per image that COCO's AP counts
 USUAL_THRESHOLD = 0.3  # mmdet's, for a model that has none of its own
 _LEAST_THRESHOLD = 0.05
-_FAINT = 0.1  # a confidence; a detector keeps many such guesses, whose doubts would add up
+_FAINT = 0.1  # `uncertainty` skips lower confidences, which are so many that they would add up
 _SIDES = (640, 4096)  # the least and most of a picture's longer side
 _MOST_CAPTIONS = 200
-_PIXELS_PER_CAPTION = 5000  # in a denser crowd, a legend takes their place
-_WHOLE_LEGEND = 20  # with more classes, it names only those in the picture
+_PIXELS_PER_CAPTION = 5000  # with denser objects, a legend replaces the captions
+_WHOLE_LEGEND = 20  # with more classes, the legend names only those in the picture
 _MASK_OPACITY = 0.4
 
 
 def compressed(mask: Any, size: Sequence[int] = ()) -> Any:
-    """From RLE of either kind, or from polygons in an image of this (width, height)."""
+    """Converts any RLE, or polygons in an image of this (width, height), to compressed RLE."""
     if isinstance(mask, list):
         return rle.merge(rle.frPyObjects(mask, *size[::-1]))
     return rle.frPyObjects(mask, *mask["size"]) if isinstance(mask["counts"], list) else mask
 
 
 class Patch(NamedTuple):
-    """An object's mask, in memory that follows the object's size and not the image's."""
+    """An object's mask, cropped to its bounding box so that a large image costs no more memory."""
 
     left: int
     top: int
@@ -55,7 +55,7 @@ class Patch(NamedTuple):
 
     @classmethod
     def from_coco(cls, mask: Any, size: Size) -> Self:
-        """The whole image, which may be huge, is never drawn."""
+        """Converts COCO's polygons or RLE without rasterizing the image, which may be huge."""
         if not isinstance(mask, list):
             return cls._from_runs(_run_lengths(mask["counts"]), mask["size"][0])
         polygons = [np.reshape(polygon, (-1, 2)) for polygon in mask]
@@ -67,7 +67,7 @@ class Patch(NamedTuple):
 
     @classmethod
     def _from_runs(cls, runs: Sequence[int], height: int) -> Self:
-        """They go down each column in turn, and begin with the background."""
+        """Converts run lengths, which go down each column in turn and begin with background."""
         if len(runs) < 2:
             return cls.of(np.zeros((1, 1), bool))
         left, above = divmod(runs[0], height)
@@ -87,7 +87,7 @@ class Patch(NamedTuple):
 
     @property
     def bitmap(self) -> np.ndarray:
-        """Of its own box."""
+        """The mask as booleans over its own bounding box."""
         return rle.decode(self.runs).astype(bool)
 
     @property
@@ -96,7 +96,7 @@ class Patch(NamedTuple):
         return self.left, self.top, self.left + width, self.top + height
 
     def within(self, box: Sequence[int]) -> np.ndarray:
-        """The mask over any (left, top, right, bottom) of the image."""
+        """Returns the mask as booleans over any (left, top, right, bottom) box of the image."""
         canvas = np.zeros((box[3] - box[1], box[2] - box[0]), bool)
         left, top = np.maximum(box[:2], self.box[:2])
         right, bottom = np.minimum(box[2:], self.box[2:])
@@ -115,7 +115,7 @@ class Patch(NamedTuple):
         return self.of(cv2.resize(self.bitmap.astype(np.uint8) * 255, size) > 127, left, top)
 
     def to_coco(self, size: Size) -> dict[str, Any]:
-        """The RLE of the whole image, found without drawing it."""
+        """Returns COCO's RLE over the whole image, without rasterizing that image."""
         width, height = size
         padded = np.pad(self.bitmap, ((1, 1), (0, 0)))
         columns, rows = np.nonzero((padded[1:] != padded[:-1]).T)
@@ -130,7 +130,10 @@ class Patch(NamedTuple):
 
 
 def _run_lengths(counts: Sequence[int] | str | bytes) -> Sequence[int]:
-    """COCO packs each into letters of five bits, as a difference from the run before last."""
+    """Decodes the `counts` of an RLE into run lengths.
+
+    COCO packs each run into letters of five bits, as a difference from the run before last.
+    """
     if not isinstance(counts, str | bytes):
         return counts
     runs = list[int]()
@@ -148,9 +151,11 @@ def _run_lengths(counts: Sequence[int] | str | bytes) -> Sequence[int]:
 
 
 class Tile(NamedTuple):
+    """A window of a large image that is predicted on its own."""
+
     box: tuple[int, int, int, int]  # left, top, right, bottom
-    core: tuple[float, float, float, float]  # what no other tile has farther from its edges
-    overlap: tuple[float, float]  # the least that its neighbours share, across and down
+    core: tuple[float, float, float, float]  # the region that is nearest to this tile's centre
+    overlap: tuple[float, float]  # the least overlap with its neighbours, in x and y
 
     def crop(self, image: np.ndarray) -> np.ndarray:
         return image[self.box[1] : self.box[3], self.box[0] : self.box[2]]
@@ -158,7 +163,7 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """Every object that the model kept, however unsure. Pictures show those above `threshold`."""
+    """The objects in an image, at any score. Pictures show those that reach `threshold`."""
 
     size: Size
     classes: Sequence[str]
@@ -166,7 +171,7 @@ class Detections:
     labels: np.ndarray  # indices into `classes`
     scores: np.ndarray | None  # None for labelled objects
     patches: Sequence[Patch] | None = None
-    mask_scores: np.ndarray | None = None  # of the few models that score masks apart from boxes
+    mask_scores: np.ndarray | None = None  # only from models that score masks separately
     threshold: float = 0
 
     @classmethod
@@ -219,13 +224,16 @@ class Detections:
         return [self.classes[label] for label in self.labels]
 
     def mask(self, index: int) -> np.ndarray:
-        """One object's, as booleans over the whole image."""
+        """Returns one object's mask, as booleans over the whole image."""
         if self.patches is None:
             raise ValueError("this model finds boxes, and no masks")
         return self.patches[index].within((0, 0, *self.size))
 
     def confident(self, threshold: float | None = None) -> Self:
-        """Those that score `threshold` or more, the surest first. By default, as in pictures."""
+        """Returns the objects that score `threshold` or more, highest score first.
+
+        By default it uses `self.threshold`, as pictures do.
+        """
         if self.scores is None:
             return self
         order = np.argsort(-self.scores, kind="stable")
@@ -240,7 +248,7 @@ class Detections:
         return replace(self, patches=patches, **arrays)
 
     def rows(self, category_ids: Sequence[int]) -> Iterator[dict[str, Any]]:
-        """In COCO's format for results."""
+        """Yields each object in COCO's results format."""
         assert self.scores is not None
         for n, (left, top, right, bottom) in enumerate(self.boxes.tolist()):
             row: dict[str, Any] = {
@@ -255,26 +263,26 @@ class Detections:
             yield row
 
     def tally(self) -> dict[str, float]:
-        """How many of each class score `threshold` or more."""
+        """Returns how many objects of each class score `threshold` or more."""
         return dict(Counter(self.confident().names))
 
     def at_threshold(self, threshold: float) -> Self:
         return replace(self, threshold=threshold)
 
     def confidence(self, leniency: float = 1) -> np.ndarray:
-        """Returns the scores on one scale for any detector, on which `threshold` is a half."""
+        """Rescales the scores so that `threshold` maps to 0.5, to make detectors comparable."""
         assert self.scores is not None
         cubes = self.scores**3
         return cubes / (cubes + (max(self.threshold, _LEAST_THRESHOLD) / leniency) ** 3)
 
     def uncertainty(self) -> float:
-        """Adds up the bits of doubt about whether each detection is an object."""
+        """Returns the total entropy, in bits, of whether each detection is an object."""
         confidence = self.confidence()
         entropy = entr(confidence) + entr(1 - confidence)
         return float(entropy[confidence >= _FAINT].sum() / np.log(2))
 
     def to_supervision(self, threshold: float | None = None) -> Any:
-        """The `confident` objects, as the `Detections` of the supervision package."""
+        """Returns the `confident` objects as the supervision package's `Detections`."""
         if not find_spec("supervision"):
             raise UserError(
                 "to_supervision needs supervision. Install it with: pip install supervision"
@@ -300,7 +308,7 @@ class Detections:
         return replace(self, size=size, boxes=self.boxes * [x, y, x, y], patches=patches)
 
     def draw(self, image: np.ndarray, side: int | None = None) -> Image.Image:
-        """On the RGB `image`, scaled so that its longer side is `side`."""
+        """Draws the objects on the RGB `image`, scaled so that its longer side is `side`."""
         picture = backdrop(image, side)
         shown = self.confident().resized(picture.size)
         for patch, label in zip(shown.patches or (), shown.labels, strict=False):
@@ -309,7 +317,7 @@ class Detections:
         room = min(_MOST_CAPTIONS, picture.width * picture.height / _PIXELS_PER_CAPTION)
         is_crowded = len(shown) > room
         boxes = []
-        for row in reversed(range(len(shown))):  # so that the surest is drawn on top
+        for row in reversed(range(len(shown))):  # so that the highest score is drawn on top
             (left, top, right, bottom) = shown.boxes[row]
             label = int(shown.labels[row])
             score = "" if shown.scores is None else f" {shown.scores[row]:.2f}"
@@ -334,12 +342,12 @@ class Segmentation:
     confidence: np.ndarray | None = None  # the same on a coarse grid; an ONNX file gives none
 
     def tally(self) -> dict[str, float]:
-        """Each class's share of the pixels."""
+        """Returns each class's share of the pixels."""
         areas = sum(np.bincount(row, minlength=len(self.classes)) for row in self.labels)
         return _by_name(self.classes, areas / self.labels.size)
 
     def at_threshold(self, threshold: float) -> Self:
-        """Changes nothing, since no part of it is hidden."""
+        """Returns itself, since a threshold hides no part of a segmentation."""
         return self
 
     def uncertainty(self) -> float | None:
@@ -351,7 +359,7 @@ class Segmentation:
         return with_legend(picture, self.legend())
 
     def paint(self, image: np.ndarray, side: int | None = None) -> Image.Image:
-        """Without the legend."""
+        """Draws the labels on the image, as `draw` does, but without the legend."""
         picture = backdrop(image, side)
         labels = shrunk_labels(self.labels, picture.size)
         return draw_labels(picture, labels, ignored=-1 if len(self.classes) > IGNORED else IGNORED)
@@ -366,7 +374,7 @@ class Segmentation:
 
 @dataclass(frozen=True, eq=False)
 class Classification:
-    """Each class's probability for a whole image. `name` and `label` are the likeliest's."""
+    """Each class's probability for a whole image. `name` and `label` give the likeliest class."""
 
     classes: Sequence[str]
     scores: np.ndarray  # each class's probability
@@ -380,23 +388,23 @@ class Classification:
         return self.classes[self.label]
 
     def top(self, count: int = 5) -> list[int]:
-        """The likeliest labels, in order."""
+        """Returns the `count` likeliest labels, the likeliest first."""
         return np.argsort(-self.scores, kind="stable")[:count].tolist()
 
     def tally(self) -> dict[str, float]:
-        """Each class's probability."""
+        """Returns each class's probability, by name."""
         return _by_name(self.classes, self.scores)
 
     def at_threshold(self, threshold: float) -> Self:
-        """Changes nothing, since no part of it is hidden."""
+        """Returns itself, since a threshold hides no part of a classification."""
         return self
 
     def uncertainty(self) -> float:
-        """Returns one minus the lead of the likeliest class over the next."""
+        """Returns one minus the margin between the two highest probabilities."""
         return 1 - float(np.ptp(np.sort(np.append(self.scores, 0))[-2:]))
 
     def rows(self, category_ids: Sequence[int]) -> Iterator[dict[str, Any]]:
-        """The one row of predictions.json."""
+        """Yields the image's single row of predictions.json."""
         top = [
             {
                 "category_id": category_ids[n],
@@ -427,12 +435,12 @@ class Sample:
     """
 
     image: Path
-    size: Size  # that it was labelled at, which can overrule an EXIF rotation
+    size: Size  # the size it was labelled at, which can overrule an EXIF rotation
     # As COCO has them, with `category_id` as an index into the classes.
     objects: Callable[[], list[Record]] = list
     mask: Callable[[], Segmentation] = _no_mask
     label: int | None = None  # the class of the whole image
-    stem: str | None = None  # for a copy of the image, if that is not to have the same name
+    stem: str | None = None  # the name for a copy of the image, if it must differ
     index: int | None = None  # its place in a data set that has no files, such as CIFAR
 
 
@@ -442,7 +450,10 @@ def _by_name(classes: Sequence[str], shares: Any) -> dict[str, float]:
 
 
 def backdrop(image: np.ndarray, side: int | None = None) -> Image.Image:
-    """Scaled before Pillow sees it, which would copy a huge image whole."""
+    """Returns the image as a picture to draw on, with `side` as its longer side.
+
+    OpenCV does the scaling, because Pillow would first copy a huge image whole.
+    """
     longer = max(image.shape[:2])
     ratio = (side or min(max(longer, _SIDES[0]), _SIDES[1])) / longer
     size = [max(1, round(length * ratio)) for length in image.shape[1::-1]]

@@ -1,4 +1,7 @@
-"""The `analyze` command, and each of its analyses."""
+"""The `analyze` command, and each of its analyses.
+
+Each analysis is imported when it runs, so that --help need not load mmdet.
+"""
 
 import argparse
 from collections.abc import Callable
@@ -13,8 +16,6 @@ from cmt_dense.options.declaring import add_flags, for_argparse
 from cmt_dense.options.values import positive_int, seed
 
 _COUNT = for_argparse(positive_int)
-# Each analysis is imported when it runs, so that --help need not load mmdet.
-
 _MODEL_HELP = "a work directory, a checkpoint, a config, or a variant: ti, xs, s or b"
 
 

@@ -1,4 +1,7 @@
-"""The commands that only pass their arguments on to the function that Python users call."""
+"""The commands that mostly pass their arguments on to the function that Python users call.
+
+Heavy modules are imported when a command runs, so that --help need not load PyTorch.
+"""
 
 import argparse
 import os
@@ -27,8 +30,7 @@ from cmt_dense.options.wording import invocation
 
 MODEL_HELP = "a work directory, a checkpoint in one, an exported file, or a config"
 _STORED_HELP = "a work directory, a checkpoint in one, or a .safetensors file"
-_FURTHER = "--+data"  # which no abbreviation of another flag can mean
-# Heavy modules are imported when a command runs, so that --help need not load PyTorch.
+_FURTHER = "--+data"  # a hidden flag, spelled so that no abbreviation of another flag matches it
 
 
 def add_demo(parser: argparse.ArgumentParser) -> None:
@@ -184,12 +186,15 @@ def _add_local_rank(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_further_data(parser: argparse.ArgumentParser) -> None:
-    """What `with_data_apart` needs. A second --data would replace the first."""
+    """Adds the hidden flag for further --data paths. A second --data would replace the first."""
     parser.add_argument(_FURTHER, dest="data", action="append", type=Path, help=argparse.SUPPRESS)
 
 
 def with_data_apart(words: Sequence[str]) -> list[str]:
-    """--data takes several paths, and a config or a checkpoint may still follow it."""
+    """Rewrites the arguments so that each path after --data has a flag of its own.
+
+    Otherwise argparse would take a config or a checkpoint that follows for one more data path.
+    """
     if not words or words[0] not in ("train", "test", "review", "compare"):
         return list(words)
     apart = list[str]()

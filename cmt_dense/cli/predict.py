@@ -11,7 +11,7 @@ from cmt_dense.errors import Interrupted, UserError
 from cmt_dense.options.commands import PREDICTION_FORMATS, PredictorOptions
 from cmt_dense.options.declaring import add_flags
 
-_NAMED = 3
+_NAMED = 3  # how many of the most uncertain images are named
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -84,7 +84,7 @@ def run(
         ranking = "to_label.csv" if format else "index.json"
         print(f"The model is least sure of {first}. {ranking} ranks them all, for labelling")
     if summary.unused:
-        listed = ", which index.json lists" * (format in (None, "csv"))
+        listed = ", which index.json lists" if format in (None, "csv") else ""
         print(f"{len(summary.unused)} other file(s) were passed over{listed}")
     if summary.errors:
         first = printable(summary.errors[0])

@@ -1,1 +1,1 @@
-"""Holds trained models against labelled data: `test`, `review` and `compare`."""
+"""Evaluates trained models on labelled data, for `test`, `review` and `compare`."""

@@ -10,7 +10,7 @@ from mmpretrain import evaluation
 class Accuracy(evaluation.Accuracy):
     """Adds `accuracy/class/<name>` and their mean, `accuracy/mean_per_class`, in percent.
 
-    A `topk` that the classes are too few for is left out.
+    A `topk` above 1 is left out unless there are more than k classes.
     """
 
     topk: tuple[int, ...]

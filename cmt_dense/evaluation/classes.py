@@ -32,7 +32,7 @@ class ClassRow:
     label: int
     predicted: int
     score: float  # the probability of the predicted class
-    chance: float  # and that of the labelled one
+    chance: float  # the probability of the labelled class
 
 
 class ClassScorer(Scorer[Classification, ClassRow]):

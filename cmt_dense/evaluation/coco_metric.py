@@ -28,9 +28,9 @@ class _Result:  # not a tuple, which mmengine would take apart
 
 
 class CocoMetric(ScorerMetric):
-    """Reports `coco/bbox_mAP` and its kin, and `coco/bbox_AP/<class>`; likewise for `segm`.
+    """Reports `coco/bbox_mAP`, COCO's other figures and `coco/bbox_AP/<class>`; `segm` likewise.
 
-    `coco/bbox_threshold` is the least score that gives the best F1 at an IoU of 0.5, `bbox_F1`.
+    `coco/bbox_threshold` is the score threshold with the best F1 at IoU 0.5. `bbox_F1` is that F1.
 
     mmdet's own metric counts recall at 100, 300 and 1000 detections, lets mask AP per class
     overwrite box AP, and returns nothing where there are no detections.
@@ -103,9 +103,10 @@ class CocoMetric(ScorerMetric):
 
     @cached_property
     def _samples(self) -> dict[Any, Sample]:
-        """By image id. The scorer is made now too, since the Runner gives the classes late.
+        """The labelled samples, by image id.
 
-        A class that the labels lack has no id, and so is not scored.
+        This also creates the scorer, since the Runner supplies the classes only after `__init__`. A
+        class that the labels lack has no id, and so is not scored.
         """
         names = self.dataset_meta["classes"]
         known = [name for name in names if self.truth.id_of(name) is not None]
@@ -125,7 +126,7 @@ class CocoMetric(ScorerMetric):
             yield {**origin, "score": score, shape: row[shape]}
 
     def _figures(self, kind: str) -> dict[str, float]:
-        """Also logs them, as pycocotools' summary and a table of the classes."""
+        """Returns the figures for boxes or masks, and logs their summary and a table by class."""
         summary = self.scorer.coco_figures(kind)
         figures = {each.key: each.value for each in summary}
         table = [["class", "AP", "AP50", "AP75"]]

@@ -34,17 +34,19 @@ from cmt_dense.runs.config_tree import dicts_in, type_name
 from cmt_dense.tasks import TASKS
 from cmt_dense.tasks.data import data_side
 
-_MOST_ROUNDS, _AMPLE_SECONDS = 25, 10  # of timing
+# Timing the latency ends at whichever of these comes first.
+_MOST_ROUNDS = 25
+_AMPLE_SECONDS = 10
 
 RESAMPLINGS = 1000
-_ENDS = (2.5, 97.5)
+_PERCENTILES = (2.5, 97.5)
 
-# Told in a row of their own already, or changed by the data and the length of the run.
-_FOLLOWING = ("num_classes", "in_channels", "scale", "crop_size", "lr", "arch", "init_cfg")
+# Config keys that have a row of their own already, or follow from the data and the run's length.
+_UNLISTED_KEYS = ("num_classes", "in_channels", "scale", "crop_size", "lr", "arch", "init_cfg")
 
 
 class _Scored(NamedTuple):
-    """By figure: the headline, under None, and then each class."""
+    """One run's scores and their bootstrap samples, by class name. None keys the overall score."""
 
     values: dict[str | None, float]
     samples: dict[str | None, np.ndarray]
@@ -141,7 +143,7 @@ def _described(
 
 
 def _latencies(evaluators: Sequence[Evaluator]) -> list[float]:
-    """The models take turns, so that a change in the machine's load meets them all."""
+    """Returns each model's median latency. They take turns, so a change in load affects all."""
     rounds: list[list[float]] = []
     while len(rounds) < _MOST_ROUNDS and np.sum(rounds) < _AMPLE_SECONDS:
         place = len(rounds) / _MOST_ROUNDS
@@ -152,7 +154,7 @@ def _latencies(evaluators: Sequence[Evaluator]) -> list[float]:
 
 
 def _names(evaluators: Sequence[Evaluator]) -> list[str]:
-    """The fewest of their last folders that tell them apart."""
+    """Returns a name for each run: the shortest ending of its path that tells the runs apart."""
     paths = [Path(evaluator.name).absolute().parts for evaluator in evaluators]
     depths = (
         n for n in range(1, max(map(len, paths))) if len({p[-n:] for p in paths}) == len({*paths})
@@ -162,7 +164,10 @@ def _names(evaluators: Sequence[Evaluator]) -> list[str]:
 
 
 def _differences(evaluators: Sequence[Evaluator]) -> dict[str, list[Any]]:
-    """Two configs differ in too much to list, and their names say it."""
+    """Returns the settings that differ between the runs.
+
+    Runs of different configs differ in too much to list, so only their main settings are compared.
+    """
     found = differing([main_settings(evaluator.trained) for evaluator in evaluators])
     if "config" in found or any(evaluator.trained.facts.is_exported for evaluator in evaluators):
         return found
@@ -195,9 +200,10 @@ def _digest(contents: bytes) -> str:
 
 
 def resampled(score: WeightedScore, identities: list[str]) -> np.ndarray:
-    """[resamplings, figures]. Runs on the same images get the same draws, in whatever order.
+    """Returns bootstrap samples of the score, as [resamplings, figures].
 
-    So what the images' own difficulty adds to both scores cancels in their difference.
+    Runs on the same images get the same draws, whatever the images' order. So the effect of the
+    images' own difficulty cancels in the difference between two runs.
     """
     order = np.argsort(identities, kind="stable")
     generator = np.random.default_rng([int(identities[n][:8], 16) for n in order])
@@ -206,14 +212,14 @@ def resampled(score: WeightedScore, identities: list[str]) -> np.ndarray:
 
 
 def interval(samples: np.ndarray) -> tuple[float, float]:
-    """Of 95%. A draw that holds none of a class says nothing about it."""
+    """Returns the 95% interval of the samples, ignoring the NaNs of draws that lack the class."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        low, high = np.nanpercentile(samples, _ENDS)
+        low, high = np.nanpercentile(samples, _PERCENTILES)
     return float(low), float(high)
 
 
 def main_settings(trained: TrainedModel) -> dict[str, Any]:
-    """A model file knows only its config, variant and image size."""
+    """Returns a run's main settings. A model file has only its config, backbone and sizes."""
     cfg = trained.cfg
     record = trained.setup.record
     size = trained.task.image_size(trained.cfg)
@@ -242,14 +248,14 @@ def main_settings(trained: TrainedModel) -> dict[str, Any]:
 
 
 def other_settings(trained: TrainedModel) -> dict[str, Any]:
-    """Of the model, the optimizer and the augmentation, by their keys for --cfg-options."""
+    """Returns the model's, optimizer's and augmentation's settings, by their dotted keys."""
     cfg = trained.cfg
     steps: list[Any] = next(
         (x["pipeline"] for x in dicts_in(cfg.get("train_dataloader")) if "pipeline" in x), []
     )
     parts = {"model": cfg.model, "optim_wrapper": cfg.get("optim_wrapper") or {}}
     parts |= {type_name(step): step for step in steps}
-    return {k: v for k, v in _leaves(parts) if not {*k.split(".")} & {*_FOLLOWING}}
+    return {k: v for k, v in _leaves(parts) if not {*k.split(".")} & {*_UNLISTED_KEYS}}
 
 
 def differing(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
@@ -259,7 +265,7 @@ def differing(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 
 
 def training_seconds(trained: TrainedModel) -> float | None:
-    """The whole command's under --max-time, and else that of its steps."""
+    """Returns the training time: the whole command's under --max-time, or else the steps' total."""
     if seconds := trained.facts.progress.get("seconds"):
         return seconds
     hub = read_checkpoint(trained.checkpoint).get("message_hub") or {}

@@ -20,7 +20,7 @@ PLOT = "compare.png"
 TABLE = "compare.txt"
 VALUES = "compare.json"
 _WIDEST_CELL = 36
-_KEY = (
+_FOOTNOTE = (
     "Brackets hold 95% intervals, from resampling the images. A * marks a difference from the\n"
     "first run whose interval leaves out 0. They do not show what another seed would change."
 )
@@ -40,7 +40,7 @@ class Score:
 @dataclass(frozen=True)
 class Compared:
     name: str
-    images: int  # that it was scored on
+    images: int  # how many it was scored on
     score: Score
     by_class: dict[str, Score]
     parameters: int
@@ -76,7 +76,7 @@ class Comparison:
             return None if value is None else f"{value / unit:,.2f}"
 
         rows = [row("", lambda run: _cell(run.name))]
-        rows.append(row(self.figure, lambda run: self._alone(run.score)))
+        rows.append(row(self.figure, lambda run: self._with_interval(run.score)))
         if len(self.runs) > 1:
             rows.append(row("  difference", lambda run: self._difference(run.score)))
         for name in self.classes:
@@ -94,10 +94,10 @@ class Comparison:
             row("Training, minutes", lambda run: scaled(run.training_seconds, 60)),
             *([_cell(key), *map(_cell, values)] for key, values in self.settings.items()),
         ]
-        lines = [table(rows), _KEY, *(f"Warning: {worded(each)}" for each in self.warnings)]
+        lines = [table(rows), _FOOTNOTE, *(f"Warning: {worded(each)}" for each in self.warnings)]
         return "\n".join(lines) + "\n"
 
-    def _alone(self, score: Score) -> str:
+    def _with_interval(self, score: Score) -> str:
         return "{:.{d}f} [{:.{d}f}, {:.{d}f}]".format(score.value, *score.interval, d=self.digits)
 
     def _difference(self, score: Score) -> str:
@@ -105,7 +105,7 @@ class Comparison:
             return ""
         low, high = score.difference_interval
         text = "{:+.{d}f} [{:+.{d}f}, {:+.{d}f}]".format(score.difference, low, high, d=self.digits)
-        return text + "*" * (low > 0 or high < 0)
+        return f"{text}*" if low > 0 or high < 0 else text
 
 
 def _cell(value: object) -> str:
@@ -115,7 +115,7 @@ def _cell(value: object) -> str:
 
 @rc_context({"text.parse_math": False})  # a $ in a name is a $
 def plot_comparison(found: Comparison) -> bytes:
-    """A PNG. Of many classes, it shows those on which the runs differ most."""
+    """Returns the plot as a PNG. Of many classes, it shows those on which the runs differ most."""
 
     def spread(name: str) -> float:
         return float(
@@ -133,18 +133,18 @@ def plot_comparison(found: Comparison) -> bytes:
     for number, run in enumerate(found.runs):
         style: dict[str, Any] = {"color": line_colour(number), "fmt": "o", "capsize": 3}
         marks.append(
-            overall.errorbar(1000 * run.latency, run.score.value, _reach(run.score), **style)
+            overall.errorbar(1000 * run.latency, run.score.value, _error_bar(run.score), **style)
         )
         for place, name in enumerate(classes):
             if score := run.by_class.get(name):
                 offset = 0.7 * ((number + 0.5) / count - 0.5)
-                by_class.errorbar(score.value, place + offset, xerr=_reach(score), **style)
+                by_class.errorbar(score.value, place + offset, xerr=_error_bar(score), **style)
     overall.set(title="The score, with its 95% interval", xlabel="latency, ms")
     overall.set_xlim(0, 1200 * max(run.latency for run in found.runs))
     overall.set_ylabel(found.figure)
     overall.legend(marks, [_short(run.name) for run in found.runs])
     by_class.set_yticks(range(len(classes)), list(map(_short, classes)))
-    cut = f": the {len(classes)} that differ most" * (len(classes) < len(found.classes))
+    cut = f": the {len(classes)} that differ most" if len(classes) < len(found.classes) else ""
     by_class.set(title=f"By class{cut}", ylim=(len(classes) - 0.5, -0.5))
     for axes in figure.axes:
         axes.grid(alpha=0.3)
@@ -153,7 +153,7 @@ def plot_comparison(found: Comparison) -> bytes:
     return png.getvalue()
 
 
-def _reach(score: Score) -> list[list[float]]:
+def _error_bar(score: Score) -> list[list[float]]:
     return [[max(0, score.value - score.interval[0])], [max(0, score.interval[1] - score.value)]]
 
 

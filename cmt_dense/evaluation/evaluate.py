@@ -1,4 +1,4 @@
-"""Evaluates a checkpoint."""
+"""`cmt-dense test`: evaluates a checkpoint, or its ONNX export, on one split of the data."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -87,15 +87,14 @@ def _next_steps(runner: Runner, options: EvaluateOptions) -> Iterator[str]:
         yield f"The report is {folder / REPORT_FILE}"
     dataset = runner.test_dataloader.dataset
     first = dataset.get_data_info(0) if hasattr(dataset, "get_data_info") else {}
-    model, checkpoint = (
-        (options.onnx, None) if options.onnx else (options.model, options.checkpoint)
-    )
+    model = options.onnx or options.model
+    checkpoint = None if options.onnx else options.checkpoint
     image = first.get("img_path") or "IMAGE"
     yield f"Next: {invocation('predict', model, image, checkpoint=checkpoint)}"
 
 
 def _prepare(setup: Setup, run: Run, options: EvaluateOptions) -> tuple[Setup, float | None]:
-    """Applies the options, and checks the data. Returns the validated threshold too."""
+    """Applies the options and checks the data. Returns the setup and the validated threshold."""
     cfg = setup.cfg
     folder = _output_folder(cfg, Path(run.checkpoint), options.work_dir)
     OutputFolder(folder, "--work-dir").require_replaceable(METRICS_FILE, REPORT_FILE)
@@ -188,7 +187,7 @@ def _needs_stock_pictures(cfg: Config, options: EvaluateOptions) -> bool:
 
 
 class _StrictLoadHook(Hook):
-    """mmengine would log a mismatch, and then report the figures of random weights."""
+    """Refuses weights that do not fit. mmengine would only log that, and score random weights."""
 
     def __init__(self, source: str | Path) -> None:
         self.source = source
@@ -202,7 +201,7 @@ class _StrictLoadHook(Hook):
 
 class _FuseHook(Hook):
     def before_test(self, runner: Any) -> None:
-        # A moving average is swapped in later, parameter by parameter.
+        # An EMA's weights are swapped in later, one by one, so its model must stay unfused.
         if not any(isinstance(hook, EMAHook) for hook in runner.hooks):
             fuse_backbones(runner.model)
 
@@ -216,7 +215,10 @@ def _output_folder(cfg: Config, checkpoint: Path, chosen: StrPath | None) -> Pat
 
 
 def enable_tta(cfg: Config) -> None:
-    """Without `tta_model` and `tta_pipeline` in the config, merges an image with its mirror."""
+    """Turns on test-time augmentation: the config's own, or else a horizontal flip.
+
+    A config gives its own as `tta_model` and `tta_pipeline`.
+    """
     dataset = tested_dataset(cfg)
     *steps, pack = dataset["pipeline"]
     tta_model, last = task_of(cfg).flip_tta(cfg, steps, pack)

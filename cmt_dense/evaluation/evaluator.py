@@ -39,7 +39,7 @@ SCORERS: dict[str, Callable[[Sequence[str]], Scorer[Any, Any]]] = {
 
 
 class Evaluator:
-    """A model with the samples that `review` and `compare` hold it against."""
+    """A trained model, with the labelled samples that `review` and `compare` run it on."""
 
     def __init__(self, model: str, options: ExamineOptions, checkpoint: Any = None) -> None:
         run = Run.open(model, checkpoint)
@@ -70,7 +70,7 @@ class Evaluator:
                 bar.update()
 
     def seconds_for(self, index: int) -> float:
-        """Times the way from the decoded image to its prediction."""
+        """Returns the seconds that predicting one image takes, once it has been decoded."""
         image = self.image(index)
         started = time.perf_counter()
         self.predictor.predict_scaled(self.names[index], image)

@@ -1,6 +1,6 @@
 """Matches detections to objects, and finds their average precision, exactly as pycocotools does.
 
-Its time follows the pairs that overlap. pycocotools compares all pairs in Python, which would take
+Only overlapping pairs cost it time. pycocotools compares all pairs in Python, which would take
 hours on a slide of thousands of objects.
 """
 
@@ -14,21 +14,27 @@ from cmt_dense.media.header import Size
 from cmt_dense.structures import Detections, Record, compressed
 
 IOUS = np.linspace(0.5, 0.95, 10)
-AT_50 = 0  # among IOUS
+AT_50 = 0  # an index into IOUS
 AT_75 = 5
 RECALLS = np.linspace(0, 1, 101)
 AREAS = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 _CHUNK = 256  # detections, whose overlaps are computed at once
 
-Pairs = list[list[tuple[float, int]]]  # for each detection, its overlaps, each with its object
+Pairs = list[list[tuple[float, int]]]  # for each detection, its (IoU, object index) pairs
 
 
 def overlapping(
     found: Sequence[Any], objects: Sequence[Any], crowds: Sequence[int], least: float
 ) -> Pairs:
-    """Both are COCO's boxes, or its RLE masks. With a crowd, it is the detection's share in it."""
+    """Returns, for each detection, the objects that it overlaps with an IoU of `least` or more.
+
+    Both are COCO boxes, or both RLE masks. For a crowd, the overlap is the share of the detection
+    that lies inside it.
+    """
     pairs: Pairs = [[] for _ in found]
-    for start in range(0, len(found) if len(objects) else 0, _CHUNK):
+    if len(objects) == 0:
+        return pairs
+    for start in range(0, len(found), _CHUNK):
         ious = rle.iou(list(found[start : start + _CHUNK]), list(objects), list(crowds))
         for row, column in zip(*np.nonzero(ious >= least), strict=True):
             pairs[start + row].append((float(ious[row, column]), int(column)))
@@ -36,14 +42,17 @@ def overlapping(
 
 
 def as_coco(boxes: np.ndarray) -> list[list[float]]:
-    """From corners to (left, top, width, height)."""
+    """Converts boxes from corners to (left, top, width, height)."""
     return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).tolist()
 
 
 def greedy_matches(
     pairs: Pairs, is_ignored: Sequence[int], crowds: Sequence[int], thresholds: Sequence[float]
 ) -> np.ndarray:
-    """[thresholds, detections]: the object that each takes, or -1. The surest must come first."""
+    """Returns [thresholds, detections]: the index of the object that each matches, or -1.
+
+    The detections must be sorted by score, highest first.
+    """
     matches = np.full((len(thresholds), len(pairs)), -1)
     # An object that counts beats one that is ignored; then the closest wins, and then the last.
     choices = [
@@ -57,24 +66,25 @@ def greedy_matches(
             free = (n for iou, n in overlaps if iou >= least and n not in taken)
             if (best := next(free, None)) is not None:
                 matches[level, row] = best
-                taken |= set() if crowds[best] else {best}
+                if not crowds[best]:
+                    taken.add(best)
     return matches
 
 
 class Matches(NamedTuple):
-    """Detections, the surest first, with what each found. They lie along the last axis."""
+    """Detections and whether each matched an object, along the last axis, highest score first."""
 
     labels: np.ndarray
     scores: np.ndarray
     ranks: np.ndarray  # among those of the same image and class
     hits: np.ndarray  # [AREAS, IOUS, detections]
-    ignored: np.ndarray  # likewise: it fell on a crowd, or outside the range of areas
+    ignored: np.ndarray  # same shape: it fell on a crowd, or outside the range of areas
 
     @classmethod
     def of(
         cls, objects: Sequence[Record], size: Size, found: Detections, masks: bool, most: float
     ) -> Self:
-        """Matches one image's boxes or masks. Only the `most` surest of each class count."""
+        """Matches one image's boxes or masks. Only each class's `most` highest scores count."""
         scores = found.mask_scores if masks and found.mask_scores is not None else found.scores
         assert scores is not None
         order = np.argsort(-scores, kind="stable")
@@ -121,7 +131,7 @@ class Matches(NamedTuple):
 
 
 def counted(objects: Sequence[Record], area: int = 0) -> np.ndarray:
-    """Returns whether each object is to be found: it is no crowd, and in that range of AREAS."""
+    """Returns whether each object counts: it is not a crowd, and lies in that range of AREAS."""
     low, high = list(AREAS.values())[area]
     return np.array([not x["iscrowd"] and low <= x["area"] <= high for x in objects], bool)
 

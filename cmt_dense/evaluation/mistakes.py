@@ -28,7 +28,7 @@ KINDS = {
 
 
 class Verdict(NamedTuple):
-    """On one detection."""
+    """Whether one detection is a hit and, if not, which kind of mistake it is."""
 
     image: Any
     category: int
@@ -40,16 +40,23 @@ class Verdict(NamedTuple):
 def verdicts_on(
     rows: Iterable[Record], objects: Iterable[Record], sizes: Mapping[Any, Size], masks: bool
 ) -> list[Verdict]:
-    """Of COCO's results and annotations, the surest first. What falls on a crowd is left out."""
+    """Returns a verdict on each detection, highest score first, except for those on a crowd.
+
+    `rows` are COCO results, and `objects` are COCO annotations.
+    """
     by_image: dict[Any, tuple[list[Record], list[Record]]] = defaultdict(lambda: ([], []))
     for side, listed in enumerate((sorted(rows, key=lambda row: -row["score"]), objects)):
         for each in listed:
             by_image[each["image_id"]][side].append(each)
-    found = (v for key in sizes for v in _judged(*by_image[key], sizes[key] if masks else None))
+    found = (
+        v
+        for key in sizes
+        for v in _verdicts_in_image(*by_image[key], sizes[key] if masks else None)
+    )
     return sorted(found, key=lambda verdict: -verdict.score)
 
 
-def _judged(
+def _verdicts_in_image(
     rows: Sequence[Record], objects: Sequence[Record], size: Size | None
 ) -> Iterator[Verdict]:
     made, labelled = (
@@ -85,7 +92,7 @@ def _judged(
 
 
 def gains(verdicts: Sequence[Verdict], objects: Sequence[Record]) -> dict[str, float]:
-    """The AP50 that mending all the mistakes of one kind would add. `objects` has no crowds."""
+    """Returns the AP50 that fixing all mistakes of each kind would add. `objects` has no crowds."""
     counts = Counter(each["category_id"] for each in objects)
     before = _mean_precision([(v.category, v.kind == HIT) for v in verdicts], counts)
     after = {}
@@ -112,7 +119,7 @@ def _mean_precision(detections: Sequence[tuple[int, bool]], counts: Mapping[int,
     figures = []
     for category, count in counts.items():
         made = np.flatnonzero(hits[categories == category]) + 1
-        # A class all of whose objects were missed has nothing left to find, once those are gone.
+        # Removing the missed objects can empty a class. It then scores 1 if it has no detections.
         is_clean = category not in categories
         figures.append(
             average_precision(np.arange(len(made)) + 1, made, count) if count else float(is_clean)
@@ -123,7 +130,10 @@ def _mean_precision(detections: Sequence[tuple[int, bool]], counts: Mapping[int,
 def confusions(
     verdicts: Sequence[Verdict], objects: Sequence[Record], categories: Sequence[int]
 ) -> np.ndarray:
-    """[labelled, predicted], with the background last. Each object and detection counts once."""
+    """Returns the confusion matrix [labelled, predicted], with the background last.
+
+    Each object and each detection counts once.
+    """
     place = {category: number for number, category in enumerate(categories)}
     counts = np.zeros((len(place) + 1,) * 2, int)
     left = {each["id"]: each for each in objects}

@@ -1,4 +1,4 @@
-"""A detector's part of the report: each class's figures and curve, and the worst images."""
+"""A detector's part of the report: AP by class, curves, error analysis and the worst images."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -67,7 +67,7 @@ def _mistakes(tally: Tally) -> int:
 
 
 def _scored(scorer: ObjectScorer, row: ObjectRow) -> Detections:
-    """Returns the detections with the scores and the shapes that the headline goes by."""
+    """Returns the detections with the scores and shapes (box or mask) that the main metric uses."""
     if not scorer.with_masks:
         return replace(row.found, patches=None)
     has_own_scores = row.found.mask_scores is not None
@@ -99,7 +99,7 @@ def _add_classes(page: Page, scorer: ObjectScorer, kind: str, threshold: float, 
 
 
 def _add_advice(page: Page, scorer: ObjectScorer, threshold: float) -> None:
-    """Adds the parts that say what to mend next."""
+    """Adds the AP lost to each kind of error, the counts per image, and the confusion matrix."""
     names = dict(enumerate(scorer.classes))
     known: list[Record] = []
     results = []
@@ -112,8 +112,8 @@ def _add_advice(page: Page, scorer: ObjectScorer, threshold: float) -> None:
     verdicts = mistakes.verdicts_on(results, known, sizes, scorer.with_masks)
     sure = [each for each in verdicts if each.score >= threshold]
     shape = "mask" if scorer.with_masks else "box"
-    page.tables.append(_costs(mistakes.gains(verdicts, objects), shape))
-    page.tables.append(_counting(sure, objects, list(sizes), names, threshold))
+    page.tables.append(_error_table(mistakes.gains(verdicts, objects), shape))
+    page.tables.append(_count_table(sure, objects, list(sizes), names, threshold))
     counts = mistakes.confusions(sure, objects, list(names))
     add_matrix(page, [*scorer.classes, "background"], counts, "objects")
     assert page.confusion is not None
@@ -124,7 +124,7 @@ def _add_advice(page: Page, scorer: ObjectScorer, threshold: float) -> None:
     page.confusion = page.confusion._replace(note=page.confusion.note + note)
 
 
-def _costs(gains: Mapping[str, float], shape: str) -> Table:
+def _error_table(gains: Mapping[str, float], shape: str) -> Table:
     kinds = sorted(gains, key=lambda kind: -gains[kind])
     rows = [[mistakes.KINDS[kind], f"{gains[kind]:.3f}", _REMEDIES[kind]] for kind in kinds]
     note = (
@@ -135,7 +135,7 @@ def _costs(gains: Mapping[str, float], shape: str) -> Table:
     return Table("AP lost to each kind of error", note, ["Error", "AP50", "To try"], rows, bars)
 
 
-def _counting(
+def _count_table(
     sure: Sequence[Verdict],
     objects: Sequence[Record],
     images: Sequence[Any],

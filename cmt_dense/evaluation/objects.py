@@ -52,7 +52,7 @@ class CocoFigure(NamedTuple):
 
 
 class ObjectScorer(Scorer[Detections, ObjectRow]):
-    """Gives COCO's figures.
+    """Computes COCO's metrics for a detector.
 
     Args:
         kinds: The shapes to score, "bbox" or "segm" or both. Masks, if scored, give the headline.
@@ -91,7 +91,7 @@ class ObjectScorer(Scorer[Detections, ObjectRow]):
         return np.reshape(curves, (len(self.classes), len(IOUS), len(RECALLS)))
 
     def coco_figures(self, kind: str) -> list[CocoFigure]:
-        """Returns them in the order of pycocotools' summary."""
+        """Returns COCO's twelve figures, in the order of pycocotools' summary."""
         matches = self._joined(kind)[0]
         curves = [self.curves(kind, area) for area in range(len(AREAS))]
         names = list(AREAS)
@@ -129,7 +129,7 @@ class ObjectScorer(Scorer[Detections, ObjectRow]):
         ]
 
     def best_threshold(self, kind: str) -> tuple[float, float]:
-        """Returns the score for all classes that has the best F1 at an IoU of 0.5, and that F1."""
+        """Returns the score threshold with the best F1 over all classes at IoU 0.5, and that F1."""
         matches = self._joined(kind)[0]
         matches = matches.only(~matches.ignored[0, AT_50])
         scores = matches.scores
@@ -138,12 +138,12 @@ class ObjectScorer(Scorer[Detections, ObjectRow]):
             return USUAL_THRESHOLD, 0.0
         f1 = 2 * hits.cumsum() / (np.arange(1, len(scores) + 1) + self._objects().sum())
         lower = np.append(scores[1:], 0)
-        best = np.where(scores > lower, f1, -1).argmax()  # no threshold parts equal scores
+        best = np.where(scores > lower, f1, -1).argmax()  # no threshold can split equal scores
         # Halfway to the next score, so that rounding moves no detection across it.
         return float((scores[best] + lower[best]) / 2), float(f1[best])
 
     def tallies(self, kind: str, threshold: float) -> tuple[list[Tally], list[Tally]]:
-        """Counts at an IoU of 0.5, for each image and for each class."""
+        """Counts objects, hits and false detections at IoU 0.5, by image and by class."""
         matches, images = self._joined(kind)
         is_kept = (matches.scores >= threshold) & ~matches.ignored[0, AT_50]
         is_hit = matches.hits[0, AT_50]
@@ -208,7 +208,7 @@ class ObjectScorer(Scorer[Detections, ObjectRow]):
 
 
 class _ClassMatches:
-    """One class's detections, kept so that scoring a resampling of the images takes little time."""
+    """One class's matches, arranged so that scoring a bootstrap sample of the images is fast."""
 
     def __init__(self, matches: Matches, images: np.ndarray, area: int) -> None:
         self._images = images

@@ -30,7 +30,10 @@ _SIDES = (400, 1600)  # the least and most of an image's longer side
 
 
 class ReportHook(Hook):
-    """`threshold` is the score that did best on validation, if the run knows it."""
+    """Writes report.html after a test.
+
+    `threshold` is the score that did best on validation, if the run knows it.
+    """
 
     def __init__(self, notes: Sequence[Note], threshold: float | None) -> None:
         self.notes = notes
@@ -84,17 +87,18 @@ def _facts(runner: Any) -> dict[str, str]:
         facts["Data"] = str(split)
     facts["Images"] = f"{len(runner.test_dataloader.dataset):,}"
     if size := task.image_size(cfg):
-        facts["Image size"] = "{} by {}".format(*size) + ", with --tta" * ("module" in cfg.model)
+        tta = ", with --tta" if "module" in cfg.model else ""
+        facts["Image size"] = "{} by {}".format(*size) + tta
     return facts
 
 
-# Each image's labels beside its predictions, for `test --show-dir`.
-#
-# The stock hooks read the image by themselves, wrongly for 16 bits and some EXIF rotations, and
-# their font lacks most scripts.
-
-
 class PicturesHook(Hook):
+    """Draws each image's labels beside its predictions, for `test --show-dir`.
+
+    The stock hooks read the image by themselves, wrongly for 16 bits and some EXIF rotations, and
+    their font lacks most scripts.
+    """
+
     def __init__(self, folder: Path, threshold: float) -> None:
         self.folder = folder
         self.threshold = threshold
@@ -108,7 +112,7 @@ class PicturesHook(Hook):
         for row, sample in enumerate(outputs):
             path = Path(sample.img_path)
             name = path.name
-            if name in self._names:  # of an image in another folder
+            if name in self._names:  # an image in another folder has the same name
                 number = (
                     batch_idx * get_world_size() + get_rank()
                 ) * runner.test_dataloader.batch_size
@@ -122,5 +126,5 @@ class PicturesHook(Hook):
 
 
 def picture_name(name: str) -> str:
-    """Names the picture of an image, in a format that any viewer opens."""
+    """Returns the file name for an image's picture, in a format that any viewer opens."""
     return name if Path(name).suffix.lower() in _VIEWABLE else f"{name}.jpg"

@@ -28,15 +28,13 @@ CROPS = "crops"
 _LEAST_SCORE = 0.15
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _COLUMNS = ["rank", "file_name", "kind", "score", "rank_in_kind", "labelled", "predicted"]
+_COLUMNS += [*_CORNERS, *(f"predicted_{name}" for name in _CORNERS)]
 
 _SIDE = 224
 _LEAST_VIEW = 48
 _CONTEXT = 1.8
-_LABEL, _MODEL = "#22FFF0", "#FF8A00"  # as the page's key has them
+_LABEL, _MODEL = "#22FFF0", "#FF8A00"  # the colours in the page's legend
 _REGION_OPACITY = 90
-
-
-_COLUMNS += [*_CORNERS, *(f"predicted_{name}" for name in _CORNERS)]
 
 Row = dict[str, Any]
 
@@ -52,7 +50,8 @@ class Review:
     def __repr__(self) -> str:
         counts = Counter(row["kind"] for row in self.suspects if row["score"] >= 0.5)
         lines = [f"{len(self.suspects):,} suspects in {len(self.images):,} images"]
-        lines[0] += ". These score 0.5 or more:" * bool(counts)
+        if counts:
+            lines[0] += ". These score 0.5 or more:"
         lines += [f"  {count:,} {kind}: {KINDS[kind].lower()}" for kind, count in counts.items()]
         return "\n".join([*lines, f"Open {self.folder / PAGE}, or {self.folder / SUSPECTS}"])
 
@@ -108,7 +107,7 @@ def _suspect_rows(found: Sequence[tuple[int, Suspect]], names: Sequence[str]) ->
 
 
 def _image_rows(suspects: Sequence[Row], names: Sequence[str]) -> list[Row]:
-    """Every image, by its surest suspect."""
+    """Returns a row for every image, ranked by its highest-scoring suspect."""
     surest = {row["file_name"]: row for row in reversed(suspects)}
     counts = Counter(row["file_name"] for row in suspects)
     clean = {"score": 0, "kind": None}

@@ -1,4 +1,4 @@
-"""What every task's scorer does: it holds predictions against labels, one image at a time."""
+"""The base class of each task's scorer, with the metric and report tables that they share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from cmt_dense.viz.pages import Confusion, Page, Table
 Found = TypeVar("Found", bound=Prediction)
 Row = TypeVar("Row")
 Corners = tuple[float, float, float, float]  # left, top, right, bottom
-# From the number of times that each image counts, to the headline figure and then each class's.
+# Takes a weight for each image, and returns the overall score followed by each class's.
 WeightedScore = Callable[[np.ndarray], np.ndarray]
 ReadImage = Callable[[Sample], np.ndarray]
 
@@ -31,7 +31,7 @@ KINDS = {
 
 
 class Side(NamedTuple):
-    """What the labels, or the model, say about a place."""
+    """The class, and any box, that either the labels or the model give to a suspect."""
 
     name: str
     box: Corners | None = None
@@ -46,7 +46,9 @@ class Suspect(NamedTuple):
 
 
 class Scorer(ABC, Generic[Found, Row]):
-    """Keeps a small row for each image. Figures, intervals and the report follow from those.
+    """Scores predictions against labels, and keeps a small row for each image.
+
+    The metrics, their intervals and the report are all computed from those rows.
 
     It does not matter whether a prediction came from PyTorch, from tiles or from an ONNX file.
     """
@@ -68,13 +70,13 @@ class Scorer(ABC, Generic[Found, Row]):
     def row_of_tested(self, tested: Mapping[str, Any]) -> Row | None:
         """Scores one of OpenMMLab's data samples, or returns None if it lacks the labels.
 
-        The row must be no tuple, which mmengine would take apart.
+        The row must not be a tuple, which mmengine would take apart.
         """
         return None
 
     @abstractmethod
     def weighted_score(self) -> WeightedScore:
-        """Returns a quick function of the rows, for resampling. A class with no labels gets NaN."""
+        """Returns a fast scoring function for bootstrapping. A class with no labels gets NaN."""
 
     @abstractmethod
     def describe(self, page: Page, read_image: ReadImage, threshold: float | None) -> None:
@@ -119,7 +121,7 @@ def ratios(parts: np.ndarray, wholes: np.ndarray) -> np.ndarray:
 
 
 def add_confusions(page: Page, classes: Sequence[str], counts: np.ndarray, unit: str) -> None:
-    """`counts` is [labelled, predicted]."""
+    """Adds a table by class and a confusion matrix to the page. `counts` is [label, prediction]."""
     right = counts.diagonal()
     labelled = counts.sum(axis=1)
     predicted = counts.sum(axis=0)

@@ -39,9 +39,9 @@ _WORST = 12
 @dataclass(frozen=True)
 class PixelRow:
     sample: Sample  # without its mask
-    cells: np.ndarray  # those of the confusion matrix that are not 0, as flat indices
+    cells: np.ndarray  # the flat indices of the confusion matrix's nonzero cells
     counts: np.ndarray
-    wrong: float  # the share of the labelled pixels
+    wrong: float  # the share of the labelled pixels that are wrong
     # The labels and the prediction, kept small, since only the end shows which images are worst.
     maps: bytes
     maps_shape: tuple[int, ...]
@@ -131,7 +131,7 @@ class PixelScorer(Scorer[Segmentation, PixelRow]):
 
 
 def _regions(truth: Segmentation, found: Segmentation) -> Iterator[Suspect]:
-    """Each connected area that has one class in the mask and one other in the prediction."""
+    """Yields a suspect for each connected area that is labelled one class and predicted another."""
     height, width = truth.labels.shape
     confidence = np.ones((1, 1), np.float32) if found.confidence is None else found.confidence
     confidence = shrunk_labels(confidence, (width, height))

@@ -14,7 +14,7 @@ from cmt_dense.evaluation.matching import as_coco, overlapping
 from cmt_dense.evaluation.scorer import Side, Suspect
 from cmt_dense.structures import Detections, Patch
 
-_SAME_OBJECT = 0.6  # the IoU from which two detections are readings of one object
+_SAME_OBJECT = 0.6  # the IoU from which two detections count as the same object
 _NEAR, _MATCH, _WELL_PLACED = 0.15, 0.5, 0.8  # IoUs with a label
 _LIKELY_TOO = 0.25  # the score from which a label is listed under a second kind
 _LENIENCY = 2.5  # a faint detection still shows that there is something at a label
@@ -22,19 +22,20 @@ _LENIENCY = 2.5  # a faint detection still shows that there is something at a la
 
 class Labelled(NamedTuple):
     objects: Detections
-    crowds: Detections  # and other regions in which nothing counts
+    crowds: Detections  # and any other ignored regions
 
 
 def suspects_in(pairs: Iterable[tuple[Labelled, Detections]]) -> Iterator[list[Suspect]]:
-    """That the model sees nothing at a label counts only as far as it finds the others.
+    """Yields each image's suspects: labels that look wrong, and detections that lack a label.
 
-    Those are the labels of the same class, and those of the same image.
+    A label with no detection is suspect in proportion to the model's recall, both on that class and
+    in that image.
     """
     by_image = []
     seen = Counter[str]()
     labelled = Counter[str]()
     for truth, found in pairs:
-        options, unlabelled, is_seen = _examined(truth, found)
+        options, unlabelled, is_seen = _candidates(truth, found)
         labelled.update(names := truth.objects.names)
         seen.update(compress(names, is_seen))
         by_image.append((names, options, unlabelled, (sum(is_seen) + 2) / (len(names) + 2)))
@@ -48,17 +49,21 @@ def suspects_in(pairs: Iterable[tuple[Labelled, Detections]]) -> Iterator[list[S
         yield chosen + unlabelled
 
 
-def _examined(
+def _candidates(
     truth: Labelled, found: Detections
 ) -> tuple[list[list[Suspect]], list[Suspect], list[bool]]:
-    """How each label could be wrong, `spurious` first; what has no label; which were found."""
+    """Matches one image's labels to its detections, and scores each possible error.
+
+    Returns the suspects for each label, with `spurious` first; the detections that have no label;
+    and whether each label was confidently detected.
+    """
     labels = truth.objects
     sure = found.confidence()
     faint = found.confidence(_LENIENCY)
     rows = nms(torch.tensor(found.boxes), torch.tensor(sure), _SAME_OBJECT).numpy()
     ious = _ious(labels.boxes, found.boxes[rows])
     is_own = labels.labels[:, None] == found.labels[rows]
-    # One to one, or a neighbour's detection would speak for a label in a crowd.
+    # Match one to one, or in a dense scene a neighbour's detection would confirm a wrong label.
     claims = ious * sure[rows] * np.where(is_own, ious >= _NEAR, 0.8 * (ious >= _MATCH))
     matched = {a: b for a, b in zip(*linear_sum_assignment(-claims), strict=True) if claims[a, b]}
     options = []
@@ -116,7 +121,7 @@ def _ramp(value: np.ndarray | float, zero: float, one: float) -> np.ndarray:
 
 
 def _difference(first: Patch, second: Patch) -> tuple[float, Patch]:
-    """Their IoU, and where they differ."""
+    """Returns the IoU of two masks, and the region in which they differ."""
     box = Patch.joined([first, second]).box
     one = first.within(box)
     other = second.within(box)

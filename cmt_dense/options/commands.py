@@ -24,14 +24,23 @@ from cmt_dense.options.values import (
     word,
 )
 
-FORMATS = ["coco", "yolo", "yolo-pose", "yolo-polygons", "voc", "labelme", "cvat", "labelstudio"]
-
+FORMATS = [
+    "coco",
+    "yolo",
+    "yolo-pose",
+    "yolo-polygons",
+    "voc",
+    "labelme",
+    "cvat",
+    "labelstudio",
+    "kitti",
+    "csv",
+    "masks",
+]
+PREDICTION_FORMATS = ["coco", "yolo", "voc", "labelme", "labelstudio", "masks", "csv"]
 _VARIANTS = ["n", "micro", "ti", "xs", "s", "b"]
 _TASKS = ["detection", "instance", "semantic", "classification"]
-PREDICTION_FORMATS = ["coco", "yolo", "voc", "labelme", "labelstudio", "masks", "csv"]
 
-
-FORMATS += ["kitti", "csv", "masks"]
 Paths = StrPath | Sequence[StrPath]
 
 
@@ -69,7 +78,7 @@ class ConfigOptions(Options):
 
     @property
     def size(self) -> tuple[int, int] | None:
-        """`image_size`, as it has been read."""
+        """`image_size` as a (width, height) tuple, or None."""
         size: Any = self.image_size
         return size and tuple(size)
 
@@ -141,13 +150,13 @@ class RunOptions(RunningOptions, ConfigOptions, LabelOptions, BandOptions):
 
     @property
     def paths(self) -> list[Path]:
-        """`data`, as it has been read."""
+        """`data` as a list of paths, which is empty without --data."""
         return cast("list[Path]", self.data or [])
 
 
 @dataclass(frozen=True)
 class _WithPaths(Options):
-    """Its one positional argument is a path, or several."""
+    """Options whose one positional argument is a path, or several."""
 
     @property
     def paths(self) -> list[Path]:
@@ -162,7 +171,7 @@ class _WithPaths(Options):
 
 @dataclass(frozen=True)
 class DataOptions(_WithPaths, SplitOptions, LabelOptions):
-    """Of the commands that read data and no model."""
+    """The options of the commands that read data but no model."""
 
     data: Paths
 
@@ -308,7 +317,7 @@ class EvaluateOptions(RunOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ExamineOptions(DeviceOptions):
-    """Of the commands that hold a model against labels."""
+    """The options that `review` and `compare` share, which choose the data and the device."""
 
     data: Paths | None = same_flag(RunOptions, "data")
     format: str | None = same_flag(RunOptions, "format")

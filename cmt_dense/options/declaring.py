@@ -1,4 +1,4 @@
-"""Declares an option as a field of a dataclass, from which its flag follows."""
+"""Declares options as dataclass fields, validates their values, and builds argparse flags."""
 
 import argparse
 import os
@@ -19,7 +19,10 @@ def flag(
     default: Any = None,
     **settings: Any,
 ) -> Any:
-    """`read` converts one value, or raises ValueError. `settings` are those of argparse."""
+    """Returns a dataclass field that is also a command-line flag.
+
+    `read` converts one value, or raises ValueError. `settings` go to argparse.
+    """
     settings.update(help=help, **({"metavar": metavar} if metavar else {}))
     return field(default=default, metadata={"read": read, "settings": settings})
 
@@ -29,14 +32,14 @@ def switch(help: str) -> Any:
 
 
 def same_flag(options: Any, name: str) -> Any:
-    """One that another command declares."""
+    """Returns a copy of the field `name` that another options class declares."""
     (declared,) = (each for each in fields(options) if each.name == name)
     return field(default=declared.default, metadata=declared.metadata)
 
 
 @dataclass(frozen=True)
 class Options:
-    """Holds a Python caller to the rules that argparse holds a command to."""
+    """The base of all options classes. It validates Python values as argparse validates flags."""
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -57,7 +60,7 @@ class Options:
             object.__setattr__(self, each.name, read)
 
     def _argument(self, name: str, value: Any) -> Any:
-        """Reads a field that is no flag."""
+        """Converts the value of a positional argument, which is a field without a flag."""
         return os.fspath(value)
 
 

@@ -1,4 +1,4 @@
-"""Reads one value of an option. Each function takes a word of a command, or a Python value."""
+"""Parsers for one option's value. Each takes a command-line word or a Python value."""
 
 import math
 import os
@@ -54,7 +54,7 @@ def word(value: object) -> str:
 
 
 def duration(value: object) -> float:
-    """In seconds, from 90, 45m, 1h30m or 1:30:00."""
+    """Returns the seconds in a duration such as 90, 45m, 1h30m or 1:30:00."""
     text = str(value)
     number = r"(\d+(?:\.\d+)?)"
     match = re.fullmatch(rf"(?:{number}d)?(?:{number}h)?(?:{number}m(?:in)?)?(?:{number}s?)?", text)

@@ -32,18 +32,13 @@ _FIELDS = {
     if each.metadata
 }
 _NUMBER = r"-?\d+(?:\.\d+)?(?:e-?\d+)?"
-_PLAIN = rf"(?:{_NUMBER}|[A-Z]+(?:\.[a-z]+)?|True|False)(?![\w'/])"  # reads as it is in Python
+_PLAIN = rf"(?:{_NUMBER}|[A-Z]+(?:\.[a-z]+)?|True|False)(?![\w'/])"  # needs no quotes in Python
 _SETTING = r"[\w.]+=[\w./-]*\w"
 _FLAG = re.compile(rf"(?<![^\s(])({'|'.join(_FIELDS)})(?![\w/-]|\.\w)")
 
 Keywords = ParamSpec("Keywords")
 Given = TypeVar("Given")
 Returned = TypeVar("Returned")
-
-
-# Says a message to whoever asked: with flags to a command, and with arguments to Python.
-#
-# Messages are written once, with flags.
 
 
 @contextmanager
@@ -60,7 +55,9 @@ def has_command_line() -> bool:
 
 
 def worded(text: str) -> str:
-    """For Python, turns "Pass --image-size 64 48" into "Pass image_size=(64, 48)".
+    """Rewrites a message's flags as keyword arguments, if the caller is Python.
+
+    "Pass --image-size 64 48" becomes "Pass image_size=(64, 48)".
 
     What looks like a flag inside one of the caller's own arguments, such as a path, stays as it is.
     """
@@ -81,7 +78,7 @@ def worded(text: str) -> str:
 
 @contextmanager
 def wording_errors(*arguments: object) -> Iterator[None]:
-    """Words the errors of a call with these arguments. Only the outermost call does so."""
+    """Applies `worded` to the errors of a call with these arguments, if it is the outermost."""
     outer = _arguments.get()
     token = _arguments.set((*(outer or ()), *_flag_like_parts(arguments)))
     try:
@@ -104,7 +101,7 @@ def _flag_like_parts(values: Iterable[object]) -> Iterator[str]:
 
 
 def invocation(command: str, *arguments: object, **options: object) -> str:
-    """A command to type next. An option of None is left out."""
+    """Returns a command to suggest, in shell or Python syntax. Options of None are left out."""
     words = list(map(word, arguments))
     options = {k: v for k, v in options.items() if v is not None}
     if has_command_line():
@@ -125,7 +122,10 @@ def _plain(value: object) -> object:
 
 
 def _argument(option: Field[Any], rest: str, is_subject: bool) -> tuple[str, int]:
-    """The option with the value that begins `rest`, and how much of `rest` that was."""
+    """Returns a flag as a keyword argument, and how many characters of `rest` its value took.
+
+    `rest` is the text that follows the flag.
+    """
     name = option.name
     settings = option.metadata["settings"]
     if isinstance(option.default, bool) and "action" in settings:
@@ -150,15 +150,18 @@ def _literal(value: str) -> str:
 def takes(
     options: Callable[Keywords, Given],
 ) -> Callable[[Callable[[Given], Returned]], Callable[Keywords, Returned]]:
+    """Makes a function of one options object callable with that class's arguments instead."""
+
     def decorate(work: Callable[[Given], Returned]) -> Callable[Keywords, Returned]:
         returned = inspect.signature(work).return_annotation
         signature = inspect.signature(options).replace(return_annotation=returned)
 
         def call(*arguments: Keywords.args, **keywords: Keywords.kwargs) -> Returned:
-            for name in keywords.keys() - signature.parameters.keys():
-                nearest = get_close_matches(name, signature.parameters, n=1)
-                advice = f". Did you mean {nearest[0]!r}?" if nearest else ""
-                raise TypeError(f"{work.__name__}() has no argument {name!r}{advice}")
+            for name in keywords:
+                if name not in signature.parameters:
+                    nearest = get_close_matches(name, signature.parameters, n=1)
+                    advice = f". Did you mean {nearest[0]!r}?" if nearest else ""
+                    raise TypeError(f"{work.__name__}() has no argument {name!r}{advice}")
             with wording_errors(*arguments, *keywords.values()), _explaining():
                 return work(options(*arguments, **keywords))
 

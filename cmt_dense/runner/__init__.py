@@ -1,1 +1,1 @@
-"""The Runner, and all that happens between a run's first step and its last."""
+"""The Runner, with the loops, hooks and checkpoints that it uses during a run."""

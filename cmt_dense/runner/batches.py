@@ -24,16 +24,17 @@ _DATA, _MODEL = range(2)
 
 
 def seed_model(seed: int, step: int) -> None:
-    """For dropout, stochastic depth and the sampling of boxes."""
+    """Seeds the model's randomness for one step: dropout, stochastic depth and box sampling."""
     value = seed_cpu(seed, get_rank(), step, _MODEL)
     if (device := get_device()) in ("cuda", "mps"):
         torch.get_device_module(device).manual_seed(value)
 
 
 class BatchSource:
-    """Loads the batches of `loader`.
+    """Loads the batches of `loader`, starting from any step.
 
-    Kept workers spare each epoch their start, but miss any change that a hook makes to the data.
+    With `keeps_workers`, the workers need not start again for each epoch, but they miss any change
+    that a hook makes to the data set.
     """
 
     def __init__(self, loader: DataLoader, seed: int, keeps_workers: bool = False) -> None:
@@ -52,8 +53,8 @@ class BatchSource:
         )
 
     def one_epoch(self, step: int, done: int, goes_round: bool = False) -> Batches:
-        """The rest of the sampler's epoch, after the first `done` batches, which are not loaded."""
-        # Drawn to the end: mmdet's batch sampler keeps stale indices if it is left partway.
+        """Yields the rest of the epoch, skipping the first `done` batches without loading them."""
+        # Exhaust the sampler: mmdet's batch sampler keeps stale indices if it is left partway.
         length = len(self._loader)
         indices = list(islice(self._loader.batch_sampler or (), length + 1))[:length]
         return self._load(chain(indices[done:], cycle(indices) if goes_round else ()), step)
@@ -66,12 +67,12 @@ class BatchSource:
                     sampler.set_epoch(epoch)
                 yield from self._loader.batch_sampler or ()
 
-        # A second call goes on with the first one's: an InfiniteSampler cannot start again.
+        # A second call continues the first one's iterator: an InfiniteSampler cannot restart.
         self._endless = self._endless or islice(indices(), step, None)
         return self._load(self._endless, step)
 
     def close(self) -> None:
-        del self._batches  # which ends kept workers
+        del self._batches  # this ends any persistent workers
 
     def _load(self, indices: Iterable[list[int]], step: int) -> Batches:
         self._jobs.pending = enumerate(indices, step)
@@ -89,20 +90,23 @@ class _Jobs:
 
 
 class _Parcel:
-    """PyTorch would pin the images, and not the labels inside OpenMMLab's data samples."""
+    """Wraps a batch to pin the labels inside its data samples too. PyTorch pins only images."""
 
     def __init__(self, batch: Any) -> None:
         self.batch = batch
 
     def pin_memory(self) -> "_Parcel":
         batch = pin_memory(self.batch)
-        for sample in batch.get("data_samples") or () if isinstance(batch, dict) else ():
-            _pin_fields(sample)
+        if isinstance(batch, dict):
+            for sample in batch.get("data_samples") or ():
+                _pin_fields(sample)
         return _Parcel(batch)
 
 
 def _pin_fields(sample: Any) -> None:
-    for name, value in list(sample.items()) if isinstance(sample, BaseDataElement) else ():
+    if not isinstance(sample, BaseDataElement):
+        return
+    for name, value in list(sample.items()):
         if isinstance(value, torch.Tensor):
             setattr(sample, name, value.pin_memory())
         _pin_fields(value)
@@ -121,7 +125,7 @@ class _WholeBatches(Dataset):
         try:
             return self.collate([self.samples[index] for index in indices])
         except UserError as error:
-            return error  # raised in a worker, it would gain a traceback
+            return error  # if raised in a worker, its message would gain a traceback
 
 
 def seed_cpu(*key: int) -> int:

@@ -1,6 +1,7 @@
 """Keeps a run's last checkpoints and its best one.
 
-mmengine's hook deletes before it saves, and follows absolute paths into a copied run's original.
+mmengine's hook deletes old checkpoints before it saves the new one. It also stores absolute paths,
+so in a copied run it would delete the original's files.
 """
 
 import re
@@ -33,7 +34,10 @@ _ELSEWHERE_FIELDS = ("out_dir", "backend_args", "file_client_args", "published_k
 
 
 def take_over_checkpoints(cfg: Config) -> "Checkpoints | None":
-    """Replaces the config's stock hook, which stays for what else the config asks of it."""
+    """Returns our replacement for the config's CheckpointHook, or None if it has no such hook.
+
+    The stock hook stays in the config for what ours does not do, such as `save_best` or `out_dir`.
+    """
     hooks = cfg.get("default_hooks") or {}
     stock = hooks.get("checkpoint", {"type": "CheckpointHook", "interval": 1})
     if stock is None or type_name(stock) != "CheckpointHook":
@@ -47,7 +51,10 @@ def take_over_checkpoints(cfg: Config) -> "Checkpoints | None":
 
 
 class Checkpoints(Hook):
-    """The loop calls `save` between steps. The arguments are those of mmengine's hook."""
+    """Writes and prunes checkpoints. The loop calls `save` between steps.
+
+    The arguments are those of mmengine's CheckpointHook.
+    """
 
     priority = "LOW"
     shares_folder_with_stock = False
@@ -81,14 +88,17 @@ class Checkpoints(Hook):
                 runner.message_hub.update_info(name, str(folder / Path(path).name))
 
     def is_due(self, epoch: int | None, step: int) -> bool:
-        """`epoch` counts those finished, and is None in the middle of one."""
+        """Whether a regular checkpoint is due. `epoch` counts finished ones; None is mid-epoch."""
         number = epoch if self.by_epoch else step
         if number is None or self.interval <= 0 or number < self.begin:
             return False
         return (number - self.begin) % self.interval == 0
 
     def save(self, runner: Any, is_regular: bool, progress: Progress) -> Path:
-        """One that is not regular only guards against loss, and the next one replaces it."""
+        """Saves a checkpoint and returns its path.
+
+        One that is not regular only guards against lost work, and the next checkpoint replaces it.
+        """
         number = runner.epoch if self.by_epoch else runner.iter
         name = self.template.format(number) if is_regular else f"step_{runner.iter}.pth"
         path = Path(runner.work_dir, name)
@@ -131,5 +141,6 @@ class Checkpoints(Hook):
                 regular[int(match[1])] = path
         # Later ones are from before the run was taken back to an earlier checkpoint.
         earlier = [regular[each] for each in sorted(regular) if each <= number]
-        for path in earlier[: -self.kept] if self.kept > 0 else ():
-            path.unlink()
+        if self.kept > 0:
+            for path in earlier[: -self.kept]:
+                path.unlink()

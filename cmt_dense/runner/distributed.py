@@ -20,7 +20,7 @@ from cmt_dense.errors import Interrupted, UserError
 
 Result = TypeVar("Result")
 
-_TIMEOUT_SECONDS = 7200  # the others wait while the first checks the data
+_TIMEOUT_SECONDS = 7200  # the other processes wait while the first checks the data
 _GRACE_SECONDS = 10  # for a process to meet the same error, and to end by itself
 _FAILURE = "failure"
 _commands = count()
@@ -58,7 +58,7 @@ def stopping_together() -> Iterator[None]:
     watcher.start()
     try:
         yield
-    except Interrupted:  # which all have agreed on
+    except Interrupted:  # all the processes have agreed to stop
         raise
     except Exception as error:
         has_ended.set()
@@ -90,7 +90,10 @@ def from_rank_zero(work: Callable[[], Result]) -> Result:
 
 
 def max_over_ranks(*values: int) -> list[int]:
-    """Each value's maximum over the processes. Through NCCL, that would wait for the GPU."""
+    """Returns each value's maximum over the processes.
+
+    It goes through the key-value store, because NCCL would wait for the GPU.
+    """
     rank, size = dist.get_dist_info()
     if size == 1:
         return list(map(int, values))
@@ -99,12 +102,12 @@ def max_over_ranks(*values: int) -> list[int]:
     store.set(f"{number}/{rank}", json.dumps(list(map(int, values))))
     rows = store.multi_get([f"{number}/{each}" for each in range(size)])
     with suppress(RuntimeError):  # after the last round, the store's process may have ended
-        store.delete_key(f"{number - 1}/{rank}")  # which all have read, to have come this far
+        store.delete_key(f"{number - 1}/{rank}")  # every process has read the last round by now
     return [max(column) for column in zip(*map(json.loads, rows), strict=True)]
 
 
 def average_statistics(model: nn.Module) -> None:
-    """Each process keeps its own BatchNorm statistics, but only the first one's are saved."""
+    """Averages BatchNorm statistics over the processes, since only the first one's are saved."""
     live = (m for m in model.modules() if isinstance(m, _BatchNorm) and m.training)
     buffers = [b for norm in live for b in (norm.running_mean, norm.running_var) if b is not None]
     if buffers:

@@ -24,8 +24,6 @@ from cmt_dense.tasks import task_of
 from cmt_dense.viz.plots import plot_training
 
 _EVALUATIONS = "evaluations"
-
-
 _PLOT_EVERY_SECONDS = 120
 
 _LOSS_WINDOW = 20  # steps
@@ -33,7 +31,7 @@ _SECONDS_BETWEEN_READINGS = 1  # reading a loss waits for the GPU
 
 
 def evaluations(runner: Any) -> dict[int, tuple[int, dict[str, float]]]:
-    """By the schedule's step: the steps really taken, and the scores."""
+    """Returns the evaluations so far, as {schedule's step: (steps really taken, scores)}."""
     return runner.message_hub.get_info(_EVALUATIONS, {})
 
 
@@ -48,7 +46,10 @@ def add_evaluation(runner: Any, metrics: Mapping[str, Any]) -> None:
 
 
 def headline_scores(runner: Any) -> list[float]:
-    """The figure that picks the best checkpoint, in order. Empty if the metrics lack it."""
+    """Returns each evaluation's value of the metric that picks the best checkpoint, in order.
+
+    The list is empty if the evaluations lack that metric.
+    """
     rows = [scores for _, scores in sorted(evaluations(runner).values(), key=lambda row: row[0])]
     figures = task_of(runner.cfg).figures_in(rows[-1]) if rows else []
     return [scores.get(figures[0].key, -math.inf) for scores in rows] if figures else []
@@ -85,7 +86,7 @@ class MetricsFileHook(Hook):
 
     def __init__(self, is_test: bool = False) -> None:
         self.latest: dict[str, Any] = {}
-        self._is_test = is_test  # and so the folder is not a run's own
+        self._is_test = is_test  # a test's folder may hold a user's own files
 
     def after_val_epoch(self, runner: Runner, metrics: dict[str, Any] | None = None) -> None:
         add_evaluation(runner, metrics or {})
@@ -103,7 +104,7 @@ class MetricsFileHook(Hook):
 
 
 class PlotHook(Hook):
-    """Plots the history that checkpoints carry, so a resumed run's plot is that of the whole."""
+    """Plots the training history. Checkpoints carry it, so a resumed run plots all of it."""
 
     def __init__(self) -> None:
         self._drawn_at = time.monotonic()
@@ -134,7 +135,7 @@ class PlotHook(Hook):
 
 
 class DisplayHook(Hook):
-    """For the first process alone."""
+    """Shows the progress bar and each evaluation's result. Only the first process has one."""
 
     def __init__(self, has_bar: bool) -> None:
         self._has_bar = has_bar
@@ -156,8 +157,8 @@ class DisplayHook(Hook):
     def after_train_iter(self, runner: Any, *args: Any, **options: Any) -> None:
         if time.monotonic() - self._read_at >= _SECONDS_BETWEEN_READINGS:
             self._read_at = time.monotonic()
-            self._bar.set_postfix_str(_state(runner, in_progress=True), refresh=False)
-        self._bar.update(runner.iter + 1 - self._bar.n)  # --max-time passes over steps
+            self._bar.set_postfix_str(_status_text(runner, in_progress=True), refresh=False)
+        self._bar.update(runner.iter + 1 - self._bar.n)  # --max-time may skip steps
 
     def after_val_iter(self, runner: Any, batch_idx: int, *args: Any, **options: Any) -> None:
         done = f"evaluating {batch_idx + 1}/{len(runner.val_dataloader)}"
@@ -166,10 +167,11 @@ class DisplayHook(Hook):
         self._read_at = -math.inf
 
     def after_val_epoch(self, runner: Any, metrics: Mapping[str, Any] | None = None) -> None:
-        state = _state(runner)
+        state = _status_text(runner)
         figures = task_of(runner.cfg).summary(metrics or {})
         is_best = evaluations_since_best(runner) == 0
-        say("; ".join([state.capitalize(), *figures]) + " (best so far)" * is_best)
+        suffix = " (best so far)" if is_best else ""
+        say("; ".join([state.capitalize(), *figures]) + suffix)
 
     def after_train(self, runner: Any) -> None:
         self.close()
@@ -190,7 +192,7 @@ class DisplayHook(Hook):
         self._bar = progress(title, total, unit, disable=not self._has_bar, **options)
 
 
-def _state(runner: Any, in_progress: bool = False) -> str:
+def _status_text(runner: Any, in_progress: bool = False) -> str:
     if isinstance(runner.train_loop, IterBasedTrainLoop):
         place = f"step {runner.iter + in_progress:,}/{runner.max_iters:,}"
     else:

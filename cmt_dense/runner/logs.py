@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from cmt_dense.console import say
 
-# Well over a thousand lines that would bury the rest, even under --verbose.
-_IDLE = re.compile(
+# Kept off the console even under --verbose: these would bury the rest in over a thousand lines.
+_NOISE = re.compile(
     r"Config:\n|\n-+\nSystem environment|Hooks will be executed|paramwise_options|Exp name:"
     r'|Distributed training is not used|"FileClient" will|"HardDiskBackend" is'
     r"|The prefix is not set in metric|`save_param_scheduler` is True"
@@ -25,11 +25,14 @@ def prepare_handlers(logger: logging.Logger, is_quiet: bool) -> None:
         if is_quiet:
             logger.removeHandler(handler)
             logger.addHandler(handler := _Console(max(handler.level, logging.WARNING)))
-        handler.addFilter(lambda record: not _IDLE.match(record.getMessage()))
+        handler.addFilter(lambda record: not _NOISE.match(record.getMessage()))
 
 
 def close_files(logger: logging.Logger) -> None:
-    """mmengine keeps it as the current logger, and a later command would write into this run."""
+    """Closes the logger's files, or a later command would write into this run's log.
+
+    mmengine keeps the logger as the current one after the run has ended.
+    """
     for handler in list(logger.handlers):
         if isinstance(handler, logging.FileHandler):
             logger.removeHandler(handler)
@@ -46,4 +49,5 @@ def show_on_console(logger: logging.Logger, level: int) -> None:
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, "is_file_only", False):
-            say("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage().strip())
+            prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+            say(prefix + record.getMessage().strip())

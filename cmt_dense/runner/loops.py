@@ -27,18 +27,18 @@ SAVE_EVERY_SECONDS = 600
 
 
 class ResumableLoop:
-    """`train` sets the public attributes below before it runs."""
+    """The logic that both loops share. `train` sets the public attributes before it runs."""
 
     checkpoints: Checkpoints | None = None
     budget: TimeBudget | None = None
     patience: int | None = None  # evaluations
     parts = 1  # of each batch
     saved: Path | None = None  # the newest checkpoint
-    position = 0  # the steps behind it in this epoch
-    left_out = 0  # the schedule's steps that `budget` has passed over, and not made up
-    device: str | None = None  # to repeat on resuming
+    position = 0  # the steps already taken in this epoch
+    left_out = 0  # the schedule's steps that `budget` has skipped and not made up
+    device: str | None = None  # --device, for the suggested command to resume with
 
-    # mmengine's.
+    # Set by mmengine's loop classes.
     runner: Any
     dataloader: DataLoader
     stop_training: bool
@@ -51,7 +51,8 @@ class ResumableLoop:
         self._stop = StopRequest()
         self._watch = LossWatch(runner.optim_wrapper)
         self._saved_at = time.monotonic()
-        self._to_skip = self._unsaved = 0
+        self._to_skip = 0
+        self._unsaved = 0
         keeps_workers = not runner.cfg.get("custom_hooks")
         self._source = batches.BatchSource(self.dataloader, runner.seed, keeps_workers)
         runner.call_hook("before_train")
@@ -91,10 +92,10 @@ class ResumableLoop:
         return f"after step {self._iter} of {self._max_iters}"
 
     def _advance(self, source: batches.Batches, index: int) -> bool:
-        """Takes the schedule's next step, or passes over it. False once `source` is empty."""
+        """Takes or skips the schedule's next step. Returns False once `source` is empty."""
         if self._to_skip:
-            self._to_skip = self._to_skip - 1
-            self.left_out = self.left_out + 1
+            self._to_skip -= 1
+            self.left_out += 1
             for scheduler in self.runner.param_schedulers or ():
                 if not scheduler.by_epoch:
                     scheduler.step()
@@ -107,7 +108,7 @@ class ResumableLoop:
             if stride := self._act_on_clock_and_signals():
                 break
             self.left_out -= 1
-            self._learn(batch)  # with no hooks, which would move the schedule on
+            self._learn(batch)  # makes up a skipped step; hooks would advance the schedule
         self._to_skip = stride - 1
         self._step(batch, index)
         self._iter += 1
@@ -117,12 +118,12 @@ class ResumableLoop:
         try:
             return None if self._stop.signal else next(source, None)
         except Exception:
-            if self._stop.signal:  # which has also ended the data workers
+            if self._stop.signal:  # the signal has also killed the data workers
                 return None
             raise
 
     def _act_on_clock_and_signals(self) -> int:
-        """Returns how far the coming step moves the schedule."""
+        """Saves or stops if that is due, and returns how far the next step moves the schedule."""
         is_overdue = time.monotonic() - self._saved_at > SAVE_EVERY_SECONDS
         stride = 0 if self.budget else 1
         if self.budget and is_main_process():
@@ -163,7 +164,10 @@ class ResumableLoop:
         return runner.model.train_step(batch, optim_wrapper=runner.optim_wrapper)
 
     def _can_split(self, batch: Any) -> bool:
-        """Other processes would be left waiting in the middle of the step that failed here."""
+        """Whether a step that ran out of memory can be retried in more parts.
+
+        A distributed one cannot: the other processes would be left waiting in the middle of it.
+        """
         joins_batches = getattr(self.runner.optim_wrapper, "_accumulative_counts", 1) > 1
         return not (self.runner.distributed or joins_batches) and self.parts < _images_in(batch)
 
@@ -198,7 +202,7 @@ class ResumableLoop:
         }
         self.saved = self.checkpoints.save(self.runner, is_regular, progress)
         self._unsaved = 0
-        max_over_ranks(0)  # no process may leave, and be taken for a crash, during the write
+        max_over_ranks(0)  # a barrier: an exit during the write would look like a crash
         self.runner.logger.info(f"Saved {self.saved.name}")
 
     def _evaluate_if_due(self) -> None:
@@ -264,7 +268,7 @@ class EpochLoop(ResumableLoop, EpochBasedTrainLoop):
                     if self.position < length:
                         self._save_if_due(None)
             runner.call_hook("after_train_epoch")
-            self._epoch = self._epoch + 1
+            self._epoch += 1
             self.position = 0
             self._save_if_due(self._epoch)
             self._evaluate_if_due()
@@ -283,7 +287,7 @@ class EpochLoop(ResumableLoop, EpochBasedTrainLoop):
 class StepLoop(ResumableLoop, IterBasedTrainLoop):
     def __init__(self, runner: Any, dataloader: Any, **options: Any) -> None:
         loader = runner.build_dataloader(dataloader, seed=runner.seed)
-        # Given the real one, mmengine would start its workers and use up its first batches.
+        # Given the real loader, mmengine would start its workers and use up its first batches.
         super().__init__(runner, DataLoader(loader.dataset), **options)
         self.dataloader = loader
 

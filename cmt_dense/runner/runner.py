@@ -1,4 +1,7 @@
-"""mmengine's Runner, with our loops, atomic checkpoints, a quieter console and CPU processes."""
+"""Builds mmengine's Runner with our loops, atomic checkpoints and a quieter console.
+
+It also tunes the loaders and the optimizer for CUDA, and allows distributed runs on CPUs.
+"""
 
 import io
 import os
@@ -44,14 +47,14 @@ _LOOPS = {"EpochBasedTrainLoop": EpochLoop, "IterBasedTrainLoop": StepLoop}
 
 
 def set_for_cuda(cfg: Config) -> None:
-    _feed(cfg)
+    _tune_loaders(cfg)
     optimizer = (cfg.get("optim_wrapper") or {}).get("optimizer") or {}
     # The loss scaler waits for the GPU at each step, unless the optimizer is fused.
     if type_name(optimizer) in ("Adam", "AdamW") and "foreach" not in optimizer:
         optimizer.setdefault("fused", True)
 
 
-def _feed(cfg: Config) -> None:
+def _tune_loaders(cfg: Config) -> None:
     counts = {name: workers_on_cuda(cfg, name) for name in LOADERS if cfg.get(name)}
     for name, workers in counts.items():
         loader = cfg[name]
@@ -63,7 +66,7 @@ def _feed(cfg: Config) -> None:
 def workers_on_cuda(cfg: Config, loader: str) -> int:
     """Returns a loader's number of workers: as many as suit the machine, unless a user set it."""
     own = cfg[loader].get("num_workers", 0)
-    # A shipped config's `default_workers` repeats its number, so that a user's own shows.
+    # A shipped config repeats its `num_workers` as `default_workers`, so a user's change shows.
     stated = (cfg.get("train_dataloader") or {}).get("num_workers", 0)
     if cfg.get("default_workers") != stated or not _has_shared_memory():
         return own
@@ -76,16 +79,19 @@ def _spare_cores() -> int:
 
 
 def _has_shared_memory() -> bool:
-    """Elsewhere than on Linux, each worker also takes many seconds to start."""
+    """Whether /dev/shm has room for data workers.
+
+    It is false outside Linux, where each worker also takes many seconds to start.
+    """
     return _SHARED_MEMORY.is_dir() and shutil.disk_usage(_SHARED_MEMORY).free >= _LEAST_SHARED_BYTES
 
 
 class Runner(runner.Runner):
-    stored_config: str | None = None  # the whole run's, which every checkpoint then carries
+    stored_config: str | None = None  # the whole run's config, stored in every checkpoint
     is_quiet = True
 
-    # mmengine keeps these four by name. With a repeated name, a second run in one process would
-    # take the first one's scope, and write into its folder.
+    # mmengine caches the scope, visualizer, message hub and logger by name, so each gets a unique
+    # one. Otherwise a second run in one process would reuse the first's, and write into its folder.
     def __init__(self, *args: Any, default_scope: str | None = "mmengine", **kwargs: Any) -> None:
         scope = default_scope and DefaultScope.get_instance(uuid4().hex, scope_name=default_scope)
         super().__init__(*args, default_scope=None, **kwargs)
@@ -93,7 +99,9 @@ class Runner(runner.Runner):
 
     def build_visualizer(self, visualizer: dict[str, Any] | None = None) -> Visualizer:
         built = super().build_visualizer(visualizer and {**visualizer, "name": uuid4().hex})
-        for name, backend in built._vis_backends.items() if self.rank == 0 else ():
+        if self.rank != 0:
+            return built
+        for name, backend in built._vis_backends.items():
             try:
                 backend.experiment  # noqa: B018 (starts it)
             except ImportError as error:
@@ -116,14 +124,19 @@ class Runner(runner.Runner):
 
     def build_evaluator(self, evaluator: Any) -> Any:
         built = super().build_evaluator(evaluator)
-        for metric in built.metrics if self.distributed else ():
-            # Over the process group, on a CPU too. The default needs a folder that all nodes share.
+        if not self.distributed:
+            return built
+        for metric in built.metrics:
+            # "gpu" gathers over the process group, on a CPU too. The default needs a shared folder.
             if getattr(metric, "collect_dir", None) is None:
                 metric.collect_device = "gpu"
         return built
 
     def dump_config(self) -> None:
-        """Left to `work_dir.write_run_config`: a refused start must not touch a run's files."""
+        """Does nothing, since a refused start must not touch a run's files.
+
+        `work_dir.write_run_config` writes the config instead.
+        """
 
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
         join_processes(self.launcher, env_cfg)
@@ -148,7 +161,8 @@ class Runner(runner.Runner):
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
         built = super().build_optim_wrapper(optim_wrapper)
         if built is not optim_wrapper:
-            for wrapper in built.values() if isinstance(built, OptimWrapperDict) else [built]:
+            wrappers = built.values() if isinstance(built, OptimWrapperDict) else [built]
+            for wrapper in wrappers:
                 log_norm_unread(wrapper)
                 wrapper.optimizer.register_load_state_dict_pre_hook(_keep_own_kernels)
         return built
@@ -181,13 +195,13 @@ class Runner(runner.Runner):
             super().save_checkpoint(out_dir, partial.name, *args, **options)
 
     def has_evaluated(self) -> bool:
-        """At this very step, before the run was resumed."""
+        """Whether this step was already evaluated, before the run was resumed."""
         return self.iter in evaluations(self)
 
     def score_whole_images(
         self, phase: str, tile: Size | None, exported: Model | None = None
     ) -> None:
-        """Has "val" or "test" score tiles, or an ONNX file, in place of the model's own step."""
+        """Makes the "val" or "test" loop predict in tiles, or with an ONNX file."""
         stock = getattr(self, f"{phase}_loop")
         setattr(self, f"_{phase}_loop", whole_image_loop(stock, phase, tile, exported))
 
@@ -197,7 +211,7 @@ class _VerboseRunner(Runner):
 
 
 def has_stock_loop(cfg: Config) -> bool:
-    """Whether it trains with one of mmengine's two loops, which ours stand in for."""
+    """Whether the config trains with one of mmengine's two loops, which ours replace."""
     return _loop_name(cfg.train_cfg) in _LOOPS
 
 
@@ -219,7 +233,7 @@ def build_runner(cfg: Config, is_verbose: bool = False) -> Runner:
 
 
 def _keep_own_kernels(optimizer: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint names the kernels of the machine that wrote it, which may be of another kind."""
+    """Keeps the optimizer's own `fused` setting, since a checkpoint may be from another device."""
     own = {"fused": optimizer.defaults["fused"]} if "fused" in optimizer.defaults else {}
     return {**state, "param_groups": [{**group, **own} for group in state["param_groups"]]}
 

@@ -1,4 +1,4 @@
-"""What `train` and `test` both do around their Runner."""
+"""The set-up, clean-up and final summary that `train` and `test` share."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -60,7 +60,7 @@ class RunScope(ExitStack):
 def conclude(
     cfg: Config, metrics: Mapping[str, Any], caveats: Iterable[str], lines: Iterable[str]
 ) -> None:
-    """A command's last words: its figures, what to know about them, and where to go on."""
+    """Prints a command's final summary: its metrics, any caveats, and then `lines`."""
     if is_main_process():
         numbers = (f"{name} {x:.4g}" for name, x in metrics.items() if isinstance(x, Real))
         figures = task_of(cfg).summary(metrics) or list(numbers)

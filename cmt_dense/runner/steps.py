@@ -1,4 +1,4 @@
-"""Takes one optimizer step, in parts if need be, and stops a run that diverges."""
+"""Helpers for a training step: gradient accumulation, divergence checks and malloc tuning."""
 
 import ctypes
 import math
@@ -25,7 +25,9 @@ _LARGEST_ON_HEAP = 2**25  # what glibc would reach by itself, had nothing been s
 def train_step_in_parts(
     model: Any, batch: Mapping[str, Any], optimizer: OptimWrapper, parts: int
 ) -> dict[str, Tensor]:
-    """As `model.train_step`. A part counts by its images, and gradients are exchanged once.
+    """Does what `model.train_step` does, but passes the batch through the model in `parts`.
+
+    Each part is weighted by its number of images, and processes exchange gradients only once.
 
     mmengine's own accumulation joins batches instead, which shifts a schedule counted in steps.
     """
@@ -49,15 +51,18 @@ def train_step_in_parts(
 
 
 class Diverged(Exception):
-    """The message says what was not finite. The loop adds what to do."""
+    """Raised when a loss or weight is not finite. The message says which; the loop adds advice."""
 
     def __init__(self, message: str, where: str | None = None) -> None:
         super().__init__(message)
-        self.where = where  # if that is not where the run now is
+        self.where = where  # the step that diverged, if the run has moved on since
 
 
 class LossWatch:
-    """Reading a loss waits for the GPU, so there it reads those of many steps at once."""
+    """Raises `Diverged` if the loss stops being finite.
+
+    Reading a loss waits for the GPU, so on a GPU it reads the losses of many steps at once.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         # In float16 an overflow now and then is normal, and the scaler skips that step.
@@ -88,7 +93,10 @@ class LossWatch:
 
 
 def require_finite(model: nn.Module) -> None:
-    """A bad gradient spoils the weights one step before the loss shows it."""
+    """Raises `Diverged` if a weight or a running statistic is not finite.
+
+    A bad gradient spoils the weights one step before the loss shows it.
+    """
     statistics = ((name, b) for name, b in model.named_buffers() if ".running_" in name)
     for name, tensor in (*model.named_parameters(), *statistics):
         if not tensor.isfinite().all():
@@ -97,7 +105,11 @@ def require_finite(model: nn.Module) -> None:
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    """glibc gives a step's maps back to the system, and the next step faults in every page anew."""
+    """Makes glibc keep freed memory for reuse while the block runs.
+
+    Otherwise it returns a step's feature maps to the system, and the next step faults in every page
+    again.
+    """
     if platform.libc_ver()[0] != "glibc":
         yield
         return

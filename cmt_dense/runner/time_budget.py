@@ -1,4 +1,4 @@
-"""Paces a schedule by the clock, so that it ends, decayed and evaluated, within --max-time."""
+"""Paces a schedule by the clock, so that its decay and last evaluation fit in --max-time."""
 
 import math
 import statistics
@@ -9,19 +9,20 @@ from typing import Any
 
 import torch
 
-_EVALUATION_SHARE = 0.1  # the most of the time that evaluations before the last may take
-_SMALL_SHARE = 0.03  # of the budget, which is not worth timing the evaluation again for
+_EVALUATION_SHARE = 0.1  # the largest share of the time for evaluations before the last
+_SMALL_SHARE = 0.03  # an evaluation under this share of the budget is not timed again
 _TIMED_BATCHES = 6
-_SCORING = 1.15  # for the metric's own time, until an evaluation has shown it
+_SCORING = 1.15  # allows for the metric's own time, until an evaluation has measured it
 _MARGIN = 1.2
 _CLOSING_SECONDS = 3  # the last checkpoints and the plot
 
 
 class TimeBudget:
-    """A run's progress is the larger of its share of the steps, and its share of the time.
+    """Decides how far each step moves the schedule, and whether there is time to evaluate.
 
-    The schedule follows that progress, so it passes over steps when the clock is ahead. If the
-    machine then speeds up, the schedule waits while those steps are made up.
+    A run's progress is the larger of its share of the steps and its share of the time. The schedule
+    follows that progress, so it skips steps when the clock is ahead. If the machine then speeds up,
+    the schedule waits while those steps are made up.
     """
 
     def __init__(
@@ -30,13 +31,13 @@ class TimeBudget:
         self.seconds = seconds
         self._started = started
         self._clock = clock
-        self._passes = 0.0  # the model's share of one evaluation
-        self._scoring: float | None = None  # and the metric's
+        self._passes = 0.0  # the model's seconds in one evaluation
+        self._scoring: float | None = None  # the metric's seconds in one evaluation
         self._left_when_timed = math.inf
         self._evaluating = 0.0
         self._origin = (0.0, 0)  # a time, and the schedule's step then
         self._steps = 0  # since this start of the run
-        self._last_start = 0.0  # of a step, leaving out the evaluations
+        self._last_start = 0.0  # when the last step began, not counting evaluation time
 
     @property
     def spent(self) -> float:
@@ -51,7 +52,7 @@ class TimeBudget:
 
         Args:
             step: Where the schedule stands.
-            left_out: How many steps it has passed over on the way there.
+            left_out: How many steps it has skipped so far.
             steps: Where it ends.
         """
         now = self.spent
@@ -73,7 +74,11 @@ class TimeBudget:
         return max(0, max(by_time, by_steps) - step)
 
     def should_time_evaluation(self, left_out: int) -> bool:
-        """First of all, and again each time the rest has halved, while the answer costs steps."""
+        """Whether to estimate now how long an evaluation takes.
+
+        It is estimated at the start. While steps are being skipped and the estimate is large enough
+        to matter, it is repeated each time the remaining time has halved.
+        """
         if self._left_when_timed == math.inf:
             return True
         small = _SMALL_SHARE * self.seconds
@@ -99,7 +104,10 @@ class TimeBudget:
 
 
 def estimate_passes(model: Any, step: Callable[[Any], Any], loader: Any) -> float:
-    """The seconds that `model` takes over `loader`, from a few batches. The first is slow."""
+    """Estimates the seconds that `model` takes over all of `loader`, by timing a few batches.
+
+    The first batch is slow, so it counts only once.
+    """
     was_training = model.training
     times = [time.monotonic()]
     model.eval()

@@ -1,4 +1,4 @@
-"""Evaluation loops for what does not go through a model's own step: tiles, and ONNX files."""
+"""Evaluation loops that predict in tiles or with an ONNX file, not by the model's own step."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +22,7 @@ Step = Callable[[Any], list[Any]]  # from a loader's batch to data samples with 
 
 
 class _OwnStepLoop:
-    """Takes over a loop that has been built, with another step in the place of the model's."""
+    """A copy of a built loop that calls `step` in place of the model's own step."""
 
     phase: str
     runner: Any
@@ -81,7 +81,7 @@ def whole_image_loop(stock: Any, phase: str, tile: Size | None, exported: Model 
 
 
 def _exported_step(exported: Model, dataset: Any, batch: dict[str, Any]) -> list[Any]:
-    """Gives the file each image as it lies on the disk, since it does its own resizing."""
+    """Predicts a batch with an ONNX file, from the original images: it does its own resizing."""
     for sample in batch["data_samples"]:
         if "sample_idx" in sample:  # a classifier's, whose image may have no file
             image = image_of(dataset.get_data_info(sample.sample_idx))

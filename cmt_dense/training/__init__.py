@@ -1,1 +1,1 @@
-"""From data, a config and options to a finished run."""
+"""The `train` and `pretrain` commands, which turn data, a config and options into a run."""

@@ -63,7 +63,7 @@ def training_data(setup: Setup, options: TrainOptions, start: RunRecord) -> Data
 def apply_options(
     setup: Setup, options: TrainOptions, dataset: Dataset[Any] | None, start: RunRecord
 ) -> None:
-    """Applies all but the schedule's options. `start` is of the checkpoint that the run takes."""
+    """Applies all but the schedule's options. `start` is the starting checkpoint's record."""
     cfg = setup.cfg
     record = setup.record
     task = task_of(cfg)
@@ -174,7 +174,7 @@ def _set_learning_rate(cfg: Config, rate: float) -> None:
 
 
 def set_arch(cfg: Config, arch: str) -> None:
-    """The parts that read the backbone are sized to match, and published weights follow."""
+    """Sets the variant of CMT, resizes the parts that read it, and swaps any published weights."""
     backbone = _cmt_of(cfg, f"--arch {arch}")
     old = _widths(backbone)
     start = (backbone.get("init_cfg") or {}).get("checkpoint")
@@ -182,7 +182,7 @@ def set_arch(cfg: Config, arch: str) -> None:
     set_backbone_widths(cfg.model, old, _widths(backbone))
     if start in PUBLISHED_FILES.values() or (start == shipped.WEIGHTS and arch != shipped.ARCH):
         if arch not in PUBLISHED_FILES:
-            # The shipped weights never follow: they have seen some of COCO's val images.
+            # Never switch to the shipped weights unasked: they saw some of COCO's val images.
             choices = "shipped or none" if arch == shipped.ARCH else "none"
             raise UserError(
                 f"--arch {arch}: has no published weights. Pass --pretrained {choices} too"
@@ -192,7 +192,7 @@ def set_arch(cfg: Config, arch: str) -> None:
 
 
 def set_timm_backbone(cfg: Config, name: str) -> None:
-    """It gives the strides that CMT gave, and the images are normalised as its weights need."""
+    """Replaces CMT with a timm model at the same strides, and normalises images as it needs."""
     if type_name(cfg.model.get("backbone", {})) == "TimmBackbone":  # as in a stored run
         return
     cmt = _cmt_of(cfg, f"--backbone {name}")
@@ -232,7 +232,10 @@ def _widths(cmt: dict) -> list[int]:
 
 
 def set_amp(cfg: Config, precision: str) -> None:
-    """`precision` is "fp16", "bf16", or "auto": fp16 on CUDA, as in mmdet, and bf16 on a CPU."""
+    """Turns on mixed precision.
+
+    `precision` is "fp16", "bf16", or "auto": fp16 on CUDA, as in mmdet, and bf16 on a CPU.
+    """
     has_cuda = get_device() == "cuda"
     if precision == "fp16" and not has_cuda:
         raise UserError("--amp fp16 needs a CUDA device. On a CPU, use --amp bf16")
@@ -289,7 +292,10 @@ def set_tile(setup: Setup, options: TrainOptions) -> None:
 
 @contextmanager
 def holding_windows(setup: Setup) -> Iterator[None]:
-    """The decoded images last for one start of a run, since the files may change in between."""
+    """Clears the cache of decoded images before and after the block.
+
+    The cache lasts for only one start of a run, since the image files may change in between.
+    """
     shutil.rmtree(_cache(setup), ignore_errors=True)
     try:
         yield
@@ -302,7 +308,10 @@ def _cache(setup: Setup) -> Path:
 
 
 def fit_pixels(setup: Setup, options: TrainOptions, start: RunRecord, is_resumed: bool) -> None:
-    """`start` is of the checkpoint that the run starts from."""
+    """Chooses which bands to read and how to scale them, and fits the config to that.
+
+    `start` is the record of the checkpoint that the run starts from.
+    """
     cfg = setup.cfg
     record = setup.record
     split = data_of(cfg).split_of(cfg, "train")
@@ -320,5 +329,5 @@ def fit_pixels(setup: Setup, options: TrainOptions, start: RunRecord, is_resumed
         raise UserError(f"--bands: the model that the run starts from takes {earlier.channels}")
     dropped = use_pixels(cfg, record.pixels)
     if record.pixels != PLAIN:
-        without = f". {', '.join(dropped)} is left out, since it needs RGB" * bool(dropped)
+        without = f". {', '.join(dropped)} is left out, since it needs RGB" if dropped else ""
         setup.notes.append(Note(record.pixels.describe() + without, logging.INFO))

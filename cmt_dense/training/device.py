@@ -17,10 +17,10 @@ from mmengine.registry import MODELS
 from cmt_dense.errors import UserError
 from cmt_dense.media.images import read_pages
 
-_BEYOND_BACKBONE = 1.7  # a whole step's time, or its memory, over the backbone's own
+_BEYOND_BACKBONE = 1.7  # a whole step's time, or its memory, relative to the backbone's
 _TIMED_PASSES = 4
 _TIMED_SIDE = 192
-_NOT_TIMED = ("init_cfg", "pretrained", "in_channels")  # of a backbone's settings
+_NOT_TIMED = ("init_cfg", "pretrained", "in_channels")  # backbone settings to leave out
 
 
 class Speed(NamedTuple):

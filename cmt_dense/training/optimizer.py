@@ -13,8 +13,8 @@ from cmt_dense.kernels import candidates
 
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Jordan et al., 2024
 _ITERATIONS = 5
-_ADAMW_RMS = 0.2  # of a typical update (Liu et al., 2025), so that one rate serves both rules
-_FEWEST_INPUTS = 4  # leaves out depthwise kernels, and the one that reads the image
+_ADAMW_RMS = 0.2  # AdamW's typical update (Liu et al., 2025), so both can share one rate
+_FEWEST_INPUTS = 4  # excludes depthwise kernels and the first convolution
 
 
 class Muon(torch.optim.AdamW):
@@ -40,7 +40,8 @@ class Muon(torch.optim.AdamW):
             for batch in _batches(weights):
                 self._update(batch, group, next(turns))
                 for weight in batch:
-                    held[weight], weight.grad = weight.grad, None  # so that AdamW skips it
+                    held[weight] = weight.grad
+                    weight.grad = None  # so that AdamW skips it
         super().step()
         for weight, gradient in held.items():
             weight.grad = gradient
@@ -48,7 +49,7 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def _update(self, weights: list[Any], group: dict[str, Any], turn: int) -> None:
-        """Of weights that have one shape."""
+        """Applies one Muon step to weights of the same shape."""
         states = [self.state[weight] for weight in weights]
         beta = group["betas"][0]
         for weight, state in zip(weights, states, strict=True):
@@ -73,9 +74,10 @@ def _mixes_channels(weight: Tensor) -> bool:
 
 
 def _batches(weights: Iterable[Tensor]) -> list[list[Tensor]]:
-    """In float32, a CPU does best with one matrix at a time, in its cache.
+    """Groups the weights into batches that are orthogonalised together.
 
-    In bfloat16 each product is costly to start, and a GPU may prefer few launches too.
+    In float32, a CPU does best with one matrix at a time, which stays in its cache. In bfloat16
+    each product is costly to start, and a GPU may prefer few launches too.
     """
     weights = list(weights)
     if not (candidates.is_on("batched-muon") or all(map(_has_fast_bfloat16, weights))):
@@ -87,7 +89,7 @@ def _batches(weights: Iterable[Tensor]) -> list[list[Tensor]]:
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
-    """The matrix, or each of a batch, with its singular values moved close to 1."""
+    """Returns the matrix, or each one of a batch, with its singular values moved close to 1."""
     if matrix.shape[-2] > matrix.shape[-1]:
         return orthogonalised(matrix.mT).mT
     x = matrix / (torch.linalg.matrix_norm(matrix, keepdim=True) + 1e-7)
@@ -101,7 +103,10 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 
 
 def _has_fast_bfloat16(tensor: Tensor) -> bool:
-    """It is three times as fast on a CPU that has it, and far slower on one that does not."""
+    """Whether the tensor is on a CPU with native bfloat16.
+
+    bfloat16 is three times as fast as float32 on such a CPU, and far slower on any other.
+    """
     return tensor.is_cpu and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 

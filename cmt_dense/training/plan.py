@@ -38,20 +38,20 @@ from cmt_dense.training.device import Device, Speed, measure_device, measure_spe
 from cmt_dense.training.recipes import starts_from_scratch
 from cmt_dense.training.weights import NONE, PUBLISHED, SHIPPED, is_scratch, variant_at, weights_at
 
-USUAL_SECONDS = 3600  # which a run without --max-time is planned for
+USUAL_SECONDS = 3600  # the planned length of a run without --max-time
 # Under --max-time the clock sets the pace, and can only shorten a schedule. So the schedule is
 # planned this many times as long as the estimate, which is rough.
 SPARE_STEPS = 2
-# The authors' variants that the plan may take, and the pixels that one must be able to train on
-# to overtake the shipped detector.
+# The larger published variants that the plan may choose, and how many pixels one of them must
+# train on to beat the shipped detector.
 _LARGER = ("ti", "s")
 _PIXELS_TO_OVERTAKE = 2e9
 _WANTED_SAMPLES = 20_000  # images are shrunk until the time allows about this many
-_WANTED_STEPS = 2500  # and the batch likewise
-_OBJECTS_SHARE = 0.7  # of a crop's side, which a large object may span
-_MOST_ZOOM = 2.5  # over the size that the time allows for whole images
-_SCORED_SHARE = 0.3  # the val split's pixels over those trained on: about a tenth of the time
-_MEMORY_SHARE = 0.8  # of the device's free memory, that a step may take
+_WANTED_STEPS = 2500  # the batch stays small enough for about this many steps
+_OBJECTS_SHARE = 0.7  # the share of a crop's side that a large object may span
+_MOST_ZOOM = 2.5  # relative to the size that the time allows for whole images
+_SCORED_SHARE = 0.3  # the most val pixels per training pixel: about a tenth of the time
+_MEMORY_SHARE = 0.8  # the share of the device's free memory that a step may take
 # A run with time to spare ends at the later of these.
 _MOST_EPOCHS = 300
 _MOST_STEPS = 3000
@@ -59,7 +59,7 @@ _MOST_STEPS = 3000
 
 @dataclass(frozen=True)
 class Plan:
-    """The values of `train`'s options. None leaves an option as it is."""
+    """The values chosen for `train`'s options. None leaves an option as it is."""
 
     arch: str | None
     pretrained: StrPath | None
@@ -78,7 +78,7 @@ class Plan:
 def plan_run(
     options: TrainOptions, recipe: Config, extent: Extent, device: Device, seconds: float
 ) -> Plan:
-    """Plans a run of about so many seconds. Options that the user gave stay as they are."""
+    """Plans a run that takes about `seconds`. Options that the user gave stay as they are."""
     seconds = max(seconds, 1) * device.processes
     reasons: list[str] = []
     arch, pretrained = _start(options, device, seconds, reasons)
@@ -165,7 +165,7 @@ def make_plan(setup: Setup, options: TrainOptions, dataset: Dataset[Any], deadli
 
 
 def describe_plan(plan: Plan, recipe: str, options: TrainOptions) -> str:
-    """Gives the plan's reasons, and a command that repeats it."""
+    """Returns the plan's reasons, and a command that repeats it."""
     command = _command(recipe, plan.applied_to(options))
     return "\n".join([*plan.reasons, "This is the same as:", f"  {command}"])
 
@@ -209,14 +209,16 @@ def _start(
 
 
 def _speeds(recipe: Config, options: TrainOptions, seconds: float) -> dict[str, Speed]:
-    """Times each backbone that the plan may take. A larger one is timed only if it has a chance."""
+    """Times each backbone that the plan may choose, stopping at the first that is too slow."""
     cmt = recipe.model.backbone
     if options.backbone:
         return {options.backbone: measure_speed(timm_backbone(cmt, options.backbone))}
     arch = str(_named_start(options, get_device())[0])
     stem = {"frozen_stages": -1} if starts_from_scratch(options) else {}
     speeds = {arch: measure_speed({**cmt, **stem, "arch": arch})}
-    for larger in _LARGER if _is_start_open(options) else ():
+    if not _is_start_open(options):
+        return speeds
+    for larger in _LARGER:
         if not _can_overtake(speeds[arch], seconds):
             break
         arch = larger
@@ -258,14 +260,17 @@ def _image_size(extent: Extent, pixels: float, fitting_pixels: float) -> Size:
 
 
 def _size_for_crops(extent: Extent, whole: Size, crop: int, most_pixels: float) -> Size:
-    """A step costs what its crops cost, so small objects can be shown larger than in `whole`."""
+    """Returns an image size that shows small objects larger than the size `whole` does.
+
+    That makes a step no slower, since its cost depends only on the crops.
+    """
     zoom = min(_MOST_ZOOM, math.sqrt(most_pixels / math.prod(whole)))
     fitting = _OBJECTS_SHARE * crop / extent.large_share
     return _fitted(extent, min(extent.needed_side, fitting, zoom * max(whole)))
 
 
 def _fitted(extent: Extent, side: float) -> Size:
-    """The images' shape at that longer side, within their limits."""
+    """Returns a size of the images' shape with about that longer side, within their limits."""
     long = max(extent.typical)
     short = min(extent.typical)
     side = min(side, extent.sides[1], long)
@@ -274,7 +279,7 @@ def _fitted(extent: Extent, side: float) -> Size:
 
 
 def _command(config: str, options: TrainOptions) -> str:
-    """One that names all that was chosen."""
+    """Returns a `train` command that spells out every choice."""
     given = {
         each.name: value
         for each in fields(options)

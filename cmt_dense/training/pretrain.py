@@ -49,13 +49,13 @@ from cmt_dense.training.train import run_training, start_of_command
 from cmt_dense.training.weights import variant_at
 
 _BACKBONE = STAGES[0]
-_WITH_TEACHER = 1.2  # a step's time, over that of the same step without the teacher
-_BACKBONES_SHARE = 0.15  # of the time, where a detector follows
+_WITH_TEACHER = 1.2  # how many times longer a step takes with the teacher
+_BACKBONES_SHARE = 0.15  # of the time, if a detector stage follows
 _PASSED_ON = ("seed", "amp", "device", "workers", "launcher", "verbose", "skip_image_check")
 
-_PIXELS = 512 * 128**2  # which give 8,192 places at stride 32
+_PIXELS = 512 * 128**2  # to fit the targets on: 8,192 positions at stride 32
 _BATCH = 8
-_MOST_PASSES = 8  # over a small set
+_MOST_PASSES = 8  # the most passes over a small data set, to gather those pixels
 
 
 class _Stage(NamedTuple):
@@ -87,7 +87,7 @@ def pretrain(options: PretrainOptions) -> Run:
         options = _continuing_release_0_1(options)
     stages = _stages(options)
     for stage in stages[1:]:
-        _try_out(stage, options)
+        _check_stage(stage, options)
     for stage in stages:
         try:
             run = _run_stage(stage, options, started)
@@ -144,14 +144,14 @@ def _run_stage(stage: _Stage, options: PretrainOptions, started: float) -> Run:
     return run_training(replace(training, cfg_options=schedule | changes), started, next_step)
 
 
-def _try_out(stage: _Stage, options: PretrainOptions) -> None:
+def _check_stage(stage: _Stage, options: PretrainOptions) -> None:
     """Reads a later stage's labels now, so that a mistake does not show only after hours."""
     with _joined(training := _new_training(stage, options)):
         from_rank_zero(partial(_steps, training, 1, math.inf))
 
 
 def _flags(stage: _Stage, options: PretrainOptions) -> dict[str, Any]:
-    """Those of `train` that a stage takes whether it is new or resumed."""
+    """Returns the options of `train` that a stage takes, whether it is new or resumed."""
     flags = {name: getattr(options, name) for name in _PASSED_ON}
     flags["work_dir"] = Path(options.work_dir, stage.name)
     flags["max_time"] = options.max_time and float(options.max_time) * stage.share
@@ -172,14 +172,14 @@ def _new_training(stage: _Stage, options: PretrainOptions) -> TrainOptions:
 
 @contextmanager
 def _joined(training: TrainOptions) -> Iterator[None]:
-    """On the run's device, and in step with its other processes."""
+    """Runs the block on the run's device, with the run's other processes joined."""
     with RunScope(training) as scope, reading_once():
         scope.join(load_config(training.config or ""))
         yield
 
 
 def _arch(options: PretrainOptions) -> str | None:
-    """Without one, the config's stays."""
+    """Returns the variant of CMT to train, or None to keep the config's."""
     is_set = any(key.startswith("model.backbone.arch") for key in options.cfg_options or ())
     if options.arch or is_set or options.pretrained is None:
         return options.arch
@@ -196,7 +196,7 @@ def _write_index(paths: list[Path], folder: Path) -> Path:
 
 
 def _steps(options: TrainOptions, epochs: int | None, deadline: float) -> int:
-    """Returns the steps of so many epochs, or else as many as there is time for."""
+    """Returns the number of steps in `epochs` epochs or, without that, that fit by `deadline`."""
     setup = load_for_training(options)
     apply_options(setup, options, training_data(setup, options, RunRecord()), RunRecord())
     cfg = setup.cfg
@@ -211,9 +211,10 @@ def _steps(options: TrainOptions, epochs: int | None, deadline: float) -> int:
 
 
 def _continuing_release_0_1(options: PretrainOptions) -> PretrainOptions:
-    """That release trained in the work directory itself, on features that it had stored.
+    """Returns the options that continue a pretraining which release 0.1 began.
 
-    The backbone's stage starts from its weights, and takes the steps that it had left.
+    That release trained in the work directory itself, on features that it had stored. The
+    backbone's stage starts from its weights, and takes the steps that it had left.
     """
     folder = Path(options.work_dir)
     cfg = work_dir.read_run_config(folder)
@@ -236,7 +237,7 @@ def _continuing_release_0_1(options: PretrainOptions) -> PretrainOptions:
 
 
 class FitTargetsHook(Hook):
-    """A resumed run has its targets in its checkpoint, and keeps them."""
+    """Fits the distillation targets before training. A resumed run keeps its checkpoint's."""
 
     def before_train(self, runner: Any) -> None:
         model = runner.model.module if is_model_wrapper(runner.model) else runner.model
@@ -247,7 +248,7 @@ class FitTargetsHook(Hook):
             batches = _images(model, runner.train_dataloader)
             model.distillation.fit((images, model.backbone(images)) for images in batches)
         for tensor in model.distillation.state_dict().values():
-            dist.broadcast(tensor)  # unlike machines may differ in the signs of the directions
+            dist.broadcast(tensor)  # the eigenvectors' signs may differ between machines
 
 
 def _images(model: Any, loader: Any) -> Iterator[Tensor]:
@@ -263,7 +264,7 @@ def _images(model: Any, loader: Any) -> Iterator[Tensor]:
 
 
 def write_weights(checkpoint: Path, out: Path) -> None:
-    """The backbone of a checkpoint in float16, with its neck and head if it has them."""
+    """Writes a checkpoint's backbone in float16, with its neck and head if it has them."""
     contents = read_checkpoint(checkpoint)
     tensors = {
         name: _compact(name, tensor)

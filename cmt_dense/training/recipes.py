@@ -55,13 +55,16 @@ def choose_recipe(options: TrainOptions) -> Setup:
 
 
 def is_automatic(options: TrainOptions, setup: Setup) -> bool:
-    """Whether nothing but the data says what to train, so that the run needs a plan."""
+    """Whether the run needs a plan: it has no config, no --finetune and no stored run."""
     is_stored = setup.record.run_size is not None
     return not (options.config or options.finetune or is_stored)
 
 
 def starts_from_scratch(options: TrainOptions) -> bool:
-    """For a `train` that names no config: by its wish, or since its variant has no weights."""
+    """Whether a `train` without a config starts from random weights.
+
+    It does so with --pretrained none, or if its variant has no weights.
+    """
     if options.pretrained is None:
         return options.arch is not None and options.arch not in DEFAULT_WEIGHTS
     return is_scratch(options.pretrained)
@@ -85,7 +88,10 @@ def _task_for(options: TrainOptions) -> AnyTask:
 
 
 def _recipe_around(file: Facts) -> Setup:
-    """A model file has no recipe. It takes the shipped one that it came from, or a like one."""
+    """Returns a setup to train a model file, which holds no recipe of its own.
+
+    It uses the shipped recipe that the model came from, or else a similar one.
+    """
     theirs = file.cfg
     assert theirs is not None
     task = task_of(theirs)
@@ -106,7 +112,7 @@ def _recipe_around(file: Facts) -> Setup:
 
 
 def load_for_training(options: TrainOptions) -> Setup:
-    """With only the options that say where the run starts and writes."""
+    """Loads the config, and applies only the options that say where the run starts and writes."""
     source = options.config
     setup = load_setup(source, options.cfg_options) if source else choose_recipe(options)
     cfg = setup.cfg

@@ -1,4 +1,4 @@
-"""Finds the checkpoint to resume, and makes sure that the run going on is the one it came from."""
+"""Finds the checkpoint to resume, and checks that the run's settings have not changed."""
 
 import logging
 from contextlib import suppress
@@ -20,7 +20,7 @@ from cmt_dense.runs.run import read_facts
 # Backbone settings that a resumed run may change.
 _FREE = ("init_cfg", "with_cp")
 _LENGTHS = ("max_epochs", "max_iters")
-_FEW_IMAGES = 0.05  # removing a bad image must not cost the run
+_FEW_IMAGES = 0.05  # the set may change by this share, so a bad image can be removed
 
 
 def checkpoint_to_resume(cfg: Config, asked: object) -> str | None:
@@ -45,7 +45,7 @@ def read_resumable(checkpoint: str) -> Facts:
     try:
         info = read_facts(checkpoint)
     except DamagedCheckpoint as error:
-        raise UserError(f"{error}. {_way_back(Path(checkpoint))}") from error
+        raise UserError(f"{error}. {_recovery_advice(Path(checkpoint))}") from error
     if "iter" not in info.meta or "best" in info.progress:
         raise UserError(
             f"{checkpoint}: holds weights, but not the state of a run to resume. "
@@ -54,7 +54,7 @@ def read_resumable(checkpoint: str) -> Facts:
     return info
 
 
-def _way_back(damaged: Path) -> str:
+def _recovery_advice(damaged: Path) -> str:
     intact = {}
     for path in numbered_checkpoints(damaged.parent):
         with suppress(UserError):
@@ -67,7 +67,10 @@ def _way_back(damaged: Path) -> str:
 
 
 def require_same_run(setup: Setup, size: RunSize, start: Facts) -> None:
-    """A checkpoint restores its own schedule, and a forgotten flag would change the run unseen."""
+    """Raises if the settings differ from those of the run that is being resumed.
+
+    A checkpoint restores its own schedule, and a forgotten flag would silently change the run.
+    """
     folder = Path(start.source).parent
     stored = None if start.cfg is None else Setup(start.cfg, start.record)
     if stored is None and (folder / RUN_FILE).is_file():
@@ -92,7 +95,10 @@ def require_same_run(setup: Setup, size: RunSize, start: Facts) -> None:
 
 
 def _identity(setup: Setup, current: Config, size: RunSize) -> dict[str, Any]:
-    """What a stored config does not record is taken to be as in the `current` one."""
+    """Returns the settings that must not change on resuming, by their names in the message.
+
+    What a stored config does not record is taken from `current` and `size`.
+    """
     cfg = setup.cfg
     size = setup.record.run_size or size
     backbone = cfg.model.get("backbone", {})

@@ -17,8 +17,6 @@ MAX_WARM_UP_SHARE = 0.1
 _STRETCHABLE = re.compile(
     r"(Constant|CosineAnnealing|Linear|MultiStep|Poly|QuadraticWarmup|Step)(LR|Momentum)"
 )
-
-
 _WARM_UP_STEPS = 100
 
 
@@ -62,7 +60,7 @@ def _count_epochs(cfg: Config, checkpoints: Any) -> None:
 def fit_schedule(
     schedulers: Sequence[Mapping[str, Any]], old_epochs: float, epochs: int, steps_per_epoch: int
 ) -> list[Scheduler]:
-    """The same curve over `epochs` epochs.
+    """Returns the schedulers, stretched or shrunk to give the same curve over `epochs` epochs.
 
     A stretched schedule is counted in steps, since its decay may fall within an epoch. A warm-up
     that the config gives in steps is held to a tenth of the run, or a small data set would end
@@ -113,7 +111,7 @@ def fit_schedule(
 
 
 def length_of_schedule(setup: Setup) -> dict[str, Any]:
-    """The train_cfg that the config's schedule was written for.
+    """Returns the train_cfg that the config's schedule was written for.
 
     An earlier run may have fitted it to its own number of steps, which other data will not have.
     """
@@ -157,10 +155,10 @@ def _is_warm_up(scheduler: Mapping[str, Any]) -> bool:
 
 
 def constant_then_decay(steps: int, decay: float) -> dict[str, Any]:
-    """Config options for a warm-up, a constant rate, and a linear fall over a share of the steps.
+    """Returns config options for a warm-up, a constant rate, and then a linear decay.
 
-    Until the fall begins, nothing depends on the run's length. So a run without one can be taken
-    further by another, and the fall can be left to the last of them.
+    `decay` is the share of the steps that the decay takes. Until it begins, nothing depends on the
+    run's length. So runs can continue one another, with only the last one decaying.
     """
     warm_up = min(_WARM_UP_STEPS, int(MAX_WARM_UP_SHARE * steps))
     start_of_decay = max(warm_up, round(steps * (1 - decay)))

@@ -1,4 +1,4 @@
-"""Trains a config."""
+"""`cmt-dense train`: prepares a run, builds its Runner, trains, and prints the results."""
 
 import errno
 import secrets
@@ -64,8 +64,7 @@ def train(options: TrainOptions) -> Run:
 
     `config` is a config file, the name of a shipped config, or a work directory to resume. Without
     one, `data` tells the task, and the model and its schedule are chosen to suit the data, the
-    device and `max_time`. Without `work_dir`, each
-    call gets a new folder under work_dirs/.
+    device and `max_time`. Without `work_dir`, each call gets a new folder under work_dirs/.
     """
     return run_training(options, start_of_command())
 
@@ -77,7 +76,10 @@ def start_of_command() -> float:
 
 
 def run_training(options: TrainOptions, started: float, next_step: str | None = None) -> Run:
-    """--max-time counts from `started`. `next_step` is the command to suggest at the end."""
+    """Runs a training, with --max-time counted from `started`.
+
+    `next_step` is the command to suggest at the end.
+    """
     with RunScope(options) as scope:
         with reading_once():
             setup = load_for_training(options)

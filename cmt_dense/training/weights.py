@@ -60,7 +60,7 @@ def set_pretrained(cfg: Config, source: str) -> None:
 
 
 def weights_at(source: str, arch: object = None) -> str:
-    """The file or URL that --pretrained stands for."""
+    """Returns the file or URL that a value of --pretrained stands for."""
     if source == PUBLISHED:
         if not isinstance(arch, str) or arch not in PUBLISHED_FILES:
             raise UserError(
@@ -82,7 +82,7 @@ def weights_at(source: str, arch: object = None) -> str:
 
 
 def variant_at(source: StrPath) -> str | None:
-    """The variant whose weights --pretrained names. `none` and `published` fit more than one."""
+    """Returns the variant whose weights --pretrained names, or None for `none` and `published`."""
     if is_scratch(source) or source == PUBLISHED:
         return None
     file = weights_at(os.fspath(source))
@@ -108,7 +108,10 @@ def set_finetune(cfg: Config, source: str) -> None:
 
 
 class FineTuneHook(Hook):
-    """mmengine would keep class layers whose size happens to fit, and only log a wrong backbone."""
+    """Loads the weights to fine-tune, with new class layers if the classes differ.
+
+    mmengine would keep class layers whose size happens to fit, and only log a wrong backbone.
+    """
 
     priority = "HIGHEST"  # so that an EMA starts from the same weights
 
@@ -151,7 +154,7 @@ def _backbone(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _class_layers(cfg: Config, state: Mapping[str, Tensor]) -> set[str]:
-    """The tensors whose shape changes with the number of classes, in whatever model."""
+    """Returns the names of the tensors whose shape depends on the number of classes."""
     other = deepcopy(cfg)
     size_heads(other, 1 + max(part.get("num_classes", 0) for part in dicts_in(other.model)))
     shapes = MODELS.build(other.model).state_dict()
@@ -163,4 +166,5 @@ def _layers(tensors: Collection[str]) -> str:
 
 
 def _some(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + ", …" * (len(names) > most)
+    ending = ", …" if len(names) > most else ""
+    return ", ".join(names[:most]) + ending
