@@ -1,1 +1,1 @@
-"""Measuring models: cost, speed and memory."""
+"""Studies models: their cost, speed, memory, attention, receptive fields and scaling."""

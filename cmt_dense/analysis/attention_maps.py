@@ -1,4 +1,4 @@
-"""Where one pixel looks: its attention weights in each stage and head."""
+"""Finds where one pixel looks: its attention weights in each stage and head."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -67,7 +67,7 @@ class Attention:
             AttentionRow(f"stage {s.stage}\nblock {s.block}", s.weights, s.x_edges, s.y_edges)
             for s in self.stages
         ]
-        weights = ", with RANDOM weights" * self.has_random_weights
+        weights = ", with RANDOM weights" if self.has_random_weights else ""
         title = f"Where pixel {self.pixel} looks in {self.model}{weights}"
         return plot_attention(Image.fromarray(self.image), self.pixel, rows, title)
 
@@ -83,7 +83,10 @@ def attention_of(
     device: str | None = None,
     cfg_options: Mapping[str, Any] | None = None,
 ) -> Attention:
-    """`cmt-dense analyze attention`. `image` is a file or RGB, and `pixel` is (x, y) in it."""
+    """Returns one pixel's attention in each stage, as `cmt-dense analyze attention` shows it.
+
+    `image` is a file or an RGB array, and `pixel` is (x, y) in it.
+    """
     rgb = image if isinstance(image, np.ndarray) else read_image(Path(image))
     height, width = rgb.shape[:2]
     x, y = (width // 2, height // 2) if pixel is None else pixel
@@ -118,7 +121,7 @@ def attention_of(
         y_edges = edges[: rows + 1, 1]
         stages.append(StageAttention(index + 1, number, weights.cpu().numpy(), x_edges, y_edges))
     notes = ["The model saw {} by {} pixels.".format(*seen.size)]
-    subject.has_random_heads = False  # they play no part here
+    subject.has_random_heads = False  # the heads do not affect attention, so the note omits them
     notes.append(subject.describe())
     return Attention(rgb, (x, y), stages, subject.name, subject.weights is None, notes)
 
@@ -126,9 +129,10 @@ def attention_of(
 def query_attention(
     backbone: CMT, images: Tensor, pixel: Sequence[int], block: int | None = None
 ) -> list[Tensor]:
-    """For each stage with blocks, [heads, key rows, key columns]: the query's weights at (x, y).
+    """Returns the attention weights of the query at `pixel` (x, y), for each stage with blocks.
 
-    `images` is a normalised batch of one. Only that query's scores are built.
+    Each tensor is [heads, key rows, key columns]. `images` is a normalised batch of one. Only that
+    query's scores are built.
     """
     if block is not None and block < 1:
         raise UserError(f"--block {block}: blocks are counted from 1")

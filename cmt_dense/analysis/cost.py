@@ -1,4 +1,8 @@
-"""Counts parameters and multiply-accumulates (MACs), by stage and by part."""
+"""Counts parameters and multiply-accumulates (MACs), by stage and by part.
+
+The count is of the architecture: convolutions, linear layers and attention's two products, for
+one image at inference. It runs on tensors without storage where it can, so any size is quick.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -48,12 +52,6 @@ def build(cfg: Config) -> Any:
         ) from error
 
 
-# Counts parameters and multiply-accumulates (MACs), by stage and by part.
-#
-# The count is of the architecture: convolutions, linear layers and attention's two products, for
-# one image at inference. It runs on tensors without storage where it can, so any size is quick.
-
-
 @dataclass(frozen=True)
 class Cost:
     parameters: int = 0
@@ -70,7 +68,7 @@ class Cost:
 
 @dataclass(frozen=True)
 class BlockCost:
-    """One block of a stage, in one pass through the backbone."""
+    """The cost of one block of a stage, in one pass through the backbone."""
 
     stage: int  # from 1
     positions: int
@@ -106,7 +104,10 @@ class Breakdown:
         return self.of()
 
     def of(self, *names: str) -> Cost:
-        """The sum of the parts with all these names: `of("stage 3")`, or `of("LMHSA")`."""
+        """Returns the total cost of the parts with all these names, as in `of("stage 3")`.
+
+        `of("LMHSA")` sums that layer over every stage.
+        """
         found = [cost for part, cost in self.parts.items() if {*names} <= {*part}]
         if not found:
             raise UserError(f"the model has no part {names}; it has {list(self.parts)}")
@@ -118,7 +119,7 @@ def config_cost(
     image_size: Sequence[int] | None = None,
     cfg_options: Mapping[str, Any] | None = None,
 ) -> Breakdown:
-    """Of a config file, a shipped config, a work directory, or a variant's backbone alone.
+    """Returns the cost of a config file, shipped config, work directory or variant's backbone.
 
     `image_size` is (width, height); by default, the config's own. No weights are read.
     """
@@ -141,7 +142,10 @@ def config_cost(
 
 
 def model_cost(model: nn.Module, image_size: Sequence[int]) -> Breakdown:
-    """Of a detector, segmenter, classifier or backbone. `image_size` is (width, height)."""
+    """Returns the cost of a detector, segmenter, classifier or backbone.
+
+    `image_size` is (width, height).
+    """
     width, height = image_size
     if min(width, height) < 1 or width * height > MAX_PIXELS:
         raise UserError(f"--image-size {width} {height}: must have 1 to {MAX_PIXELS:,} pixels")
@@ -162,7 +166,7 @@ def _count(model: nn.Module, size: Size) -> tuple[MacCount, list[str]]:
     is_small = size[0] * size[1] <= _FEW_PIXELS and sum(map(torch.numel, model.parameters())) < 1e8
     for device in ("cpu",) if is_small else ("meta", "cpu"):
         copy = _copy_to(model, device)
-        copy.eval()  # which returns None, in mmdet's ResNet
+        copy.eval()  # not chained, because mmdet's ResNet returns None from it
         try:
             with quietly(), counting(copy) as tally:
                 notes = run_inference(copy, size, device)
@@ -176,7 +180,7 @@ def _count(model: nn.Module, size: Size) -> tuple[MacCount, list[str]]:
 
 
 def _copy_to(model: nn.Module, device: str) -> nn.Module:
-    """Leaves the caller's model as it is, and copies no values that it need not."""
+    """Returns a copy of the model on `device`, which shares its tensors' storage where it can."""
 
     def placed(tensor: torch.Tensor) -> torch.Tensor:
         return torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
@@ -205,9 +209,11 @@ def _parts(model: nn.Module, tally: MacCount, passes: int) -> dict[Part, Cost]:
 
 
 def _part_of(model: nn.Module, name: str) -> Part:
-    """The row of a module or a parameter."""
+    """Returns the part, a row of the table, that the named module or parameter belongs to."""
     backbone = getattr(model, "backbone", model)
-    path = ["backbone"] * (backbone is model) + name.split(".")
+    path = name.split(".")
+    if backbone is model:
+        path.insert(0, "backbone")
     match path:
         case ["backbone", "stages", index, *inner] if isinstance(backbone, CMT):
             layer = "".join(inner[2:3]).upper()
@@ -277,7 +283,7 @@ def _parts_table(breakdown: Breakdown) -> str:
 
 
 def _tree(parts: dict[Part, Cost], parent: Part) -> Iterator[tuple[str, Cost]]:
-    """Each group's sum, and then its members, indented."""
+    """Yields each group's name and total cost, and then its members, indented."""
     depth = len(parent)
     inside = {part: cost for part, cost in parts.items() if part[:depth] == parent != part}
     names = dict.fromkeys(part[depth] for part in inside)

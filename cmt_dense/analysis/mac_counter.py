@@ -1,4 +1,8 @@
-"""Runs the layers that one image passes at inference, and counts each module's MACs."""
+"""Runs a model's inference on one image, and counts each module's multiply-accumulates (MACs).
+
+It watches PyTorch's operators and not its layers, so it also sees what is called as a function,
+as attention is.
+"""
 
 import re
 from collections import Counter
@@ -24,12 +28,6 @@ _ATTENTION_LAYER = re.compile("Attention|Attn|MSA|NonLocal")
 _PLAIN_ROI_HEADS = ("StandardRoIHead", "CascadeRoIHead")
 
 
-# Counts the multiply-accumulates (MACs) of a running model, and books each to its module.
-#
-# It watches PyTorch's operators and not its layers, so it also sees what is called as a function,
-# as attention is.
-
-
 def _convolution(output: Tensor, x: Tensor, weight: Tensor, *options: Any) -> int:
     is_transposed = options[4]
     return (x if is_transposed else output).numel() * weight[0].numel()
@@ -52,7 +50,7 @@ _MACS: dict[Any, Callable[..., int]] = {
 
 @dataclass
 class MacCount:
-    """By the name of the innermost running module."""
+    """The MACs of a run, keyed by the name of the innermost module that was running."""
 
     macs: Counter[str] = field(default_factory=Counter)
     attention_macs: Counter[str] = field(default_factory=Counter)  # a part of `macs`
@@ -61,7 +59,10 @@ class MacCount:
 
 @contextmanager
 def counting(model: nn.Module) -> Iterator[MacCount]:
-    """For a model on the CPU or the meta device. What is counted is not computed: it gives 0."""
+    """Counts the MACs that `model` runs inside the context, on the CPU or the meta device.
+
+    The counted operators are not computed: they return zeros.
+    """
     watcher = _Watcher()
     with ExitStack() as stack:
         for name, module in model.named_modules():
@@ -114,7 +115,7 @@ class _Watcher(TorchDispatchMode):
 
     def _book(self, name: str, macs: int, is_attention: bool) -> None:
         self.tally.macs[name] += macs
-        self.tally.attention_macs[name] += macs * is_attention
+        self.tally.attention_macs[name] += macs if is_attention else 0
 
 
 def _is_attention(module: nn.Module | None) -> bool:
@@ -122,14 +123,14 @@ def _is_attention(module: nn.Module | None) -> bool:
 
 
 def _zeros_from(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Zeros in the shape of the operator's result."""
+    """Returns zeros in the shape of the operator's result."""
     device = args[0].device
     args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
     return tree_map_only(Tensor, partial(torch.zeros_like, device=device), func(*args, **kwargs))
 
 
 def run_inference(model: Any, size: Size, device: str) -> list[str]:
-    """On a blank image. Returns what it assumed where the work depends on the image."""
+    """Runs the model on a blank image. Returns notes on work that depends on the image."""
     width, height = size
     images = torch.zeros(1, _input_channels(model), height, width, device=device)
     shapes = ("ori_shape", "img_shape", "pad_shape", "batch_input_shape")

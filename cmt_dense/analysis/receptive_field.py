@@ -1,4 +1,7 @@
-"""The effective receptive field (Luo et al., 2016): how far each pixel sways one central unit."""
+"""Measures the effective receptive field (Luo et al., 2016), and compares it with a ResNet's.
+
+The field says how strongly each input pixel affects one unit at the centre of a map.
+"""
 
 import inspect
 from bisect import bisect_left
@@ -51,7 +54,10 @@ Fields = dict[str, np.ndarray]  # each [height, width], summing to 1
 
 
 def layer_outputs(model: Any, images: Tensor, attention_heads: bool = False) -> Maps:
-    """Named "stage 1", "decode_head", "bbox_head /8" for stride 8, or "stage 2, head 1"."""
+    """Runs the model, and returns the output maps of its stages and heads by name.
+
+    The names are like "stage 1", "decode_head", "bbox_head /8" for stride 8, or "stage 2, head 1".
+    """
     backbone = getattr(model, "backbone", model)
     seen: dict[str, Any] = {}
     attended: Maps = {}
@@ -72,20 +78,21 @@ def layer_outputs(model: Any, images: Tensor, attention_heads: bool = False) -> 
                 hook = partial(keep_heads, f"stage {number}", lmhsa.heads)
                 hooks.enter_context(lmhsa.proj.register_forward_pre_hook(hook))
         features = model(images) if model is backbone else model.extract_feat(images)
+    # For a backbone whose stages we cannot name, use the maps that it returns.
     returned = enumerate(seen.pop("backbone"), 1)
     stages = seen or {f"stage {number}": level for number, level in returned if level.dim() == 4}
     return {**stages, **dict(_head_outputs(model, features)), **attended}
 
 
 def _stages(backbone: Any) -> list[Any]:
-    """Those that we can name. Of another backbone, we take the maps that it returns."""
+    """Returns the stages of a CMT or a ResNet, and an empty list for any other backbone."""
     if isinstance(backbone, CMT):
         return list(backbone.stages)
     return [getattr(backbone, name) for name in getattr(backbone, "res_layers", ())]
 
 
 def _head_outputs(model: Any, features: Any) -> Iterator[tuple[str, Tensor]]:
-    """The class scores of each head that needs only maps. RoI and query heads need more."""
+    """Yields the class scores of each head that takes only maps, unlike RoI and query heads."""
     for name, child in model.named_children():
         if not name.endswith("head"):
             continue
@@ -111,9 +118,10 @@ def _reads_only_maps(head: nn.Module) -> bool:
 
 
 def load_resnet(source: str | Path | int, beside: Subject) -> Subject:
-    """`source` is a depth, for random weights; ImageNet weights; or a work directory or config.
+    """Loads the ResNet to compare with.
 
-    The first two get the neck and heads of `beside`, with random weights.
+    `source` is a depth, for random weights; a file of ImageNet weights; or a work directory or
+    config. The first two get the neck and heads of `beside`, with random weights.
     """
     if str(source).isdecimal():
         if int(str(source)) not in ResNet.arch_settings:
@@ -130,7 +138,8 @@ def load_resnet(source: str | Path | int, beside: Subject) -> Subject:
     if mismatch := describe_mismatch(wanted, state):
         raise UserError(f"--resnet {source}: does not fit {resnet.name}: {mismatch}")
     resnet.backbone.load_state_dict(wanted | state)
-    resnet.weights, resnet.normalization = source, PUBLISHED  # ImageNet's, as for CMT
+    resnet.weights = source
+    resnet.normalization = PUBLISHED  # ImageNet's statistics, as for CMT
     return resnet
 
 
@@ -149,7 +158,7 @@ def _depth_of(state: State, source: str) -> int:
 def _under_the_heads_of(other: Subject, depth: int) -> Subject:
     if other.host is None or not isinstance(other.backbone, CMT):
         resnet = ResNet(depth).to(other.device)
-        resnet.eval()  # which returns None, in mmdet
+        resnet.eval()  # not chained, because mmdet's ResNet returns None from it
         return Subject(resnet)
     cfg = deepcopy(other.host.cfg)
     stages = other.backbone.out_indices
@@ -188,7 +197,7 @@ class Comparison:
             "The side, in pixels, of the smallest square that holds each share of the gradient\n"
             f"of one central unit, over {self.inputs}."
         )
-        marks = [f"* with {RANDOM}"] * any(model.random for model in self.models)
+        marks = [f"* with {RANDOM}"] if any(model.random for model in self.models) else []
         return "\n".join([title, table(rows), *marks, *self.notes])
 
     def picture(self) -> Image.Image:
@@ -224,7 +233,10 @@ def compare_fields(
     device: str | None = None,
     cfg_options: Mapping[str, Any] | None = None,
 ) -> Comparison:
-    """`cmt-dense analyze receptive-field`. `images` are files or folders; None is noise."""
+    """Measures a model's fields and a ResNet's, as `cmt-dense analyze receptive-field` does.
+
+    `images` are files or folders. Without them, it uses random noise.
+    """
     files = None if images is None else _image_files(images, samples)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
@@ -251,7 +263,7 @@ def compare_fields(
 def effective_fields(
     subject: Subject, images: Sequence[np.ndarray], *, attention_heads: bool = False, seed: int = 0
 ) -> Fields:
-    """The mean of |gradient| over RGB images of one size, each image counting alike."""
+    """Returns each layer's mean |gradient| over RGB images of one size, weighted equally."""
     height, width = images[0].shape[:2]
     batches = [subject.normalized(torch.tensor(image).permute(2, 0, 1)) for image in images]
     _estimate_missing_statistics(subject, _padded(torch.cat(batches[:2])))
@@ -273,7 +285,7 @@ def effective_fields(
 
 
 def smallest_square(field: np.ndarray, share: float) -> Square:
-    """The smallest that holds `share` of the field, wherever it lies. It may overhang the image."""
+    """Returns the smallest square that holds `share` of the field. It may overhang the image."""
     below = np.pad(field.cumsum(axis=0).cumsum(axis=1), ((1, 0), (1, 0)))
 
     def masses(side: int) -> np.ndarray:
@@ -297,7 +309,10 @@ def _padded(batch: Tensor) -> Tensor:
 
 
 def _estimate_missing_statistics(subject: Subject, batch: Tensor) -> None:
-    """An untrained BatchNorm does nothing in eval mode, where deep branches would then fade."""
+    """Sets the running statistics of untrained BatchNorms from `batch`.
+
+    Otherwise they would do nothing in eval mode, and deep branches would fade.
+    """
 
     def estimate(norm: Any, inputs: tuple[Tensor]) -> None:
         values = inputs[0].transpose(0, 1).flatten(1)
@@ -341,7 +356,7 @@ def _inputs(files: Sequence[Path] | None, count: int, size: Size, seed: int) -> 
 def _heads_left_out(subject: Subject, fields: Fields) -> list[str]:
     heads = [name for name, _ in subject.model.named_children() if name.endswith("head")]
     missing = [name for name in heads if not any(layer.startswith(name) for layer in fields)]
-    return [f"Left out, having no map of class scores: {', '.join(missing)}."] * bool(missing)
+    return [f"Left out, having no map of class scores: {', '.join(missing)}."] if missing else []
 
 
 def _cell(model: ModelFields, layer: str) -> str:
@@ -350,7 +365,8 @@ def _cell(model: ModelFields, layer: str) -> str:
     if not model.fields[layer].any():
         return "no gradient"
     sides = (f"{smallest_square(model.fields[layer], share).side:>3}" for share in SHARES)
-    return "* " * (layer in model.random) + " / ".join(sides)
+    mark = "* " if layer in model.random else ""
+    return mark + " / ".join(sides)
 
 
 def _panel(model: ModelFields, layer: str) -> FieldPanel | None:

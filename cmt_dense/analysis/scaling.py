@@ -1,4 +1,4 @@
-"""New variants from the paper's compound scaling rule, written as configs."""
+"""Makes new variants by the paper's compound scaling rule, and writes them as Python configs."""
 
 import math
 import os
@@ -39,7 +39,7 @@ _LARGEST_PHI = 16  # where CMT-S passes 10^12 parameters
 
 
 def differences(base: Mapping[str, Any], changed: Mapping[str, Any]) -> dict[str, Any]:
-    """What mmengine must merge into `base` to give `changed`, which has all of its keys."""
+    """Returns what mmengine must merge into `base` to give `changed`, which has all its keys."""
     found = {}
     for key, value in changed.items():
         if key in base and base[key] == value:
@@ -64,7 +64,7 @@ def literal(value: Any) -> str:
     if not isinstance(value, Mapping | list | tuple):
         return repr(value)
     opening, items, closing = _taken_apart(value)
-    comma = "," * (isinstance(value, tuple) and len(value) == 1)
+    comma = "," if isinstance(value, tuple) and len(value) == 1 else ""
     return opening + ", ".join(label + literal(item) for label, item in items) + comma + closing
 
 
@@ -78,7 +78,7 @@ def _wrapped(label: str, value: Any, indent: str) -> str:
 
 
 def _taken_apart(value: Any) -> tuple[str, list[tuple[str, Any]], str]:
-    """The opening bracket, each item with what precedes it, and the closing bracket."""
+    """Returns a container's opening bracket, its (prefix, item) pairs and its closing bracket."""
     if not isinstance(value, Mapping):
         opening, closing = ("[", "]") if isinstance(value, list) else ("(", ")")
         return opening, [("", item) for item in value], closing
@@ -95,9 +95,9 @@ class Scaled:
 
 
 def scale_arch(base: str | Mapping[str, Any] | Arch, phi: float, groups: int = 1) -> Arch:
-    """Depth × 1.2^φ, width × 1.3^φ and resolution × 1.15^φ, each rounded to what CMT can take.
+    """Scales depth by 1.2^φ, width by 1.3^φ and resolution by 1.15^φ, rounded to suit CMT.
 
-    `groups` is that of a GroupNorm, which must divide every width.
+    `groups` is the number of groups of a GroupNorm, which must divide every width.
     """
     if not abs(phi) <= _LARGEST_PHI:
         raise UserError(f"--phi {phi:g}: must be from -{_LARGEST_PHI} to {_LARGEST_PHI}")
@@ -122,7 +122,7 @@ def scale_arch(base: str | Mapping[str, Any] | Arch, phi: float, groups: int = 1
 def write_scaled_config(
     out: str | Path, phi: float, base: str | Path = DEFAULT_BASE, *, overwrite: bool = False
 ) -> Scaled:
-    """A config that inherits `base` and trains its scaled CMT from scratch."""
+    """Writes a config that inherits `base` and trains its scaled CMT from scratch."""
     out = Path(out)
     cfg = load_config(base)
     _check_files(out, base, cfg, overwrite)
@@ -145,7 +145,7 @@ def write_scaled_config(
 
 
 def scaling_table(scaled: Scaled) -> str:
-    """The new backbone beside its base and the published ones, each at its native size."""
+    """Returns a table of the new backbone, its base and the variants, each at its native size."""
     names = {arch: name for name, arch in VARIANTS.items()}
     names[scaled.base] = f"{names[scaled.base]} (base)" if scaled.base in names else "base"
     rows: list[list] = [["backbone", "stem", "widths", "depths", "size", "parameters, M", "GMAC"]]
@@ -198,7 +198,7 @@ def _scale_config(cfg: Config, phi: float, source: str | Path) -> Scaled:
 
 
 def _reference(base: Path, out: Path) -> str:
-    """The expression by which `out` names `base`, and which survives moving the two together."""
+    """Returns the `_base_` expression for `out`, which still works if both files move together."""
     if base.resolve().parent == shipped.CONFIG_DIR:
         return f'__import__("cmt_dense").config({literal(base.stem)})'
     return literal(os.path.relpath(base.resolve(), out.parent.resolve()))

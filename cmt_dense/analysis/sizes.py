@@ -25,7 +25,7 @@ def usual_size(cfg: Config) -> Size | None:
 
 
 def windows(test_cfg: Any, size: Sequence[int]) -> list[Region]:
-    """The parts of an image that pass through a model with this `test_cfg`, as mmseg cuts them."""
+    """Returns the regions of an image that a model with this `test_cfg` runs on, as in mmseg."""
     width, height = size
     if not _slides(test_cfg):
         return [(0, 0, width, height)]

@@ -1,4 +1,4 @@
-"""The model under study, and an image as that model sees it."""
+"""Loads the model to analyse, and prepares an image as that model sees it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -43,10 +43,10 @@ _BARE_BACKBONE_BOUND = (1344, 1344)
 @dataclass
 class Subject:
     model: Any  # a detector, a segmenter, a classifier, or a backbone alone; in eval mode
-    weights: str | None = None  # where the backbone's came from; None if they are random
+    weights: str | None = None  # the source of the backbone's weights; None if they are random
     has_random_heads: bool = False
     host: TrainedModel | None = None  # the config and its pipeline; None for a backbone alone
-    normalization: Normalization | None = None  # if it is not the model's own
+    normalization: Normalization | None = None  # overrides the model's own
 
     @property
     def backbone(self) -> Any:
@@ -67,11 +67,11 @@ class Subject:
     def describe(self) -> str:
         if self.weights is None:
             return f"{self.name} has {RANDOM}: this shows an architecture, and nothing learned."
-        heads = f" What follows its backbone has {RANDOM}." * self.has_random_heads
+        heads = f" What follows its backbone has {RANDOM}." if self.has_random_heads else ""
         return f"{self.name} has the weights of {self.weights}.{heads}"
 
     def normalized(self, rgb: Any) -> Any:
-        """[3, H, W] of RGB from 0 to 255, as the batch that the backbone expects."""
+        """Turns an RGB image [3, H, W], from 0 to 255, into the batch that the backbone expects."""
         own = Normalization.of(getattr(self.model, "data_preprocessor", None))
         mean, std, is_rgb = self.normalization or own or PUBLISHED
         pixels = (rgb if is_rgb else rgb.flip(0)).float().to(self.device)
@@ -97,7 +97,10 @@ def load_subject(
     image_size: Sequence[int] | None = None,
     cfg_options: Mapping[str, Any] | None = None,
 ) -> Subject:
-    """Reads only the weights that are named here, never those that a config names."""
+    """Loads a variant, checkpoint, config, model file or work directory for analysis.
+
+    It reads only the weights that the arguments name, never those that a config names.
+    """
     if source in VARIANTS or is_lone_checkpoint(source):
         if cfg_options:
             raise UserError(f"--cfg-options needs a config, and {source} is a bare backbone")
@@ -126,7 +129,7 @@ def load_subject(
 
 
 def is_lone_checkpoint(source: str | Path) -> bool:
-    """Weights with no work directory around them."""
+    """Whether `source` is a URL, or a file of weights that is not in a work directory."""
     path = Path(source)
     is_file = path.suffix in _WEIGHT_SUFFIXES and not (path.parent / RUN_FILE).is_file()
     return is_file or is_url(str(source))
@@ -156,7 +159,10 @@ def _with_backbone_weights(subject: Subject, checkpoint: str | Path | None) -> S
 
 @dataclass(frozen=True)
 class ModelInput:
-    """Points are (x, y), with pixel (0, 0) reaching from 0 to 1."""
+    """An image as the model takes it, with the mapping between its points and the original's.
+
+    Points are (x, y), and pixel (0, 0) reaches from 0 to 1.
+    """
 
     tensor: Tensor  # [1, 3, H, W], normalised
     scale: np.ndarray
@@ -176,8 +182,9 @@ class ModelInput:
 def model_input(
     subject: Subject, image: np.ndarray, point: np.ndarray, bound: Sequence[int] | None = None
 ) -> ModelInput:
-    """Of a model that slides windows, the one that has `point` nearest to its centre.
+    """Prepares `image` for the subject's model.
 
+    For a model that slides windows, it returns the window whose centre is nearest to `point`.
     A backbone alone has no pipeline, and takes the image scaled to fit `bound`.
     """
     if subject.host is None:

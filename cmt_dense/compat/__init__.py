@@ -1,4 +1,4 @@
-"""Adapts OpenMMLab to today's PyTorch: one file per gap, each saying when it can go."""
+"""Patches OpenMMLab and its dependencies where they fall short. Each patch says when it can go."""
 
 
 def install() -> None:
@@ -13,7 +13,7 @@ def install() -> None:
 
 
 def install_for_mmseg() -> None:
-    """Those that import mmseg. Importing our heads, or running a segmenter, calls this."""
+    """Applies the patches that import mmseg, when our heads are imported or a segmenter runs."""
     from cmt_dense.compat.mmseg_patches import patch_accuracy, patch_class_weights, patch_focal_loss
 
     patch_class_weights()

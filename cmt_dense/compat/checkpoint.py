@@ -44,7 +44,7 @@ def is_url(source: str) -> bool:
 
 
 def read_checkpoint(source: str | Path, map_location: Any = "cpu") -> Any:
-    """The tensors and plain data in a file, or at a URL by way of PyTorch's download cache."""
+    """Returns the tensors and plain data in a file, or at a URL by way of PyTorch's cache."""
     if is_url(str(source)):
         return _read_url(str(source), map_location=map_location)
     return _read_file(source, map_location)
@@ -54,7 +54,7 @@ def safetensors_metadata(path: Path) -> dict[str, str]:
     if not path.is_file():
         raise UserError(f"{path}: no such model file")
     try:
-        path.open("rb").close()  # safetensors would call a forbidden file a missing one
+        path.open("rb").close()  # safetensors would report an unreadable file as missing
         with safe_open(path, "pt") as file:
             return file.metadata() or {}
     except OSError as error:
@@ -68,7 +68,7 @@ def install() -> None:
     """Makes every mmengine load, `--resume` and `load_from` included, use this reader."""
     schemes = ["", shipped.WEIGHTS_SCHEME]
     mmengine_checkpoint.CheckpointLoader.register_scheme(schemes, _read_file, force=True)
-    # All of mmengine's URL schemes (https://, torchvision://, open-mmlab://) end in this name.
+    # All of mmengine's URL schemes (https://, torchvision://, open-mmlab://) call this function.
     mmengine_checkpoint.load_url = _read_url
 
 
@@ -116,7 +116,10 @@ def _has_old_format(path: Path) -> bool:
 
 
 def _require_checksums(path: Path) -> None:
-    """torch.load skips them. Files from before PyTorch 1.6 have none, and they are optional."""
+    """Raises if a checksum in the zip archive is wrong, which torch.load does not check.
+
+    Checksums are optional, and files from before PyTorch 1.6 have none.
+    """
     with path.open("rb") as file:
         if file.read(2) != b"PK":
             return
@@ -143,8 +146,8 @@ def _read_url(
 def _cached_name(url: str) -> str:
     """Names a download so that no other URL shares the file.
 
-    The authors' files and those of the model zoos have names of their own already. They keep them,
-    so that a copy that is in the cache is found.
+    The authors' files and those of the model zoos already have unique names. They keep them, so
+    that an existing copy in the cache is found.
     """
     name = Path(urlparse(url).path).name
     if url.startswith((shipped.PUBLISHED_URL, *_MODEL_ZOOS)):

@@ -1,4 +1,4 @@
-"""Two patches of mmengine's Config."""
+"""Patches mmengine's Config to find base configs quickly, and to write `{{…}}` safely."""
 
 import re
 from copy import deepcopy
@@ -10,13 +10,12 @@ from mmengine.config import Config
 _PACKAGES = ("mmdet", "mmseg", "mmpretrain")
 
 
-# Finds a base such as "mmdet::_base_/default_runtime.py" without reading the model zoo's index.
-#
-# For each such base, mmengine scans every installed package twice and parses a hundred YAML files,
-# which takes seconds. Can go when it looks for the file first.
-
-
 def speed_up_bases() -> None:
+    """Makes Config find a base such as "mmdet::_base_/default_runtime.py" directly.
+
+    For each such base, mmengine scans every installed package twice and parses the hundred YAML
+    files of the model zoo's index, which takes seconds. Can go when it looks for the file first.
+    """
     stock = Config._get_cfg_path
 
     def find_base(cfg_path: str, filename: str) -> tuple[str, str | None]:
@@ -30,12 +29,12 @@ def speed_up_bases() -> None:
     Config._get_cfg_path = staticmethod(find_base)
 
 
-# Keeps text such as `{{fileDirname}}` as it is, in a config that is written out as Python.
-#
-# mmengine expands it on loading, even inside a string. Can go when `Config.dump` escapes it.
-
-
 class _LiteralConfig(Config):
+    """A Config that escapes text such as `{{fileDirname}}` when it is written out as Python.
+
+    mmengine expands such text on loading, even in a string. Can go when `Config.dump` escapes it.
+    """
+
     @property
     def pretty_text(self) -> str:
         # Outside a string, two braces never meet: a dict cannot be a key.
@@ -43,7 +42,10 @@ class _LiteralConfig(Config):
 
 
 def literal(cfg: Config, formatted: bool = True) -> Config:
-    """A copy whose text loads as the same values. Formatting that text takes a second."""
+    """Returns a copy of `cfg` whose text loads as the same values.
+
+    `formatted=False` skips formatting that text, which takes a second.
+    """
     copy: Config = _LiteralConfig.__new__(_LiteralConfig)
     vars(copy).update(vars(deepcopy(cfg)), _format_python_code=formatted)
     return copy

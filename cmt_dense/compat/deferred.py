@@ -11,7 +11,7 @@ _WATCHED = ("cmt_dense", "mmengine", "mmcv", "mmdet", "mmseg", "mmpretrain")
 
 
 def with_mmengine(work: Callable[[], None]) -> None:
-    """Does `work` now, or else before the statement that brings mmengine in has returned."""
+    """Calls `work` now if mmengine is imported, or else at the end of the import that loads it."""
     if "mmengine" in sys.modules:
         work()
     else:
@@ -19,7 +19,10 @@ def with_mmengine(work: Callable[[], None]) -> None:
 
 
 class _Watcher:
-    """Waits for the outermost of these packages' imports, so that `work` meets none half done."""
+    """An import hook that calls `work` after the outermost import of a watched package.
+
+    Waiting that long means that `work` never sees a partly imported module.
+    """
 
     def __init__(self, work: Callable[[], None]) -> None:
         self._work = work

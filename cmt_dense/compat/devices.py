@@ -9,19 +9,19 @@ from mmengine.device import utils
 from mmengine.logging import MessageHub
 from torch import Tensor, nn
 
-# mmengine and mmdet, mmseg, and mmpretrain each have a name for it.
+# The preprocessor's flag for swapping BGR and RGB: in mmengine and mmdet, mmseg, and mmpretrain.
 SWAP_FLAGS = ("_channel_conversion", "channel_conversion", "to_rgb")
 
 _MOST_UNREAD = 1000
 
 
-# Lets a run choose its device. mmengine picks one as it is imported, and has no setting for it.
-#
-# Can go when the Runner takes a device.
-
-
 @contextmanager
 def running_on(device: torch.device) -> Iterator[None]:
+    """Makes mmengine use `device` inside the context.
+
+    mmengine picks a device as it is imported, and has no setting for it. Can go when the Runner
+    takes a device.
+    """
     is_numbered = device.type == "cuda" and device.index is not None
     before = utils.DEVICE
     utils.DEVICE = device.type
@@ -32,13 +32,12 @@ def running_on(device: torch.device) -> Iterator[None]:
         utils.DEVICE = before
 
 
-# Sends a training batch to the GPU without waiting for the step before it.
-#
-# OpenMMLab's preprocessors copy with a wait, and turn BGR into RGB with a list of indices, whose
-# own copy waits again. Can go when they all take `non_blocking`, and flip the channels.
-
-
 def send_without_waiting(preprocessor: Any) -> None:
+    """Makes a preprocessor send a batch to the GPU without waiting for the previous step.
+
+    OpenMMLab's preprocessors use a blocking copy. They also turn BGR into RGB with a list of
+    indices, whose own copy blocks again. Can go when they all take `non_blocking` and use `flip`.
+    """
     preprocessor._non_blocking = True
     if flag := next((flag for flag in SWAP_FLAGS if vars(preprocessor).get(flag)), None):
         preprocessor.register_forward_pre_hook(lambda *call: _flip(flag, *call))
@@ -58,18 +57,18 @@ def _flip(flag: str, preprocessor: nn.Module, arguments: tuple[Any, ...]) -> Any
     return ({**batch, "inputs": flipped}, *rest)
 
 
-# Leaves a step's losses on the GPU until something reads them.
-#
-# mmengine fetches each one as it is logged, and the gradient's norm too, so the next step cannot be
-# queued until this one has ended. Can go when its MessageHub keeps tensors.
-
-
 def floats_of(scalars: Sequence[Tensor]) -> list[float]:
-    """With one wait for them all."""
+    """Returns scalar tensors as floats, waiting for the GPU only once."""
     return torch.stack([x.float().reshape(()) for x in scalars]).tolist() if scalars else []
 
 
 class PatientHub(MessageHub):
+    """A MessageHub that leaves a step's losses on the GPU until something reads them.
+
+    mmengine fetches each loss as it is logged, so the next step cannot be queued until this one
+    has ended. Can go when its MessageHub keeps tensors.
+    """
+
     def __init__(self, name: str, **options: Any) -> None:
         super().__init__(name, **options)
         self._unread: list[tuple[str, Any, int, bool]] = []
@@ -91,7 +90,8 @@ class PatientHub(MessageHub):
         return super().log_scalars
 
     def get_scalar(self, key: str) -> Any:
-        if key in self._log_scalars and key not in self._unread_keys:  # as the timer asks each step
+        # The timer reads its own scalar at every step, which must not fetch the losses.
+        if key in self._log_scalars and key not in self._unread_keys:
             return self._log_scalars[key]
         return super().get_scalar(key)
 
@@ -108,12 +108,15 @@ class PatientHub(MessageHub):
             super().update_scalar(key, next(fetched) if _is_remote(value) else value, *rest)
 
 
-# Each subclass gets a list of its own, where `MessageHub.get_current_instance` would not look.
+# Share the registry of instances, so that `MessageHub.get_current_instance` finds a PatientHub.
 PatientHub._instance_dict = MessageHub._instance_dict
 
 
 def log_norm_unread(wrapper: Any) -> None:
-    """For an OptimWrapper that clips gradients."""
+    """Makes an OptimWrapper that clips gradients log their norm without fetching it.
+
+    Can go together with `PatientHub`.
+    """
     if (clip := getattr(wrapper, "clip_func", None)) is None:
         return
 

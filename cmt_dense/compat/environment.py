@@ -1,7 +1,7 @@
-"""Makes the dependencies' complaints about their environment useful.
+"""Checks the installed dependencies, explains how to mend them, and silences needless warnings.
 
-Can go when mmcv has one distribution that works with headless OpenCV, and mmengine has dropped
-pkg_resources.
+The checks of mmcv and OpenCV can go when mmcv has one distribution that works with headless
+OpenCV. The filter for pkg_resources can go when mmengine has dropped it.
 """
 
 import pkgutil
@@ -15,14 +15,14 @@ from pathlib import Path
 
 from cmt_dense.errors import UserError, first_line
 
-# Each can be repeated, and mends whatever mixture of the two distributions it finds.
+# Each command is safe to repeat, and mends any mixture of the package's two distributions.
 _OPENCV_REMEDY = "pip install --force-reinstall --no-deps opencv-python-headless"
 _MMCV_REMEDY = "pip uninstall -y mmcv && pip install --force-reinstall --no-deps mmcv-lite==2.1.0"
 _OPENCV_STAND_IN = Path(__file__).resolve().parents[2] / "tools" / "opencv-stand-in"
 
 
 class BrokenInstall(UserError, ImportError):
-    """The message gives the cause, and the command that mends it."""
+    """A dependency is damaged. The message gives the cause, and the command that mends it."""
 
 
 @cache
@@ -32,7 +32,7 @@ def require_working() -> None:
 
 
 def warn_if_broken() -> None:
-    """For a program that imports us, which may need none of mmcv's operators."""
+    """Warns of a broken install without raising, since the program may not need mmcv's ops."""
     try:
         require_working()
     except BrokenInstall as error:
@@ -47,13 +47,16 @@ def require_opencv() -> None:
     except ImportError as error:
         cause = f"OpenCV cannot be loaded ({error})"
     remedy = _OPENCV_REMEDY
-    if _OPENCV_STAND_IN.is_dir():  # in a checkout; it keeps the desktop build away for good
+    if _OPENCV_STAND_IN.is_dir():  # in a checkout; it stops pip reinstalling the desktop build
         remedy = f"pip install {shlex.quote(str(_OPENCV_STAND_IN))} && {remedy}"
     raise BrokenInstall(f"{cause}. Its headless build needs no desktop:\n    {remedy}")
 
 
 def require_mmcv() -> None:
-    """mmcv and mmcv-lite share a folder, so installing or removing one damages the other."""
+    """Raises if mmcv is missing or broken, and warns if both mmcv and mmcv-lite are installed.
+
+    The two share a folder, so installing or removing one damages the other.
+    """
     spec = find_spec("mmcv")
     if spec is None or spec.origin is None:
         raise BrokenInstall(
@@ -72,7 +75,10 @@ def require_mmcv() -> None:
 
 
 def require_torchvision() -> None:
-    """It takes a second or two, and only the commands are sure to need it."""
+    """Raises if torchvision does not load.
+
+    This is a separate check, since it takes a second or two and only the commands always need it.
+    """
     torch = import_module("torch")
     try:
         import_module("torchvision")
@@ -86,8 +92,11 @@ def require_torchvision() -> None:
 
 
 def _require_compiled_operators() -> None:
-    """One built for another PyTorch may fail to load, or load and then misread every tensor."""
-    torch = import_module("torch")  # whose libraries the extension links to
+    """Raises unless mmcv's compiled extension can run NMS.
+
+    An extension built for another PyTorch may fail to load, or load and then misread every tensor.
+    """
+    torch = import_module("torch")  # first, because the extension links to its libraries
     try:
         boxes = torch.ones(1, 4, device="cpu")
         scores = torch.ones(1, device="cpu")
@@ -116,19 +125,19 @@ def require_onnx(purpose: str) -> None:
 
 
 def silence_idle_warnings() -> None:
-    """Those that every run would print, and that call for nothing."""
+    """Silences the warnings that every run would print, and that need no action."""
     # Its advice is to pin setuptools below 81, which we do.
     warnings.filterwarnings("ignore", message="pkg_resources is deprecated")
-    # mmdet's points rely on the default.
+    # mmdet's point generator relies on the default indexing.
     warnings.filterwarnings("ignore", message="torch.meshgrid: in an upcoming release")
-    # In a checkout, it takes our one file in mmcv for a second copy of that package.
+    # In a checkout, our mmcv/_ext.py is mistaken for a second copy of mmcv.
     warnings.filterwarnings("ignore", message="Module mmcv was already imported")
-    # Of every distributed run. The strides differ only along an axis of length one.
+    # Every distributed run prints these. The strides differ only along an axis of length one.
     warnings.filterwarnings("ignore", message="Grad strides do not match bucket view strides")
     warnings.filterwarnings("ignore", message="`broadcast_buffers` is deprecated")
-    # On Python 3.14, whose default is no longer the fork that OpenMMLab's configs ask for.
+    # OpenMMLab's configs ask for fork, which is no longer the default on Python 3.14.
     warnings.filterwarnings("ignore", message="Multi-processing start method `fork`")
-    # Of mmengine's AmpOptimWrapper.
+    # mmengine's AmpOptimWrapper uses this deprecated class.
     warnings.filterwarnings("ignore", message=r"`torch\.cuda\.amp\.GradScaler")
     for message in (
         "``build_loss`` would be",
@@ -139,10 +148,9 @@ def silence_idle_warnings() -> None:
         warnings.filterwarnings("ignore", message=message, module="mmseg")
 
 
-# Gives Python 3.14 back `pkgutil.find_loader`, with which mmengine and mmcv look for `mmcv._ext`.
-#
-# Can go when both use `importlib.util.find_spec`.
-
-
 def restore_find_loader() -> None:
+    """Restores `pkgutil.find_loader`, which Python 3.14 removed.
+
+    mmengine and mmcv look for `mmcv._ext` with it. Can go when both use `importlib.util.find_spec`.
+    """
     vars(pkgutil).setdefault("find_loader", lambda name: getattr(find_spec(name), "loader", None))

@@ -19,13 +19,16 @@ def _forward(norm: _BatchNorm, input: Tensor) -> Tensor:
 
 
 class BatchNorm(nn.BatchNorm2d):
-    """Normalises such a batch by its running statistics."""
+    """A BatchNorm2d that uses its running statistics for a batch with one value per channel."""
 
     forward = _forward
 
 
 def tolerate_lone_values(model: nn.Module) -> None:
-    """Does the same for the stock layers of `model`. SyncBatchNorm has other devices' values."""
+    """Lets the stock BatchNorms of `model` take a batch with one value per channel.
+
+    SyncBatchNorm is left alone, since it also has the values of the other devices.
+    """
     for norm in model.modules():
         if isinstance(norm, _BatchNorm) and type(norm).forward is _BatchNorm.forward:
             vars(norm)["forward"] = partial(_forward, norm)

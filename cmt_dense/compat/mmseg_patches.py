@@ -1,4 +1,4 @@
-"""Three patches of mmseg's losses and logged accuracy."""
+"""Patches mmseg's weighted cross-entropy, its logged accuracy and its focal loss."""
 
 from typing import Any
 
@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Makes mmseg's `CrossEntropyLoss(class_weight=…)` work where some pixels are ignored.
-#
-# It looks up a weight for the ignored label too, and raises IndexError. Can go when mmseg skips it.
-
 
 def patch_class_weights() -> None:
-    """Affects the losses built from now on."""
+    """Makes mmseg's `CrossEntropyLoss(class_weight=…)` work where some pixels are ignored.
+
+    mmseg looks up a weight for the ignored label too, and raises IndexError. The patch affects
+    only losses that are built after it. Can go when mmseg skips that label.
+    """
     from mmseg.models.losses import cross_entropy_loss
 
     stock = cross_entropy_loss.cross_entropy
@@ -29,13 +29,12 @@ def patch_class_weights() -> None:
     cross_entropy_loss.cross_entropy = cross_entropy
 
 
-# Finds the pixel accuracy that mmseg's heads log, without waiting for the GPU.
-#
-# mmseg picks out the labelled pixels, and so waits twice for each head and step to learn how many
-# there are. Can go when it masks them instead.
-
-
 def patch_accuracy() -> None:
+    """Makes mmseg's heads compute the pixel accuracy that they log without waiting for the GPU.
+
+    mmseg picks out the labelled pixels, and so waits twice for each head and step to learn how
+    many there are. Can go when it masks them instead.
+    """
     from mmseg.models.decode_heads import decode_head
 
     decode_head.accuracy = pixel_accuracy
@@ -51,13 +50,12 @@ def pixel_accuracy(logits: Tensor, labels: Tensor, ignore_index: int | None = No
     return (100 * (right.sum() + tiny) / (counted.sum() + tiny))[None]
 
 
-# Makes mmseg's `FocalLoss` work on a CPU.
-#
-# There it keeps one column of its one-hot labels in place of all, and fails on the shapes. Can go
-# when mmseg slices them as it does on CUDA.
-
-
 def patch_focal_loss() -> None:
+    """Makes mmseg's `FocalLoss` work on a CPU.
+
+    There it keeps only one column of its one-hot labels, and fails on the shapes. Can go when
+    mmseg slices them as it does on CUDA.
+    """
     from mmseg.models.losses import FocalLoss
 
     stock = FocalLoss.forward

@@ -1,8 +1,8 @@
 """Keeps mmpretrain importable beside a current transformers.
 
-mmpretrain 1.2.0 then imports its multimodal models, which fail with a TypeError. That takes mmdet
-down too, since it imports mmpretrain wherever that is installed. Can go when mmpretrain has caught
-up with transformers.
+If transformers is installed, mmpretrain 1.2.0 imports its multimodal models, which fail with a
+TypeError. That breaks mmdet too, since it imports mmpretrain wherever that is installed. Can go
+when mmpretrain has caught up with transformers.
 """
 
 import sys
@@ -15,7 +15,10 @@ _DROPPED_NAME = b"apply_chunking_to_forward"
 
 
 def install() -> None:
-    """Leaves those models out. Importing transformers to ask it would take seconds."""
+    """Replaces the multimodal package with an empty module, if transformers is too new for it.
+
+    It reads the source of transformers to find out, since importing it would take seconds.
+    """
     if _PACKAGE in sys.modules or find_spec("mmpretrain") is None:
         return
     if (spec := find_spec("transformers")) is None or spec.origin is None:

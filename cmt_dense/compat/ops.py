@@ -21,7 +21,7 @@ _AVERAGE = 1
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
-    """Indices of the kept boxes, best first."""
+    """Returns the indices of the kept boxes, best first."""
     corners = _corners(boxes, offset)
     return torchvision.ops.nms(corners, scores.to(corners.dtype), iou_threshold)
 
@@ -36,7 +36,7 @@ def soft_nms(
     method: int,
     offset: int,
 ) -> Tensor:
-    """Indices of the kept boxes, best first; `dets` receives them with their lowered scores."""
+    """Returns the kept boxes' indices, best first. `dets` gets the boxes and lowered scores."""
     # The loop is sequential and its arrays small, which NumPy does several times faster.
     corners = _corners(boxes, offset).detach().numpy()
     areas = np.prod(corners[:, 2:] - corners[:, :2], axis=1)
@@ -72,7 +72,7 @@ def soft_nms(
 
 
 def _corners(boxes: Tensor, offset: int) -> Tensor:
-    """In at least float32. An `offset` of 1 counts the far edges as inside the box."""
+    """Returns the boxes in at least float32. An `offset` of 1 counts the far edges as inside."""
     corners = boxes.to(torch.promote_types(boxes.dtype, torch.float32))
     return corners + corners.new_tensor([0, 0, offset, offset]) if offset else corners
 
@@ -130,14 +130,13 @@ def roi_align_backward(
     )
 
 
-# Sigmoid focal loss, which mmdet takes from mmcv on CUDA only.
-#
-# `logits` is [samples, classes]. `labels` holds class indices, with `classes` for background.
-
-
 def focal_loss_forward(
     logits: Tensor, labels: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
 ) -> None:
+    """Writes the sigmoid focal loss into `output`. mmdet takes it from mmcv on CUDA only.
+
+    `logits` is [samples, classes]. `labels` holds class indices, with `classes` for background.
+    """
     margin, _, balance = _focal_terms(logits, labels, weight, alpha)
     output.copy_(-balance * torch.sigmoid(-margin) ** gamma * F.logsigmoid(margin))
 
@@ -154,7 +153,7 @@ def focal_loss_backward(
 def _focal_terms(
     logits: Tensor, labels: Tensor, weight: Tensor, alpha: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The logit of the right answer, the sign that gave it, and each element's weight."""
+    """Returns the logits signed towards the right answer, those signs, and each one's weight."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     positive = labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
     sign = torch.where(positive, 1.0, -1.0)
@@ -217,7 +216,10 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 def find_operator(name: str) -> Callable[..., Any]:
-    """mmcv looks up every operator at import, so a missing one may fail only when called."""
+    """Returns the named operator, or a stand-in that raises when it is called.
+
+    mmcv looks up every operator as it is imported, so a missing one must not fail here.
+    """
 
     def missing(*args: Any, **kwargs: Any) -> NoReturn:
         raise MissingOperatorError(name)

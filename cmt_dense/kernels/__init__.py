@@ -1,1 +1,1 @@
-"""Operators of our own, each beside its twin in plain PyTorch. docs/kernels.md explains them."""
+"""Our own operators, each with a reference in plain PyTorch. docs/kernels.md explains them."""

@@ -1,8 +1,9 @@
-"""softmax(q·k / √width + bias)·v, with a bias that is a resized table, and is never stored.
+"""Attention with a position bias, softmax(q·k / √width + bias)·v, that never stores the bias.
 
 q and the result are [batch, queries, heads, width], and k and v are [batch, keys, heads, width].
-The keys form a grid. `table` [heads, queries, rank] holds each query's bias over a smaller grid,
-which `down` [rows, its rows] and `across` [columns, its columns] resize. They get no gradient.
+The keys form a grid. `table` [heads, queries, rank] holds each query's bias over a smaller grid.
+The matrices `down` [rows, table rows] and `across` [columns, table columns] resize that grid to
+the keys' grid. These two get no gradient.
 """
 
 import math
@@ -15,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from cmt_dense.kernels.calling import call, operator, require_shapes
 
 _WIDEST_VECTOR = 16
-_LEAST_SHARE = 48  # queries; a tile of the widest build
+_LEAST_SHARE = 48  # the queries in one tile of the widest build
 
 
 def plain(q: Tensor, k: Tensor, v: Tensor, table: Tensor, down: Tensor, across: Tensor) -> Tensor:
@@ -37,7 +38,7 @@ def _results(q: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
 def biased_attention(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, down: Tensor, across: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Also gives log2 of each softmax's denominator."""
+    """Returns the attention's output, and log2 of each softmax's denominator."""
     inputs = _arguments(q, k, v, table, down, across)
     call("attention", *inputs, *(results := _results(q)))
     return results
@@ -63,7 +64,7 @@ def biased_attention_backward(
         totals=(totals, (batch, heads, queries)),
         gradient=(gradient, q.shape),
     )
-    # The fewest shares of a head's queries that give every thread the same work.
+    # Split each head's queries into the fewest shares that give every thread the same work.
     threads = torch.get_num_threads()
     shares = min(threads // math.gcd(threads, batch * heads), math.ceil(queries / _LEAST_SHARE))
     padded = width + -width % _WIDEST_VECTOR

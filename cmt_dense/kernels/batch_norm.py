@@ -1,4 +1,4 @@
-"""BatchNorm of a map [batch, height, width, channels], or of its GELU."""
+"""BatchNorm of a map [batch, height, width, channels], with an optional GELU before it."""
 
 from typing import Any, NamedTuple
 
@@ -13,12 +13,12 @@ from cmt_dense.kernels.calling import call, operator, require_shapes
 class Norm(NamedTuple):
     gain: Tensor
     shift: Tensor
-    fixed: Tensor | None  # [2, channels]: the mean and the variance. None takes the batch's own
+    fixed: Tensor | None  # [2, channels]: the mean and the variance, or None to use the batch's
     epsilon: float
 
 
 def plain(x: Tensor, norm: Norm, with_gelu: bool) -> tuple[Tensor, Tensor]:
-    """Both twins also give the statistics that they used."""
+    """Returns the normalised map and the mean and variance that were used, as `native` does."""
     x = F.gelu(x) if with_gelu else x
     live = torch.stack([x.mean((0, 1, 2)), x.var((0, 1, 2), correction=0)])
     mean, variance = statistics = live if norm.fixed is None else norm.fixed
@@ -35,7 +35,7 @@ def empty_statistics(x: Tensor) -> Tensor:
 
 
 def statistics_for(x: Tensor, fixed: Tensor | None) -> Tensor:
-    """An array that holds the fixed ones, or that the library fills."""
+    """Returns a copy of the fixed statistics, or an empty array for the library to fill."""
     return empty_statistics(x) if fixed is None else fixed.clone().contiguous()
 
 

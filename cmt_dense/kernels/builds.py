@@ -1,4 +1,7 @@
-"""The builds of the native library. setup.py reads this file too, so it imports nothing of ours."""
+"""The builds of the native library, one for each instruction set.
+
+setup.py runs this file too, so it must import nothing from cmt_dense.
+"""
 
 import platform
 import zlib
@@ -16,7 +19,7 @@ class Build(NamedTuple):
 
     @property
     def flags(self) -> list[str]:
-        # Not -ffast-math, which would lose NaN.
+        # -ffast-math is left out, because NaN must propagate.
         common = "-std=c++17 -O3 -g0 -ffp-contract=fast -fno-math-errno -fno-exceptions -fno-rtti"
         ours = ["-fvisibility=hidden", f"-DSOURCE_CHECKSUM={source_checksum()}u"]
         return [*common.split(), *ours, *(f"-m{name}" for name in self.instructions)]
@@ -27,7 +30,7 @@ _X86 = (
     Build("avx512", "AVX-512", 16, ("avx512f", "avx512dq", "fma")),
     Build("avx2", "AVX2", 8, ("avx2", "fma")),
 )
-# The widest first.
+# Ordered from the widest vectors to the narrowest.
 BUILDS = (*(_X86 if platform.machine().lower() in ("x86_64", "amd64") else ()), PORTABLE)
 
 
@@ -36,5 +39,5 @@ def source_files() -> list[Path]:
 
 
 def source_checksum() -> int:
-    """Tells a build from one that an editable install made of other sources."""
+    """Returns a checksum of the C++ sources, which exposes a stale build in an editable install."""
     return zlib.crc32(b"".join(path.read_bytes() for path in source_files()))

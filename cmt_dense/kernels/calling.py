@@ -21,14 +21,17 @@ def is_loaded() -> bool:
 
 
 def takes(*tensors: Tensor) -> bool:
-    """Whether the native kernels apply to these tensors, here and now."""
+    """Whether the native kernels can run on these tensors, given autocast and any tracing."""
     if not all(x.is_cpu and x.dtype == torch.float32 for x in tensors) or 0 in tensors[0].shape:
         return False
     return is_loaded() and not (torch.is_autocast_enabled("cpu") or is_watched())
 
 
 def is_watched() -> bool:
-    """By an exporter, a counter of operators or torch.func, which know only PyTorch's own."""
+    """Whether an exporter, an operator counter or torch.func is active.
+
+    They know only PyTorch's own operators.
+    """
     if torch.jit.is_tracing() or torch.compiler.is_exporting():
         return True
     return not torch.compiler.is_compiling() and (
@@ -46,7 +49,7 @@ def call(name: str, *arguments: Tensor | int | float | None) -> None:
 
 
 def require_shapes(operator: str, **tensors: tuple[Tensor | None, tuple[int, ...]]) -> None:
-    """The library trusts its arguments, so a wrong shape would reach outside an array."""
+    """Raises on a wrong or empty shape, with which the library would reach outside an array."""
     for name, (tensor, shape) in tensors.items():
         if tensor is not None and (tensor.shape != shape or 0 in shape):
             wanted = f"the shape {list(shape)}" if 0 not in shape else "some values"
@@ -54,8 +57,9 @@ def require_shapes(operator: str, **tensors: tuple[Tensor | None, tuple[int, ...
 
 
 def operator(shapes: Callable[..., Any], key: str = "CPU") -> Callable[[Any], Any]:
-    """Registers a function as cmt_dense::NAME. `shapes` gives its results, empty, for a compiler.
+    """Returns a decorator that registers a function as the operator cmt_dense::NAME.
 
+    `shapes` returns empty tensors in the shapes of the results, for torch.compile.
     torch.library.custom_op would do the same, but imports the compiler at its first call.
     """
 
@@ -71,7 +75,7 @@ def operator(shapes: Callable[..., Any], key: str = "CPU") -> Callable[[Any], An
 
 @cache
 def _function(native: ctypes.CDLL, name: str) -> Any:
-    pytorch = ctypes.CDLL(torch._C.__file__)  # which finds the symbols of what it links to
+    pytorch = ctypes.CDLL(torch._C.__file__)  # also exposes the libraries that it links to
     native.use_pool(pytorch.torch_parallel_for, pytorch.torch_get_num_threads)
     function = native[name]
     function.restype = ctypes.c_bool

@@ -1,4 +1,4 @@
-"""x + a depthwise 3×3 convolution of x, for a map [batch, height, width, channels]."""
+"""A depthwise 3×3 convolution plus its input, for a map [batch, height, width, channels]."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from cmt_dense.kernels.calling import call, operator, require_shapes
 
-TAPS = 10  # the library's gradient has a row for each of the kernel's nine, and one for the bias
+TAPS = 10  # rows of the library's gradient: nine for the 3×3 kernel, and one for the bias
 
 
 def plain(x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:

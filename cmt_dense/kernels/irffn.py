@@ -1,7 +1,7 @@
 """The IRFFN after its first layer: GELU, norm, depthwise, GELU, norm and the projection.
 
 Maps are [batch, height, width, channels]. The projection is part of the operator so that its wide
-input need not be kept: the backward pass makes that again.
+input need not be stored: the backward pass recomputes it.
 """
 
 from typing import Any
@@ -68,7 +68,7 @@ def irffn_backward(
     epsilons: list[float],
     gradient: Tensor,
 ) -> list[Tensor]:
-    """The gradient of each of `tensors`."""
+    """Returns the gradient of each of `tensors`."""
     x, kernel, bias, weight, _, gain1, shift1, gain2, shift2 = tensors
     require_shapes("IRFFN", weight=(weight, (gradient.shape[3], x.shape[3])))
     require_shapes("IRFFN", gradient=(gradient, (*x.shape[:3], len(weight))))
@@ -77,7 +77,8 @@ def irffn_backward(
     def norm(number: int, gain: Tensor, shift: Tensor, is_live: bool) -> tuple[Any, ...]:
         return norm_arguments(x, gain, shift, statistics[number], is_live, epsilons[number])
 
-    # Without the second gain and shift, one product gives their gradients and the weight's.
+    # Recompute the wide map without the second norm's gain and shift. One matrix product then
+    # gives their gradients and the projection weight's.
     unscaled = norm(1, torch.ones_like(gain2), torch.zeros_like(shift2), False)
     call("middle", *layer, *norm(0, gain1, shift1, False), *unscaled, wide := x.new_empty(x.shape))
     rows = as_rows(gradient).contiguous()
@@ -90,7 +91,7 @@ def irffn_backward(
     norms = *norm(0, gain1, shift1, are_live[0]), *norm(1, gain2, shift2, are_live[1])
     d_taps = x.new_empty(TAPS, x.shape[3])
     d_first = [x.new_empty(x.shape[3]) for _ in range(2)]
-    d_x = wide  # which has served, and whose pages are mapped already
+    d_x = wide  # reused, since it is no longer needed and its pages are already mapped
     d_wide = product(rows, weight)
     call("middle_backward", *layer, *norms, d_wide, d_gain2, d_shift2, d_x, d_taps, *d_first)
     return [d_x, *kernel_and_bias(d_taps), d_weight, d_last_bias, *d_first, d_gain2, d_shift2]

@@ -1,4 +1,7 @@
-"""Chooses and loads a build of the native library. `--version` asks, so PyTorch is not imported."""
+"""Chooses and loads a build of the native library.
+
+It does not import PyTorch, because `--version` uses it and must be quick.
+"""
 
 import ctypes
 import os
@@ -21,7 +24,7 @@ class Choice(NamedTuple):
 
 @cache
 def chosen() -> Choice:
-    """The widest build that this processor runs, or the one that CMT_DENSE_KERNELS names."""
+    """Returns the build that CMT_DENSE_KERNELS names, or else the widest that can run here."""
     names = [build.name for build in BUILDS]
     if (wanted := os.environ.get(VARIABLE)) == "off":
         return _plain(f"{VARIABLE} is off")
@@ -37,7 +40,7 @@ def chosen() -> Choice:
 
 
 def runnable_builds() -> list[Build]:
-    # Only the portable build is safe to ask, on a processor that we know nothing of yet.
+    # Only the portable build is safe to call before we know what the processor supports.
     lanes = _opened(PORTABLE).usable_lanes()
     return [build for build in BUILDS if build.lanes <= lanes and file_of(build).exists()]
 

@@ -13,7 +13,7 @@ plain = F.linear
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """a @ b + bias. Either matrix may be a transposed view, at no cost."""
+    """Returns a @ b + bias. Either matrix may be a transposed view, which is not copied."""
     (rows, depth) = a.shape
     columns = b.shape[1]
     require_shapes("linear", a=(a, a.shape), b=(b, (depth, columns)), bias=(bias, (columns,)))

@@ -1,4 +1,4 @@
-"""A convolution of each channel by itself, which torch.compile calls and does not look into.
+"""A depthwise convolution, wrapped as an operator that is opaque to torch.compile.
 
 In PyTorch 2.14, Inductor fixes the map's size when it lowers a convolution's backward pass, so a
 block would be compiled again for every size of image. Remove this once it does not.
@@ -50,6 +50,6 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     return *convolve_by_channel_backward(d_out, *ctx.saved_tensors, *ctx.settings), None, None
 
 
-# On a compiler's empty tensors, the convolution itself gives the result's shape.
+# The convolution is its own shape function, since it also runs on the compiler's fake tensors.
 _sealed = operator(convolve_by_channel, ANY_DEVICE)(convolve_by_channel)
 torch.library.register_autograd(_sealed, _backward, setup_context=_keep)

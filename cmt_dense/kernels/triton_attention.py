@@ -1,6 +1,7 @@
-"""`attention` for CUDA, by Triton. It has run only in Triton's interpreter, and not on a GPU.
+"""Biased attention for CUDA, in Triton. It has run only in Triton's interpreter, not on a GPU.
 
-In place of the two resizers it takes `factor` [keys, rank], their Kronecker product.
+Its arguments are those of `kernels.attention`, except that `factor` [keys, rank], the Kronecker
+product of `down` and `across`, replaces those two.
 """
 
 import math
@@ -18,18 +19,19 @@ from cmt_dense.kernels.calling import ANY_DEVICE, operator, require_shapes
 from cmt_dense.kernels.candidates import VARIABLE
 
 _ENOUGH_PROGRAMS = 1024  # to fill a large GPU several times over
-_LEAST_SIDE = 16  # of Triton's products
+_LEAST_SIDE = 16  # the smallest side of a matrix that `tl.dot` takes
 
 
 def native(q: Tensor, k: Tensor, v: Tensor, table: Tensor, factor: Tensor) -> Tensor:
-    # Each row of `factor` sums to 1, and softmax ignores a constant. Half precision needs it gone.
+    # Centre the table, so that half precision keeps its detail. The result is the same, because
+    # each row of `factor` sums to 1 and softmax ignores a constant.
     table = table - table.mean(dim=2, keepdim=True).detach()
     return triton_attention(q, *(x.to(q.dtype) for x in (k, v, table, factor)))[0]
 
 
 def constants(width: int, rank: int, dtype: torch.dtype) -> dict[str, int]:
     padded, padded_rank = (max(_LEAST_SIDE, 1 << (n - 1).bit_length()) for n in (width, rank))
-    tile = 64 if dtype.itemsize * (padded + padded_rank) <= 384 else 32  # for the shared memory
+    tile = 64 if dtype.itemsize * (padded + padded_rank) <= 384 else 32  # to fit shared memory
     sizes = {"WIDTH": width, "PADDED": padded, "RANK": rank, "PADDED_RANK": padded_rank}
     return sizes | {"QUERIES": tile, "KEYS": tile}
 
@@ -39,7 +41,7 @@ def _results(q: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty(batch, heads, queries, dtype=torch.float32)
 
 
-@operator(_results, ANY_DEVICE)  # the interpreter takes a CPU's tensors
+@operator(_results, ANY_DEVICE)  # any device, because Triton's interpreter takes CPU tensors
 def triton_attention(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, factor: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -59,14 +61,14 @@ def triton_attention_backward(
     gradient: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     launcher = _Launcher(q, k, v, table, factor)
-    # Softmax's gradient subtracts out·gradient from that of each weight.
+    # Softmax's backward pass subtracts out·gradient from the gradient of each weight.
     means = (out.float() * gradient).sum(dim=3).transpose(1, 2).contiguous()
     require_shapes("attention", gradient=(gradient, q.shape), totals=(totals, means.shape))
     saved = gradient.to(q.dtype).contiguous(), totals.contiguous(), means
     d_q = q.new_empty(q.shape)
     d_table = means.new_empty(len(q), *table.shape)
     launcher.over_queries("by_queries", *saved, d_q, d_table)
-    # There are few keys, so each tile of them takes the queries in several shares.
+    # There are too few tiles of keys to fill a GPU, so the queries are split into shares too.
     tiles = launcher.key_tiles
     parts = launcher.parts
     shares = min(math.ceil(_ENOUGH_PROGRAMS / (tiles * parts)), launcher.query_tiles)

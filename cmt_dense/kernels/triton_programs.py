@@ -1,4 +1,4 @@
-"""Biased attention and its gradients, as Triton's programs.
+"""The Triton programs for biased attention and its gradients.
 
 The bias is a second product, of each query's row of `table` with each key's row of `factor`, and
 the scores are kept in base 2. q, k, v and their gradients are [batch, rows, heads, WIDTH].
@@ -45,7 +45,7 @@ def _write(
 
 @triton.jit
 def _origin(part: tensor, heads: tensor, count: tensor, WIDTH: tl.constexpr) -> tensor:
-    """Of one head of one image. A `part` is image · heads + head."""
+    """Returns the offset of one head of one image. A `part` is image · heads + head."""
     return (part // heads * count * heads + part % heads) * WIDTH
 
 
@@ -66,7 +66,7 @@ def _scores(
 def _through_softmax(
     scores: tensor, v: tensor, d_out: tensor, total: tensor, mean: tensor
 ) -> tuple[tensor, tensor]:
-    """The weights again, and the gradient of the scores."""
+    """Returns the recomputed attention weights, and the gradient of the scores."""
     weights = tl.exp2(scores - total[:, None])
     return weights, weights * (_times(d_out, tl.trans(v)) - mean[:, None])
 
@@ -79,7 +79,7 @@ def attend(
     WIDTH: tl.constexpr, PADDED: tl.constexpr, RANK: tl.constexpr, PADDED_RANK: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One tile of queries. `totals` gets log2 of each softmax's denominator."""
+    """Attends for one tile of queries. `totals` gets log2 of each softmax's denominator."""
     part = tl.program_id(1).to(tl.int64)
     rows = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     ours = _origin(part, heads, queries, WIDTH)
@@ -114,7 +114,7 @@ def by_queries(
     WIDTH: tl.constexpr, PADDED: tl.constexpr, RANK: tl.constexpr, PADDED_RANK: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The gradients of a tile of q, and of its rows of the table, which has a copy per image."""
+    """Writes the gradients of one tile of q, and of its table rows (separately for each image)."""
     part = tl.program_id(1).to(tl.int64)
     rows = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     ours = _origin(part, heads, queries, WIDTH)
@@ -148,7 +148,7 @@ def by_keys(
     WIDTH: tl.constexpr, PADDED: tl.constexpr, RANK: tl.constexpr, PADDED_RANK: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The gradients of a tile of k and v from one share of the queries. The caller sums them."""
+    """Writes the gradients of a tile of k and v for one share of queries. The caller sums them."""
     part = tl.program_id(1).to(tl.int64)
     some = tl.program_id(0) * KEYS + tl.arange(0, KEYS)
     ours = _origin(part, heads, queries, WIDTH)

@@ -1,4 +1,4 @@
-"""The CMT backbone, one layer to a file."""
+"""The CMT backbone, its variants and weights, and the necks, heads and losses that go with it."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ __all__ = ["CMT", "VARIANTS", "Arch"]
 
 
 def __getattr__(name: str) -> Any:
-    """The variants can be read without importing PyTorch."""
+    """Imports `CMT` lazily, so that the variants can be read without importing PyTorch."""
     if name != "CMT":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return cmt_dense.CMT

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 class BalancedLoss(nn.Module):
     """Class-balanced cross-entropy, plus one minus the soft IoU of the classes in the batch.
 
-    A class counts by the square root of its area in the batch, so data needs no weights.
+    Each class counts by the square root of its area in the batch, so no class weights are needed.
     """
 
     def __init__(self, loss_weight: float = 1.0, loss_name: str = "loss_balanced") -> None:
@@ -20,7 +20,10 @@ class BalancedLoss(nn.Module):
     def forward(
         self, logits: Tensor, labels: Tensor, weight: Tensor | None = None, ignore_index: int = 255
     ) -> Tensor:
-        """`logits` is [B, classes, H, W]; `labels`, and a pixel sampler's `weight`, [B, H, W]."""
+        """Returns the loss of `logits` [B, classes, H, W] against `labels` [B, H, W].
+
+        `weight` [B, H, W] comes from a pixel sampler, if the head has one.
+        """
         is_labelled = labels != ignore_index
         labels = labels * is_labelled
         counted = is_labelled.float() if weight is None else is_labelled * weight

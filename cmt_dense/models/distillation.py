@@ -25,8 +25,8 @@ class FeatureLoss(nn.Module):
 
     Args:
         teacher: The name of a timm model.
-        widths: Those of the student's maps.
-        strides: Those of the student's maps.
+        widths: The width of each of the student's maps.
+        strides: The stride of each of the student's maps.
         weight: Multiplies the whole loss.
     """
 
@@ -58,7 +58,7 @@ class FeatureLoss(nn.Module):
         self.is_fitted.fill_(True)
 
     def _pairs(self, images: Tensor, maps: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        """The student's and the teacher's features at each stride, with a row for each place."""
+        """Returns the student's and teacher's features at each stride, as [positions, width]."""
         targets = self.teacher(images, [level.shape[2:] for level in maps])
         return [(_rows(ours), _rows(theirs)) for ours, theirs in zip(maps, targets, strict=True)]
 
@@ -79,17 +79,20 @@ class _Level(nn.Module):
         return F.mse_loss(self.projection(student).float(), target.float())
 
     def fit(self, student: Tensor, teacher: Tensor) -> None:
-        """Takes the teacher's strongest directions as the target, at a mean variance of 1."""
+        """Fits the target to the teacher's principal components, and then fits the projection.
+
+        The target is scaled to a mean variance of 1.
+        """
         count = self.basis.shape[1]
         centred = teacher - teacher.mean(dim=0)
         variances, directions = torch.linalg.eigh(centred.T.cov())
         variances = variances[-count:].clamp(min=1e-6 * float(variances[-1]) + 1e-12)
-        # Half whitened, so that a few strong directions do not take all of the student's room.
+        # Whiten halfway, so that a few strong components do not use up the student's capacity.
         basis = directions[:, -count:] / variances**0.25 / variances.sqrt().mean().sqrt()
         self.mean.copy_(teacher.mean(dim=0))
         self.basis.copy_(basis)
 
-        # By ridge regression, so that a student that is already trained loses nothing at first.
+        # Fit the projection by ridge regression, so that a trained student loses nothing at first.
         inputs = student - student.mean(dim=0)
         gram = inputs.T @ inputs
         gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1e-12)

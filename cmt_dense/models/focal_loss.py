@@ -9,7 +9,7 @@ _CHUNK_ELEMENTS = 2**20
 
 
 class ChunkedFocalLoss(losses.FocalLoss):
-    """Takes a run of anchors at a time, and keeps only their logits for the backward pass.
+    """Computes the loss in chunks of anchors, and stores only the logits for the backward pass.
 
     On a CPU, mmdet keeps several maps of anchors × classes: a gigabyte for two images of COCO.
     """

@@ -23,7 +23,7 @@ class TransposedUpsample(nn.Module):
 
     A checkerboard appears when the four output phases sum different taps. Here the kernel is a
     learned 3×3 one convolved with a 2×2 box, so every phase sums all nine, whatever is learned.
-    The parameter is the difference from bilinear upsampling, where weight decay then leads back.
+    The parameter is an offset from bilinear upsampling, so weight decay pulls towards bilinear.
     """
 
     tent: Tensor
@@ -55,7 +55,7 @@ UPSAMPLERS = {"bilinear": BilinearUpsample, "transposed": TransposedUpsample}
 
 
 def fit(x: Tensor, level: Tensor) -> Tensor:
-    """A doubled map at the size of the `level` it joins."""
+    """Crops, pads or resizes an upsampled map to the size of the `level` that it is added to."""
     rows, columns = level.shape[2] - x.shape[2], level.shape[3] - x.shape[3]
     if rows == columns == 0 and not torch.jit.is_tracing():  # a trace must serve odd sizes too
         return x
@@ -67,7 +67,7 @@ def fit(x: Tensor, level: Tensor) -> Tensor:
 
 
 class TopDownHead(BaseDecodeHead):
-    """From the coarsest level to the finest: double the map, add the next level, and mix them."""
+    """A decoder that goes from coarse to fine: it doubles the map, adds a level, and mixes them."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class TopDownHead(BaseDecodeHead):
         )
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        """Logits at the finest level's size."""
+        """Returns the logits, at the size of the finest level."""
         levels = self._transform_inputs(inputs)
         x = self.laterals[-1](levels[-1])
         for index in reversed(range(len(levels) - 1)):
@@ -158,7 +158,7 @@ class DilatedConvHead(TopDownHead):
 
 
 class DilatedContext(nn.Module):
-    """Each block adds to the map, so that the result mixes every reach from none to the longest."""
+    """A chain of residual dilated convolutions, whose output mixes near and far context."""
 
     def __init__(self, blocks: Iterable[nn.Module], largest_rate: int) -> None:
         super().__init__()
@@ -183,7 +183,7 @@ def _check_no_holes(dilations: Sequence[int]) -> None:
         raise UserError(f"DilatedConvHead: dilations must be positive integers, not {dilations!r}")
     reach = 0
     for rate in sorted(dilations):
-        # Three copies of the field so far, `rate` apart, must touch.
+        # The taps are `rate` apart, and the receptive fields behind them must leave no gap.
         if rate > 2 * reach + 1:
             raise UserError(
                 f"DilatedConvHead: dilations {tuple(dilations)} leave holes in the receptive "
@@ -194,7 +194,7 @@ def _check_no_holes(dilations: Sequence[int]) -> None:
 
 
 class LightSegHead(DilatedConvHead):
-    """`DilatedConvHead`, whose loss takes one pixel of each `loss_stride` × `loss_stride`.
+    """A `DilatedConvHead` whose loss uses every `loss_stride`-th row and column of the labels.
 
     The logits are four times coarser than the labels, so the other pixels add little but time.
     """
@@ -223,7 +223,7 @@ class LightSegHead(DilatedConvHead):
         }
 
     def _enlarger(self, old: int, new: int, like: Tensor) -> Tensor:
-        """[old, new]: mmseg's resizing along one axis, as a matrix from which to pick pixels."""
+        """Returns mmseg's resizing along one axis as an [old, new] matrix, a column per pixel."""
         identity = torch.eye(old, device=like.device)[None]
         return F.interpolate(identity, new, mode="linear", align_corners=self.align_corners)[0].to(
             like

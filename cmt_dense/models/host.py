@@ -1,4 +1,4 @@
-"""Checks that the detector or segmenter that CMT is put into fits it."""
+"""Checks that CMT fits the detector, segmenter or classifier that it is put into."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,7 +21,7 @@ _head_lists: WeakKeyDictionary[nn.Module, tuple[str, CMT]] = WeakKeyDictionary()
 
 
 def check_widths(name: str, part: nn.Module, backbone: CMT) -> None:
-    """`part` reads the backbone's maps, and has the key `name` in the config's model."""
+    """Raises unless `part`, the config's `model.<name>`, takes the widths that CMT outputs."""
     if isinstance(part, nn.Sequential) and len(part):  # a list of necks
         name = f"{name}[0]"
         part = part[0]
@@ -34,7 +34,7 @@ def check_widths(name: str, part: nn.Module, backbone: CMT) -> None:
 
 
 def _head_problems(name: str, head: Any, backbone: CMT) -> Iterator[str]:
-    """An mmseg head picks its levels by `in_index`."""
+    """Yields the fixes for an mmseg head, which picks its levels by `in_index`."""
     given = backbone.out_channels
     levels = [head.in_index] if isinstance(head.in_index, int) else head.in_index
     if not all(-len(given) <= level < len(given) for level in levels):
@@ -61,7 +61,7 @@ def _classifier_problems(name: str, head: Any, backbone: CMT) -> Iterator[str]:
 
 
 def _pyramid_problems(name: str, part: nn.Module, backbone: CMT) -> Iterator[str]:
-    """A neck, or a MaskFormer head, takes every level."""
+    """Yields the fixes for a neck or a MaskFormer head, which takes every level."""
     expected = _expected_widths(part)
     right = list(backbone.out_channels)
     order = -1 if type(part).__name__ == "YOLOV3Neck" else 1
@@ -80,7 +80,7 @@ def _pyramid_problems(name: str, part: nn.Module, backbone: CMT) -> Iterator[str
 
 def _expected_widths(part: Any) -> list[int] | None:
     part = getattr(part, "pixel_decoder", part)
-    # These two do not keep their argument.
+    # These two do not store `in_channels`, so it is read from their convolutions.
     match type(part).__name__:
         case "ChannelMapper":
             return [conv.in_channels for conv in part.convs]
@@ -90,13 +90,12 @@ def _expected_widths(part: Any) -> list[int] | None:
     return list(widths) if isinstance(widths, Sequence) else None
 
 
-# Watches the detector or segmenter that CMT is put into.
-#
-# A backbone is built from its own dict and sees no more of the config, and OpenMMLab's scripts run
-# no other code of ours. PyTorch's registration hook is the one place that sees the parts meet.
-
-
 def install() -> None:
+    """Checks each neck or head as it is attached to a model whose backbone is CMT.
+
+    A backbone sees only its own part of the config, and OpenMMLab's scripts run no other code of
+    ours. So PyTorch's module registration hook is the only place that sees both parts.
+    """
     register_module_module_registration_hook(_on_attach)
 
 

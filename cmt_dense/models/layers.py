@@ -26,7 +26,7 @@ _LEAST_STRIP_ROWS = 8
 
 
 def as_tokens(x: Tensor) -> Tensor:
-    """A view of a map as [batch, height, width, channels]."""
+    """Returns a view of a map as [batch, height, width, channels]."""
     return x.permute(0, 2, 3, 1)
 
 
@@ -35,7 +35,7 @@ def as_map(tokens: Tensor) -> Tensor:
 
 
 def is_stock(module: nn.Module, *kinds: type) -> bool:
-    """Whether a kernel may stand in for it: nobody has replaced it, or hooked into its calls."""
+    """Whether the module is exactly one of `kinds` and has no hooks, so a kernel may replace it."""
     return type(module) in kinds and not (
         module._forward_hooks
         or module._forward_pre_hooks
@@ -52,7 +52,7 @@ class ChannelNorm(nn.LayerNorm):
 
 
 def tolerant_norm(norm_cfg: NormConfig) -> dict[str, Any]:
-    """The same settings, with our BatchNorm in place of PyTorch's."""
+    """Returns the settings, with our BatchNorm from `compat.lone_values` in place of PyTorch's."""
     settings = dict(norm_cfg)
     if settings.get("type") in ("BN", "BN2d"):
         settings["type"] = BatchNorm
@@ -72,7 +72,7 @@ class Pointwise(nn.Conv2d):
         super().__init__(in_channels, out_channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        if _is_compiled():  # for the reason that `by_channel` gives
+        if _is_compiled():  # a convolution would recompile for each size; see sealed_convolution.py
             return as_map(F.linear(as_tokens(x), self.weight.flatten(1), self.bias))
         # A dilation changes no arithmetic here, but keeps one thread off PyTorch's slow kernel.
         dilation = 2 if x.is_cpu and not is_traced() else 1
@@ -80,14 +80,14 @@ class Pointwise(nn.Conv2d):
 
 
 def mixed(layer: Any, tokens: Tensor) -> Tensor:
-    """layer(tokens) for a linear layer, by the native kernel where that applies."""
+    """Applies a linear layer to `tokens`, by the native kernel where that applies."""
     if is_stock(layer, nn.Linear) and takes(tokens, layer.weight):
         return linear.native(tokens, layer.weight, layer.bias)
     return layer(tokens)
 
 
 class ByChannel(nn.Conv2d):
-    """A convolution of each channel by itself."""
+    """A depthwise convolution."""
 
     bias: Tensor
 
@@ -101,7 +101,7 @@ class ByChannel(nn.Conv2d):
 
 
 class Depthwise(ByChannel):
-    """x + a depthwise 3×3 convolution of x."""
+    """A depthwise 3×3 convolution with a shortcut: x + conv(x)."""
 
     def __init__(self, width: int) -> None:
         super().__init__(width, 3, padding=1)
@@ -109,7 +109,7 @@ class Depthwise(ByChannel):
     def forward(self, x: Tensor) -> Tensor:
         if takes(x, self.weight):
             return as_map(depthwise.native(as_tokens(x), self.weight, self.bias))
-        # With the identity in the kernel's centre, the map is passed over once.
+        # Adding 1 to the kernel's centre gives the shortcut without a second pass over the map.
         is_real = not (is_traced() or is_watched())
         centre = (_kept_centre if is_real else _centre)(self.weight.dtype, self.weight.device)
         kernel = (self.weight + centre).view(self.groups, 1, 3, 3)  # ONNX must know the shape
@@ -120,11 +120,11 @@ def _centre(dtype: torch.dtype, device: torch.device) -> Tensor:
     return F.pad(torch.ones(1, 1, dtype=dtype, device=device), (1, 1, 1, 1))
 
 
-_kept_centre = cache(_centre)  # or each call would launch three kernels more on a GPU
+_kept_centre = cache(_centre)  # saves three kernel launches in each call on a GPU
 
 
 def padded(images: Tensor, multiple: int) -> Tensor:
-    """With zeros at the bottom and right."""
+    """Pads images with zeros at the bottom and right, so that each side divides by `multiple`."""
     # In this form, the compiler can tell that the new sides are multiples.
     rows, columns = (
         (side + multiple - 1) // multiple * multiple - side for side in images.shape[2:]
@@ -141,7 +141,10 @@ def _is_compiled() -> bool:
 
 
 def is_eager_cpu_inference(*inputs: Tensor) -> bool:
-    """Where a loop over parts of a map pays. A trace would record it for one size only."""
+    """Whether the inputs are on a CPU, need no gradient and are not being traced.
+
+    Only then is it worth looping over parts of a map. A trace would record the loop for one size.
+    """
     needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
     return inputs[0].is_cpu and not (needs_grad or is_traced())
 
@@ -149,9 +152,11 @@ def is_eager_cpu_inference(*inputs: Tensor) -> bool:
 def in_strips(
     layers: Callable[[Tensor], Tensor], x: Tensor, widest: int, halo: int, room: float = 1
 ) -> Tensor:
-    """layers(x), a few rows at a time. They keep x's shape, and reach `halo` rows each way.
+    """Returns layers(x), computed one strip of rows at a time.
 
-    Their maps of `widest` channels then stay in the cache, and need no fresh pages.
+    `layers` must keep x's shape, and read at most `halo` rows above and below each output row.
+    Their intermediate maps, of up to `widest` channels, then stay in the cache and need no new
+    pages. `room` scales the size of a strip.
     """
     batch, _, height, width = x.shape
     count = math.ceil(batch * height * width * widest / (room * _STRIP_ELEMENTS))

@@ -19,7 +19,7 @@ class Normalization(NamedTuple):
 
     @classmethod
     def of(cls, preprocessor: nn.Module | None) -> Self | None:
-        """What a model's `data_preprocessor` does to images; None if it is of an unknown kind."""
+        """Reads the normalisation of a `data_preprocessor`. Returns None for an unknown kind."""
         swaps = [getattr(preprocessor, flag) for flag in SWAP_FLAGS if hasattr(preprocessor, flag)]
         if not swaps:
             return None
@@ -35,7 +35,10 @@ PUBLISHED = Normalization([123.675, 116.28, 103.53], [58.395, 57.12, 57.375], Tr
 
 
 def require_published(found: Normalization | None, source: str | Path) -> None:
-    """Other statistics, or BGR, raise no error of their own: they just spoil the weights."""
+    """Raises unless `found` is the normalisation that the published weights need.
+
+    Other statistics, or BGR order, would otherwise spoil the results silently.
+    """
     if found is None:
         return
     pairs = ((found.mean, PUBLISHED.mean), (found.std, PUBLISHED.std))

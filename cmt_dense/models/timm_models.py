@@ -23,8 +23,8 @@ class TimmBackbone(nn.Module):
 
     Args:
         model_name: One of timm's own names, such as "resnet18.a1_in1k".
-        strides: Those of the maps to give.
-        in_channels: The bands of the images. timm adapts RGB weights to them.
+        strides: The strides of the maps to return.
+        in_channels: The number of image channels. timm adapts RGB weights to it.
         pretrained: True for the weights of that name, or "local-dir:FOLDER" for fetched ones.
         norm_eval: Keeps the statistics of its BatchNorms as they are.
     """
@@ -38,7 +38,7 @@ class TimmBackbone(nn.Module):
         norm_eval: bool = False,
     ) -> None:
         super().__init__()
-        if ":" in model_name:  # a stored run would fetch a stranger's settings as it is opened
+        if ":" in model_name:  # opening a stored run would otherwise fetch untrusted settings
             raise UserError(f"--backbone {model_name}: needs one of timm's own names")
         self.model_name = model_name
         self.strides = tuple(strides)
@@ -72,14 +72,15 @@ class TimmBackbone(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for module in self.modules() if self.norm_eval else ():
-            if isinstance(module, _BatchNorm):
-                module.eval()
+        if self.norm_eval:
+            for module in self.modules():
+                if isinstance(module, _BatchNorm):
+                    module.eval()
         return self
 
 
 class Teacher:
-    """A frozen timm model. It is no `nn.Module`, which keeps it out of checkpoints and DDP."""
+    """A frozen timm model. It is not an `nn.Module`, so it stays out of checkpoints and DDP."""
 
     def __init__(self, name: str, strides: Sequence[int]) -> None:
         self._model = _create("--teacher", name, pretrained=True).eval()
@@ -107,7 +108,7 @@ class Teacher:
 
     @torch.no_grad()
     def __call__(self, images: Tensor, sizes: Sequence[Sequence[int]]) -> list[Tensor]:
-        """Gives a map of each size, for images that are normalised as for CMT."""
+        """Returns a feature map at each of `sizes`, for images that are normalised as for CMT."""
         maps = self._maps(images * self._scale.to(images) + self._shift.to(images), self._indices)
         return [_resized(maps[n], size) for n, size in zip(self._order, sizes, strict=True)]
 
@@ -125,7 +126,7 @@ class Teacher:
 
 
 def settings_of(flag: str, name: str) -> Mapping[str, Any]:
-    """What timm records of a model's weights, such as the `mean` and `std` that they need."""
+    """Returns timm's `pretrained_cfg` for a model, with the `mean` and `std` that it needs."""
     with torch.device("meta"):
         return _create(flag, name).pretrained_cfg
 
@@ -151,7 +152,7 @@ def _levels_of(model: Any) -> list[dict[str, Any]]:
 
 
 def _nearest(stride: int, strides: Sequence[float]) -> int:
-    """The index of the deepest map among those whose stride is closest."""
+    """Returns the index of the map whose stride is closest. In a tie, the deepest one wins."""
     return min(range(len(strides)), key=lambda n: (abs(math.log(strides[n] / stride)), -n))
 
 

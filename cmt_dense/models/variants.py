@@ -46,10 +46,10 @@ def _is_count(value: object) -> bool:
 
 
 VARIANTS = {
-    # Ours, for CPUs.
+    # Our own small variants, for CPUs.
     "n": Arch(8, (16, 48, 96, 160), (1, 1, 3, 1), 3, 160),
     "micro": Arch(16, (32, 64, 128, 192), (0, 1, 3, 2), 3, 160, heads=(1, 1, 2, 3)),
-    # The paper's.
+    # The paper's variants.
     "ti": Arch(16, (46, 92, 184, 368), (2, 2, 10, 2), 3.6, 160),
     "xs": Arch(16, (52, 104, 208, 416), (3, 3, 12, 3), 3.77, 192),
     "s": Arch(32, (64, 128, 256, 512), (3, 3, 16, 3), 4, 224),
@@ -58,7 +58,7 @@ VARIANTS = {
 
 
 def title_of(variant: str) -> str:
-    """A variant's name in prose, such as CMT-Ti."""
+    """Returns a variant's name as it is written in prose, such as CMT-Ti."""
     return f"CMT-{variant.upper() if variant == 'xs' else variant.capitalize()}"
 
 

@@ -53,7 +53,10 @@ _PUBLISHED_TO_OURS = [
 
 
 def convert_published(state: Mapping[str, Tensor]) -> State:
-    """The authors' parameter names to ours, without the classifier. Our own names pass through."""
+    """Converts the authors' parameter names to ours, and drops their classifier.
+
+    Names that are already ours pass through.
+    """
     converted = {}
     for name, tensor in state.items():
         if name.partition(".")[0] not in _PUBLISHED_HEAD:
@@ -68,7 +71,7 @@ def has_published_names(state: Mapping[str, Tensor]) -> bool:
 
 
 def whole_model_weights(model: nn.Module, checkpoint: Any, source: str | Path) -> State:
-    """The tensors of `checkpoint` under the names of `model`, which holds a backbone and more."""
+    """Returns the tensors of `checkpoint` under the names that a whole `model` gives them."""
     found = weights_in(checkpoint, source)
     if not has_published_names(found):
         return found
@@ -88,7 +91,7 @@ def whole_model_weights(model: nn.Module, checkpoint: Any, source: str | Path) -
 
 
 def fitting_weights(model: nn.Module, checkpoint: Any, source: str | Path) -> State:
-    """As `whole_model_weights`, but an error unless they fill `model` exactly."""
+    """Returns `whole_model_weights`, and raises unless they fill `model` exactly."""
     found = whole_model_weights(model, checkpoint, source)
     if mismatch := describe_mismatch(model.state_dict(), found):
         raise UserError(f"{source}: does not fit the config's model: {mismatch}")
@@ -124,7 +127,7 @@ def fill_backbone(
     prefix: str | None = None,
     inputs: Normalization | None = None,
 ) -> int:
-    """From a checkpoint that has been read. Returns the number of its tensors that were used."""
+    """Fills `backbone` from a checkpoint that is already read. Returns how many tensors it used."""
     found = _under(weights_in(checkpoint, source), prefix or "backbone")
     state = convert_published(found)
     if not any(name.endswith("position_bias.table") or ".lmhsa." in name for name in state):
@@ -168,7 +171,10 @@ def _variant_of(backbone: State) -> str | None:
 
 
 def pretrained_classes(checkpoint: Any) -> list[str] | None:
-    """Those of a detector that `pretrain` wrote. Of other files, only the backbone is a start."""
+    """Returns the classes of a detector that `pretrain` wrote, or None for any other file.
+
+    Training starts from only the backbone of any other file.
+    """
     metadata = checkpoint.get("metadata") if isinstance(checkpoint, Mapping) else None
     listed = metadata.get(CLASSES_KEY) if isinstance(metadata, Mapping) else None
     return None if listed is None else json.loads(listed)
@@ -196,7 +202,7 @@ def fill_part(
 
 
 def weights_in(checkpoint: Any, source: str | Path) -> State:
-    """The tensors of a published checkpoint, an mmengine one or a bare state dict."""
+    """Returns the tensors of a published checkpoint, an mmengine one or a bare state dict."""
     if isinstance(checkpoint, Mapping):
         for state in (checkpoint.get("model"), checkpoint.get("state_dict"), checkpoint):
             if isinstance(state, Mapping):
@@ -208,7 +214,7 @@ def weights_in(checkpoint: Any, source: str | Path) -> State:
 
 
 def describe_mismatch(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> str:
-    """Why `found` does not fit a model with the state `wanted`; empty if it does."""
+    """Returns why `found` does not fit a model with the state `wanted`, or "" if it fits."""
     problems = {
         # BatchNorm's step counter does not affect results, and converters often drop it.
         "missing": [n for n in wanted if n not in found and not n.endswith("num_batches_tracked")],
@@ -229,13 +235,13 @@ def _backbone_in(checkpoint: Any, source: str | Path) -> State:
 
 
 def with_adapted_stem(state: State, wanted: Mapping[str, Tensor]) -> State:
-    """For a backbone, or a whole model, that takes another number of channels than RGB's."""
+    """Returns `state` with an RGB stem adapted to the number of input channels in `wanted`."""
     stems = (name for name in state.keys() & wanted.keys() if name.endswith(_STEM))
     return state | {name: _adapted(state[name], wanted[name].shape[1]) for name in stems}
 
 
 def _adapted(kernel: Tensor, channels: int) -> Tensor:
-    """An RGB kernel for another number of channels, with the same response to grey.
+    """Adapts an RGB kernel to another number of channels, keeping its response to grey.
 
     The channels take red, green and blue in turn, and those of one colour share its weights.
     """
@@ -248,7 +254,7 @@ def _adapted(kernel: Tensor, channels: int) -> Tensor:
 
 
 def _under(state: State, prefix: str) -> State:
-    """The part of a larger model under `prefix`, or all of `state` if it has no such part."""
+    """Returns the tensors under `prefix`, without it, or all of `state` if there are none."""
     prefix = prefix.rstrip(".") + "."
     return {n.removeprefix(prefix): t for n, t in state.items() if n.startswith(prefix)} or state
 

@@ -1,1 +1,1 @@
-"""Drawing."""
+"""Output for people to read: drawings, plots, tables and HTML pages."""

@@ -13,21 +13,15 @@ from PIL import Image, ImageDraw, ImageFont
 
 # Okabe and Ito's colours, which stay distinct under colour blindness.
 _COLOURS: tuple[str, ...] = ("#E69F00", "#56B4E9", "#F0E442", "#009E73", "#CC79A7", "#D55E00")
-
-_STYLED = re.compile("bold|black|italic|oblique|light|thin|emoji", re.IGNORECASE)
-
-
-_GAP = 4
-_LARGEST_FONT = 36
-_TITLE_HEIGHT = 18
-
-
-_LINE_HEIGHT = 28
-
-
 # Then a dozen more that differ from those, and from each other.
 _COLOURS += ("#8A6BFF", "#7CFC5A", "#FF3355", "#22FFF0", "#FF4DFF", "#F5F5F5")
 _COLOURS += ("#9C7A4A", "#FFC2B0", "#8A9A1E", "#3F7BFF", "#8C8C96", "#D5C2FF")
+
+_STYLED = re.compile("bold|black|italic|oblique|light|thin|emoji", re.IGNORECASE)
+_GAP = 4
+_LARGEST_FONT = 36
+_TITLE_HEIGHT = 18
+_LINE_HEIGHT = 28
 
 
 def colour_of(label: int) -> str:
@@ -40,7 +34,10 @@ def colour_of(label: int) -> str:
 
 
 def lettering(text: str, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
-    """The text to draw, and its font. Characters that no installed font has are spelled U+4E09."""
+    """Returns the text to draw, and a font for it.
+
+    If no installed font has every character, those that the default lacks are spelled as U+4E09.
+    """
     needed = {*map(ord, text)}
     path = next((path for path in _font_files() if needed <= _characters(path)), None)
     if path is None or not text.isprintable():
@@ -54,9 +51,9 @@ def lettering(text: str, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
 
 @cache
 def _font_files() -> list[str]:
-    """DejaVu Sans, which matplotlib ships, and then the system's fonts."""
+    """Returns the paths of DejaVu Sans, which matplotlib ships, and then of the system's fonts."""
     own = font_manager.findfont("DejaVu Sans")
-    # Asked anew, since matplotlib's own list misses fonts installed after its first use.
+    # Scan again, since matplotlib's cached list misses fonts installed after its first use.
     others = sorted(font_manager.findSystemFonts(), key=lambda f: (bool(_STYLED.search(f)), f))
     # Last Resort has every character, each as an empty box.
     return [str(own), *(file for file in others if "lastresort" not in file.lower())]
@@ -82,7 +79,7 @@ class Box(NamedTuple):
 
 
 def draw_boxes(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
-    """On a copy of `image`."""
+    """Returns a copy of `image` with the boxes and their captions drawn on it."""
     picture = image.convert("RGB")
     canvas = ImageDraw.Draw(picture)
     # Captions must not bury small objects.
@@ -97,13 +94,13 @@ def draw_boxes(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
         canvas.rectangle((x, y, x + width, y + height), outline=colour, width=line_width)
         if box.caption:
             captions.append((x, y, y + height, colour, box.caption))
-    # After all the outlines, so that none strikes through a caption. Later boxes choose first.
+    # Captions come after all the outlines, so that none is struck through. Later boxes go first.
     taken: list[tuple[float, float, float, float]] = []
     for x, y, bottom, colour, caption in reversed(captions):
         caption, font = lettering(caption, font_size)
         _, _, text_width, text_height = canvas.textbbox((2, 2), caption, font)
         left = max(0, min(x, picture.width - text_width - 2))
-        # Above the box, inside it or below it. In a crowd it is left out, and the colour tells.
+        # Try above the box, inside it and below it. With no room, only the colour shows the class.
         for top in (y - text_height, y, bottom):
             top = max(0, min(top, picture.height - text_height))
             place = (left, top, left + text_width + 2, top + text_height)
@@ -116,7 +113,7 @@ def draw_boxes(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
 
 
 def fitted(image: Image.Image, side: int) -> Image.Image:
-    """Scaled up or down, so that its longer side is `side`."""
+    """Returns `image` scaled up or down, so that its longer side is `side`."""
     width, height = (max(1, round(length * side / max(image.size))) for length in image.size)
     return image.resize((width, height), reducing_gap=3)
 
@@ -151,7 +148,7 @@ def _overlap(a: Sequence[float], b: Sequence[float]) -> bool:
 def draw_masks(
     image: Image.Image, masks: Iterable[tuple[np.ndarray, int]], opacity: float = 0.6
 ) -> Image.Image:
-    """A copy of `image`, with each (boolean mask, label) pair painted on."""
+    """Returns a copy of `image` with each (boolean mask, label) pair painted on."""
     picture = image.convert("RGB")
     for mask, label in masks:
         cover = Image.fromarray((mask * 255 * opacity).astype(np.uint8))
@@ -162,7 +159,7 @@ def draw_masks(
 def draw_labels(
     image: Image.Image, labels: np.ndarray, opacity: float = 0.6, ignored: int = 255
 ) -> Image.Image:
-    """A copy of `image` with a label for each pixel painted on. `labels` may be of any size."""
+    """Returns a copy of `image` with a label map painted on. `labels` is resized to fit."""
     resized = Image.fromarray(labels.astype(np.int32)).resize(image.size, Image.Resampling.NEAREST)
     labels = np.array(resized)
     present = (int(label) for label in np.unique(labels) if label != ignored)
@@ -170,7 +167,7 @@ def draw_labels(
 
 
 def with_legend(picture: Image.Image, names: Mapping[int, str]) -> Image.Image:
-    """`picture` above as many lines as it takes to name the colour of each label."""
+    """Returns `picture` with a legend below it that names the colour of each label."""
     entries: list[tuple] = []
     left = 8.0
     line = 0

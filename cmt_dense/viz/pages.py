@@ -1,4 +1,4 @@
-"""The HTML pages, which fetch nothing: an evaluation's report, and a review."""
+"""Renders the self-contained HTML pages: an evaluation's report, and a review of labels."""
 
 from base64 import b64encode
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from PIL import Image
 
 
 def rendered(template: str, **values: Any) -> bytes:
-    # Autoescaping is what keeps users' class and file names text.
+    # Autoescaping keeps users' class and file names from being read as HTML.
     environment = Environment(
         loader=PackageLoader("cmt_dense.viz", ""),
         autoescape=True,
@@ -31,7 +31,7 @@ def _embedded(picture: Image.Image) -> str:
 
 
 def _polyline(precisions: np.ndarray) -> str:
-    """In a square of side 100."""
+    """Returns the SVG points of a precision-recall curve, in a square of side 100."""
     recalls = np.linspace(0, 100, len(precisions))
     return " ".join(
         f"{x:.0f},{100 - 100 * y:.1f}" for x, y in zip(recalls, precisions, strict=True)
@@ -63,7 +63,7 @@ class Confusion(NamedTuple):
     note: str
     names: Sequence[str]
     counts: np.ndarray  # [labelled, predicted]
-    totals: np.ndarray  # of each labelled class, with the columns that are left out
+    totals: np.ndarray  # each labelled class's total, including columns that are not shown
 
 
 class Case(NamedTuple):

@@ -1,4 +1,4 @@
-"""The plots of a training, a benchmark and the analyses."""
+"""Plots training curves, benchmark results, attention maps and receptive fields."""
 
 from collections.abc import Mapping, Sequence
 from io import BytesIO
@@ -20,7 +20,6 @@ _MOST_ELONGATED = 2
 _POINTS = 200
 _MOST_LINES = 8
 
-
 Row = tuple[str, Sequence[float], float | None]  # a model, its seconds and its extra megabytes
 
 _OURS = "#0072B2"
@@ -29,13 +28,12 @@ _OTHERS = "#A9B4C0"
 _LARGEST_SIDE = 800
 _OPACITY = 0.62
 
-
-_FAINTEST = 1e-4  # of a field's peak
+_FAINTEST = 1e-4  # the bottom of the colour scale, as a fraction of a receptive field's peak
 _OUTLINES = ("solid", "dashed")
 
 
 def panel_size(shape: Sequence[int]) -> tuple[float, float]:
-    """(width, height) in inches, for an image of `shape`. It is always wide enough for a title."""
+    """Returns a panel's (width, height) in inches for an image's `shape`, with room for a title."""
     aspect = min(max(shape[0] / shape[1], 1 / _MOST_ELONGATED), _MOST_ELONGATED)
     return _PANEL_INCHES, _PANEL_INCHES * aspect
 
@@ -51,14 +49,16 @@ def plot_training(
     rates: np.ndarray,
     scores: Mapping[str, Sequence[tuple[int, float]]],
 ) -> bytes:
-    """A PNG. `losses` and `rates` have a value for each step, and `scores` (step, value) pairs."""
+    """Returns a PNG of the losses, the validation scores and the learning rate.
+
+    `losses` and `rates` have a value for each step, and `scores` has (step, value) pairs.
+    """
     figure = Figure(figsize=(13, 4), layout="constrained")
     loss_axes, score_axes, rate_axes = figure.subplots(1, 3, sharex=True)
     for number, (name, values) in enumerate(list(losses.items())[:_MOST_LINES]):
         colour = "black" if name == "loss" else line_colour(number - 1)
-        loss_axes.plot(
-            *_averaged(values), color=colour, label=name, marker="." * (len(values) < 30)
-        )
+        marker = "." if len(values) < 30 else ""
+        loss_axes.plot(*_averaged(values), color=colour, label=name, marker=marker)
     for number, (name, points) in enumerate(scores.items()):
         score_axes.plot(*zip(*points, strict=True), "o-", color=line_colour(number), label=name)
     rate_axes.plot(*_averaged(rates), color="black")
@@ -77,18 +77,18 @@ def plot_training(
 
 
 def line_colour(number: int) -> str:
-    return colour_of(number + (number >= 2))  # the third is a yellow too pale for a line
+    return colour_of(number + (number >= 2))  # skips the third, a yellow too pale for a line
 
 
 def _averaged(values: np.ndarray) -> tuple[list[float], list[float]]:
-    """Means over equal stretches, since one step's loss is mostly noise."""
+    """Returns steps and means over equal stretches, since one step's loss is mostly noise."""
     length = max(1, -(-len(values) // _POINTS))
     stretches = [np.arange(len(values))[at : at + length] for at in range(0, len(values), length)]
     return [s.mean() + 1 for s in stretches], [float(values[s].mean()) for s in stretches]
 
 
 def plot_benchmark(cases: Mapping[str, Sequence[Row]]) -> Image.Image:
-    """The first model of each case is ours."""
+    """Plots each case's times and memory as bars. The first model, ours, is highlighted."""
     heights = [0.8 + 0.26 * len(rows) for rows in cases.values()]
     figure = Figure(figsize=(9, sum(heights)), layout="constrained")
     grid = figure.subplots(len(cases), 2, sharey="row", squeeze=False, height_ratios=heights)
@@ -122,7 +122,7 @@ def plot_attention(
 ) -> Image.Image:
     width, height = panel_size(image.size[::-1])
     heads = [len(row.weights) for row in rows]
-    # The image itself goes into the corner that the early stages, with their few heads, leave.
+    # The early stages have few heads, which leaves the top right corner free for the image.
     beside = max(heads[:-1], default=heads[0])
     columns = max(*heads, beside + 2)
     size = (max(8, columns * width + 1.4), len(rows) * (height + 0.3) + 0.5)

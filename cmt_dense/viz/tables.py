@@ -18,7 +18,7 @@ def table(rows: list[list]) -> str:
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    """In UTF-8, with the mark that Excel needs to know that."""
+    """Writes a CSV file in UTF-8, with the byte order mark that Excel needs."""
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(map(_as_text, columns))

@@ -1,1 +1,1 @@
-"""What `tools/gpu_check.py` runs. Each part is a process of its own, so none can stop the rest."""
+"""The checks of `tools/gpu_check.py`. Each runs in its own process, so none can stop the rest."""

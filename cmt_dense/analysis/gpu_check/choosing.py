@@ -22,7 +22,7 @@ from cmt_dense.kernels import candidates, library
 from cmt_dense.training.optimizer import Muon
 
 COMPILE = "--compile"
-# What each is timed on.
+# The workloads that each candidate is timed on.
 TRIALS = {
     "triton": ("inference", "train"),
     "narrow-values": ("inference", "train"),
@@ -32,7 +32,7 @@ TRIALS = {
     COMPILE: ("inference", "train"),  # last, as compiling may use up the time
 }
 _LEAST_GAIN = 0.02
-_MOST_ERROR = 0.05  # of the norm, under autocast
+_MOST_ERROR = 0.05  # relative to the norm of the default's results, under autocast
 _WARM_UP = 2
 
 
@@ -46,7 +46,7 @@ class Timing(NamedTuple):
 
     @property
     def gains(self) -> bool:
-        """Clearly: by the medians, and in three turns of four."""
+        """Whether ours is clearly faster: by the medians, and in at least three turns of four."""
         wins = sum(ours < other for ours, other in zip(self.ours, self.other, strict=True))
         return self.ratio < 1 - _LEAST_GAIN and 4 * wins >= 3 * len(self.ours)
 
@@ -57,7 +57,7 @@ class Chooser:
         self._model = cache(self._built)
 
     def report(self, names: Sequence[str] = (*TRIALS,)) -> Iterator[str]:
-        """The choice is repeated as it grows, so that a run that is cut short still has one."""
+        """Yields the report's lines, repeating the choice so far in case the run is cut short."""
         chosen: list[str] = []
         for name in names:
             try:
@@ -98,7 +98,7 @@ class Chooser:
         return Timing(*map(list, zip(*seconds[_WARM_UP:], strict=True)))
 
     def _error(self, name: str) -> float:
-        """The larger of those in the maps and in the gradients."""
+        """Returns the larger of the candidate's relative errors in the maps and the gradients."""
         model = self._model("cmt", "train", False)
         device = self.settings.device
         images = contenders.random_images(self.settings)
@@ -121,8 +121,12 @@ def is_worthwhile(error: float, timings: Sequence[Timing]) -> bool:
 
 
 def as_advice(names: Sequence[str]) -> str:
-    words = [f"{candidates.VARIABLE}={_joined(names)}"] * bool(_joined(names))
-    return " and ".join(words + [COMPILE] * (COMPILE in names)) or "the defaults"
+    words = []
+    if joined := _joined(names):
+        words.append(f"{candidates.VARIABLE}={joined}")
+    if COMPILE in names:
+        words.append(COMPILE)
+    return " and ".join(words) or "the defaults"
 
 
 def _joined(names: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""The parts of the check. Each yields its lines of the report, or raises after the last it has."""
+"""The parts of the GPU check. Each yields its lines of the report, and then raises if it failed."""
 
 import json
 import os
@@ -17,9 +17,10 @@ from cmt_dense.data.shapes import write_shape_masks, write_shapes
 
 _COCO_CLASSES = 80
 _ADE_CLASSES = 150
-_BATCH, _VAL_IMAGES = 2, 2  # the configs' own batch
+_BATCH = 2  # the configs' own batch size
+_VAL_IMAGES = 2
 _LAST_LINES = 25
-_OUTPUT = "output.txt"  # of the latest command
+_OUTPUT = "output.txt"  # holds the output of the latest command
 _MACHINE = """
 import platform, sys, cv2, torch, torchvision, cmt_dense
 print(f"cmt-dense {cmt_dense.__version__}, Python {platform.python_version()}")
@@ -37,12 +38,15 @@ _WEIGHTS = "import sys, torch, cmt_dense; torch.save(cmt_dense.CMT('s').state_di
 
 
 class Failed(Exception):
-    """The message is the end of the command's output."""
+    """A command failed. The message is the end of its output."""
 
 
 @dataclass
 class Bench:
-    """On a CPU everything is small, since the aim there is only to see each part run."""
+    """Runs the check's commands on one device, in a scratch folder and before a deadline.
+
+    On a CPU everything is small, since the aim there is only to see each part run.
+    """
 
     device: str
     folder: Path
@@ -83,7 +87,7 @@ class Bench:
 
     @property
     def windows(self) -> dict[str, int]:
-        """The steps of each start of a training."""
+        """The numbers of steps to warm up, time and trace, each time that a training starts."""
         if self.device == "cpu":
             return {"warm_up": 1, "timed": 1, "traced": 1}
         return {"warm_up": 10, "timed": 20, "traced": 3}
@@ -101,7 +105,7 @@ def detector(bench: Bench) -> Iterator[str]:
     data = bench.folder / "objects"
     height = 400
     write_shapes(data, bench.images, _VAL_IMAGES, height)
-    # As wide as the config allows, and with as many classes as COCO.
+    # Make the images as wide as the config allows, and give the data as many classes as COCO.
     for file in (data / "annotations").iterdir():
         labels = json.loads(file.read_text())
         for row in labels["images"]:
@@ -132,7 +136,7 @@ def benchmark(bench: Bench, mode: str) -> Iterator[str]:
 def candidates(bench: Bench) -> Iterator[str]:
     try:
         bench.python("-m", f"{__package__}.choosing", bench.device)
-    finally:  # what was measured in time stands
+    finally:  # report what was measured, even if the command failed or ran out of time
         lines = (bench.folder / _OUTPUT).read_text("utf-8", "replace").splitlines()
         yield from (line[2:] for line in lines if line.startswith("> "))
 
@@ -150,7 +154,8 @@ def training(bench: Bench, config: str | Path, *data: object) -> Iterator[str]:
     run = bench.folder / Path(config).stem
     probe = {"type": f"{__package__}.probe.StepProbe", **bench.windows}
     flags = ["--pretrained", weights, "--epochs", 1, "--amp", "--seed", 0, "--work-dir", run]
-    flags += ["--image-size", 96, 64] * (bench.device == "cpu")
+    if bench.device == "cpu":
+        flags += ["--image-size", 96, 64]
     flags += ["--cfg-options", *(f"default_hooks.probe.{k}={v}" for k, v in probe.items())]
     starts = {
         "started": ([config, *data, *flags], 128 + signal.SIGTERM),

@@ -19,7 +19,10 @@ _WAITS = ("cudaStreamSynchronize", "cudaEventSynchronize", "cudaDeviceSynchroniz
 
 
 class StepProbe(Hook):
-    """After `warm_up` steps it times `timed` more, and then traces `traced`, which is slower."""
+    """A hook that skips `warm_up` steps, times `timed` more, and then profiles `traced` more.
+
+    Profiling comes last, because it slows the steps.
+    """
 
     def __init__(self, warm_up: int, timed: int, traced: int) -> None:
         self.warm_up = warm_up
@@ -32,11 +35,13 @@ class StepProbe(Hook):
         self.memory = PeakMemory(self.device)
         self.figures: dict[str, Any] = {"workers": runner.train_dataloader.num_workers}
         self.peak = 0.0
-        kinds = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (self.device == "cuda")]
+        kinds = [ProfilerActivity.CPU]
+        if self.device == "cuda":
+            kinds.append(ProfilerActivity.CUDA)
         self.trace = profile(activities=kinds)
 
     def after_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
-        # At every step, since mmengine's log resets the peak.
+        # Read the peak at every step, since mmengine's logging resets it.
         self.peak = max(self.peak, self.memory.peak_megabytes() or 0)
         done = runner.iter + 1 - self.first - self.warm_up
         if done == 0:
@@ -76,7 +81,7 @@ class StepProbe(Hook):
 
 
 def covered(spans: Iterable[tuple[float, float]]) -> float:
-    """The length of their union."""
+    """Returns the length of the union of (start, end) spans."""
     total = 0.0
     reached = -math.inf
     for start, end in sorted(spans):

@@ -17,7 +17,7 @@ _CLOSING_SECONDS = 10
 class Part(NamedTuple):
     title: str
     run: Callable[[Bench], Iterator[str]]
-    least_share: float  # of the time, which the parts before it leave for it
+    least_share: float  # the fraction of the time limit that earlier parts must leave for it
 
 
 PARTS = (
@@ -34,7 +34,7 @@ PARTS = (
 def check(
     device: str, out: Path, seconds: float, checkout: Path, chosen: Sequence[Part] = PARTS
 ) -> bool:
-    """Returns whether every part passed."""
+    """Runs the parts and writes their report to `out`. Returns whether every part passed."""
     end = time.monotonic() + seconds - _CLOSING_SECONDS
     sections = []
     passed = 0
@@ -66,7 +66,7 @@ def check(
 
 
 def _without_paths(text: str, bench: Bench) -> str:
-    """So that it can be pasted into a public place."""
+    """Removes local paths from `text`, so that the report can be posted in public."""
     for path, name in ((bench.folder, "<temp>"), (bench.checkout, "."), (Path.home(), "~")):
         text = text.replace(f"{path}/", f"{name}/")
     return text

@@ -38,7 +38,7 @@ class Result:
     seconds: list[float]
     extra_megabytes: float | None  # the peak, above the built model and its input
     peak_megabytes: float | None = None  # of the whole process
-    macs: int = 0  # that the architecture needs, with no recomputing or padding
+    macs: int = 0  # what the architecture needs, with no recomputing or padding
     limit: float = 0  # the machine's best MACs a second, in a large matrix product
 
     @property
@@ -51,7 +51,7 @@ class Result:
 
 
 def compare(settings: Settings, rivals: Sequence[str]) -> list[Result]:
-    """CMT's result, and then that of each rival that applies to the mode."""
+    """Returns CMT's result, and then that of each rival that applies to the mode."""
     rivals = [name for name in dict.fromkeys(rivals) if settings.mode in RIVALS[name]]
     names = [f"cmt-{settings.arch}", *rivals]
     files = {name: _exported(name, settings) for name in names if contenders.is_exported(name)}
@@ -91,11 +91,12 @@ def describe(settings: Settings) -> str:
     if settings.device == "cuda":
         machine = torch.cuda.get_device_name()
     pooling = f", at most {settings.max_keys} keys" if settings.max_keys else ""
+    compiled = ", compiled" if settings.compile else ""
     width, height = settings.image_size
     return (
         f"{'RetinaNets' if settings.detector else 'Backbones'}, {settings.mode}: batch "
         f"{settings.batch_size}, {width} wide, {height} high, {settings.amp or 'float32'}"
-        f"{', compiled' * settings.compile}{pooling}; {machine}; torch {torch.__version__}"
+        f"{compiled}{pooling}; {machine}; torch {torch.__version__}"
     )
 
 

@@ -1,4 +1,4 @@
-"""The models of a benchmark, each as one step to time."""
+"""Builds the models of a benchmark, and wraps each as one step to time."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ Step = Callable[[], Any]
 
 
 def build(name: str, settings: Settings) -> Any:
-    # For every model, so that the code which mmdet loads counts as no one's extra memory.
+    # Imported for every model, so that loading mmdet never counts as a model's extra memory.
     from cmt_dense.analysis.speed import peers
 
     is_training = settings.mode == "train"
@@ -84,7 +84,7 @@ def _backbone_step(backbone: Any, settings: Settings) -> Step:
 
 
 def _detector_step(detector: Any, settings: Settings) -> Step:
-    """From pixels to boxes, or else through the losses to AdamW's update."""
+    """Returns a step that predicts boxes or, in training, computes the losses and runs AdamW."""
     from mmdet.testing import demo_mm_inputs
 
     count = settings.batch_size
@@ -110,7 +110,7 @@ def is_exported(name: str) -> bool:
 
 
 def onnx_file(name: str, settings: Settings) -> bytes:
-    """As `export` writes it: for any image size or, if portable, for this one."""
+    """Returns the backbone as `export` writes it: for any image size or, if portable, for one."""
     from cmt_dense.inference.export.as_onnx import quantized
     from cmt_dense.inference.export.operators import trace
     from cmt_dense.inference.export.portable import portable_graph
@@ -137,7 +137,7 @@ def onnx_step(name: str, file: bytes, settings: Settings) -> Step:
 
 
 def in_openvino(file: bytes, threads: int) -> Any:
-    """In float32, where OpenVINO would choose bfloat16 on some processors."""
+    """Compiles an ONNX model in OpenVINO, in float32 even where it would choose bfloat16."""
     modules: dict[str, Any] = sys.modules
     modules.setdefault("openvino_telemetry", None)  # or importing it would report to its makers
     core = import_module("openvino").Core()
@@ -147,7 +147,7 @@ def in_openvino(file: bytes, threads: int) -> Any:
 
 
 def product_steps(settings: Settings) -> tuple[int, list[Step]]:
-    """The MACs of one large matrix product, and the ways to it, which use different libraries."""
+    """Returns the MACs of one large matrix product, and steps that run it in two libraries."""
     side = _PRODUCT_SIDE[settings.device]
     a, b = torch.randn(2, side, side, device=settings.device, dtype=_DTYPES[settings.amp])
     as_map = a[None, None].permute(0, 3, 1, 2)

@@ -8,7 +8,7 @@ import torch
 
 
 class PeakMemory:
-    """Counts from its creation: resident memory on a CPU (Linux only), tensors on CUDA."""
+    """Tracks the peak since its creation: resident memory on a CPU (Linux), tensors on CUDA."""
 
     def __init__(self, device: str) -> None:
         self.device = device

@@ -94,7 +94,7 @@ def _layer_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
 
 
 def _averaged(maps: Tensor, grid: Sequence[int]) -> Tensor:
-    """Each new cell is the mean of the area that it covers."""
+    """Averages maps down to `grid`, so that each new cell is the mean of the area it covers."""
     for axis, new in zip((2, 3), grid, strict=True):
         if (old := maps.shape[axis]) != new:
             maps = maps.repeat_interleave(new, axis).unflatten(axis, (new, old)).mean(axis + 1)

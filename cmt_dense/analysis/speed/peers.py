@@ -39,7 +39,10 @@ def stock_peer(name: str) -> Any:
 
 
 def tuned(peer: Any) -> Any:
-    """In place: fused attention, channels last, fast 1×1 kernels and, in eval, merged norms."""
+    """Gives a peer fused attention, channels-last maps and fast 1×1 kernels, in place.
+
+    In eval mode, it also merges the BatchNorms into the convolutions.
+    """
     if not peer.training:
         fuse_conv_bn(peer)
     for module in peer.modules():

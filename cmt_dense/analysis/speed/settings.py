@@ -1,4 +1,4 @@
-"""What a benchmark can be asked for."""
+"""The settings of a benchmark, and the models that CMT can be compared with."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from cmt_dense.options.declaring import flag, switch
 from cmt_dense.options.values import positive_int
 
 PEERS = ("pvtv2-b2", "swin-t", "resnet-50")
-# Each with the modes that it applies to.
 _BOTH = ("inference", "train")
+# The models that `--against` takes, and the modes that each applies to.
 RIVALS = {
     "naive": _BOTH,
     "plain": _BOTH,

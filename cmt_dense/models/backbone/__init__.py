@@ -1,4 +1,4 @@
-"""The CMT backbone, one layer to a file."""
+"""The CMT backbone and the layers that it is built from."""
 
 from cmt_dense.models.backbone.cmt import CMT, compile_backbones, fuse_backbones
 

@@ -12,7 +12,7 @@ from cmt_dense.models.layers import ChannelNorm, Depthwise, NormConfig, is_stock
 
 
 class LPU(Depthwise):
-    """x + a depthwise 3×3 convolution of x."""
+    """The local perception unit: x plus a depthwise 3×3 convolution of x."""
 
 
 class Block(nn.Module):
@@ -35,12 +35,12 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, bias: BiasFactors) -> Tensor:
         x = self.lpu(x)
-        # On a CPU, fresh pages cost more than the sums.
+        # Add in place where possible: on a CPU, allocating the result costs more than the sum.
         add = Tensor.add_ if takes(x) and self._owns_its_map() else Tensor.add
         x = add(x, self.drop_path(self.lmhsa(self.norm1(x), bias)))
         return add(x, self.drop_path(self.irffn(self.norm2(x))))
 
     def _owns_its_map(self) -> bool:
-        """Whether neither autograd nor a hook can hold it."""
+        """Whether the map may be changed in place: neither autograd nor a hook can hold it."""
         layers = self.lpu, self.norm1, self.norm2
         return not torch.is_grad_enabled() and all(is_stock(m, LPU, ChannelNorm) for m in layers)

@@ -40,9 +40,10 @@ _VERSIONS_OF_A_BLOCK = 64
 
 
 class FeatureInfo:
-    """An item is one stage: its `num_chs`, its stride as `reduction`, and its `module`'s name.
+    """Describes the backbone's stages, as timm's `feature_info` does.
 
-    Without a stage's index, the methods give a list for the stages that the backbone returns.
+    Each item has a stage's `num_chs`, its stride as `reduction`, and its `module`'s name. Without
+    a stage's index, the methods return a list for the stages that the backbone outputs.
     """
 
     def __init__(self, widths: Sequence[int], out_indices: Sequence[int]) -> None:
@@ -94,18 +95,18 @@ class CMT(BaseModule):
             [queries, keys] matrix as an image.
         max_keys: Averages the keys of a larger image down to this many, so that time grows only
             with the pixels. An image has a key for every 32×32 pixels. It adds no parameters.
-        in_channels: The image's. RGB weights are adapted to another number as they are loaded.
+        in_channels: The number of image channels. RGB weights are adapted to it as they are loaded.
         out_indices: The stages to return. Those after the last one are not built.
         frozen_stages: -1 freezes nothing, 0 the stem, and n the stem and the first n stages.
         norm_eval: Keeps BatchNorm's statistics fixed in training.
         norm_cfg: The layer used wherever the paper has BatchNorm.
-        drop_path_rate: The last block's; it rises linearly from 0.
+        drop_path_rate: The drop path rate of the last block. The rate rises linearly from 0.
         with_cp: Recomputes each block in the backward pass, to save memory.
         init_cfg: With `type="Pretrained"`, `init_weights()` loads `checkpoint` strictly.
         pretrained: mmseg's older way to name that checkpoint, or True for the variant's published
             one. `init_cfg` wins over it. `from_pretrained` builds and loads in one call.
         check_normalization: Refuses the published weights in a model that normalises its images
-            otherwise than they need.
+            differently from the authors' training.
     """
 
     is_init: bool
@@ -169,13 +170,13 @@ class CMT(BaseModule):
 
     @classmethod
     def from_pretrained(cls, source: str | os.PathLike[str] = "s", **options: Any) -> Self:
-        """With a variant's weights, or with those of a file, URL or work directory.
+        """Builds a backbone with a variant's weights, or those of a file, URL or work directory.
 
         The weights of "micro" ship with the package. The authors' are downloaded.
 
-        `options` are the constructor's. A file tells its own variant; for another, pass `arch`.
-        With `in_channels`, RGB weights are adapted, so that a grey image repeated over the
-        channels gives the features that it gave as RGB.
+        `options` go to the constructor. The variant is inferred from the weights; for a custom
+        architecture, pass `arch`. With `in_channels`, RGB weights are adapted, so that a grey
+        image repeated over the channels gives the features that it gave as RGB.
         """
         source = DEFAULT_WEIGHTS.get(source := os.fspath(source), source)
         if Path(source).is_dir():
@@ -220,22 +221,22 @@ class CMT(BaseModule):
         for stage, stride in zip(self.stages, STRIDES, strict=False):
             x = stage(x, self.max_keys)
             maps.append(x[..., : (height + stride - 1) // stride, : (width + stride - 1) // stride])
-        # Some necks and heads call view() on these, which needs the usual order.
+        # Some necks and heads call view() on these, which needs the contiguous layout.
         is_last = candidates.is_on("channels-last") and not is_watched()
         order = torch.channels_last if is_last else torch.contiguous_format
         return tuple(maps[index].contiguous(memory_format=order) for index in self.out_indices)
 
     def stages_with_blocks(self) -> list[int]:
-        """Their indices. A first stage may only downsample, as that of "micro" does."""
+        """Returns the indices of the stages with blocks. The first may have none, as in "micro"."""
         return [index for index in range(len(self.stages)) if self.arch.depths[index]]
 
     def compile_blocks(self, **options: Any) -> Self:
         """Applies torch.compile to each block, in place. A stage's blocks share their code.
 
         That compiles far sooner than the whole backbone, and the parameters keep their names.
-        Any `options` are torch.compile's.
+        `options` go to torch.compile.
         """
-        # A block's code has a version for each stage, mode and precision, and for sides of one.
+        # A block is compiled again for each stage, mode and precision, and for sides of length 1.
         settings = torch._dynamo.config
         settings.recompile_limit = max(settings.recompile_limit, _VERSIONS_OF_A_BLOCK)
         for module in self.modules():
@@ -269,7 +270,7 @@ class CMT(BaseModule):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if not keep_vars:  # which tracers pass, to learn the parameters' names
+        if not keep_vars:  # tracers pass keep_vars=True, only to learn the parameters' names
             self._refuse_if_fused("be saved")
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -316,7 +317,7 @@ def compile_backbones(model: nn.Module) -> None:
 
 
 def _sorted_entries(init_cfg: Any) -> tuple[list[Any], list[Any]]:
-    """Those that load a checkpoint, and the others."""
+    """Splits the entries of `init_cfg` into those that load a checkpoint and the others."""
     entries = [init_cfg] if isinstance(init_cfg, Mapping) else init_cfg or []
     loading = [e for e in entries if e.get("type", "Pretrained") in ("Pretrained", PretrainedInit)]
     return loading, [entry for entry in entries if entry not in loading]
@@ -345,7 +346,7 @@ def _init_for_training_from_scratch(module: nn.Module) -> None:
         nn.init.normal_(module.weight, std=0.02)
         nn.init.zeros_(module.bias)
     elif isinstance(module, PositionBias):
-        # The authors' standard normal drowns the scores until long training has decayed it.
+        # The authors' std of 1 swamps the attention scores until long training has decayed it.
         nn.init.normal_(module.table, std=0.02)
     elif isinstance(module, IRFFN):
         # Each block starts near the identity, which short schedules need.

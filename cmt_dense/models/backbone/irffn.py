@@ -26,11 +26,11 @@ from cmt_dense.models.layers import (
     is_stock,
 )
 
-_NATIVE_ROOM = 2.5  # the kernel passes over a wide map once, so taller strips pay
+_NATIVE_ROOM = 2.5  # the native kernel reads a wide map only once, so its strips can be taller
 
 
 class IRFFN(nn.Module):
-    scale: Tensor  # `expand_norm`, once fused
+    scale: Tensor  # with `shift`, this is `expand_norm` as an affine map; `fuse` sets both
     shift: Tensor
 
     def __init__(self, width: int, ratio: float, norm_cfg: NormConfig) -> None:
@@ -46,13 +46,21 @@ class IRFFN(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         is_native = self._is_native(x)
-        if self.is_fused and is_eager_cpu_inference(x):
-            layers, room = (self._natively, _NATIVE_ROOM) if is_native else (self._in_place, 1)
-            return in_strips(layers, x, self.expand.out_channels, halo=1, room=room)
-        if is_native:
+        use_strips = self.is_fused and is_eager_cpu_inference(x)
+        if not (is_native or use_strips):
+            # The paper's form. activate_then(norm, layer, x) is layer(norm(gelu(x))).
+            x = self.expand(x)  # [B, hidden, H, W]
+            x = activate_then(self.expand_norm, self.depthwise, x)
+            x = activate_then(self.depthwise_norm, self.project, x)
+            return self.project_norm(x)
+
+        # The remaining paths compute the same thing faster on a CPU.
+        if not use_strips:
             return norms.normalized(self.project_norm, self._natively(x))
-        x = activate_then(self.expand_norm, self.depthwise, self.expand(x))  # [B, hidden, H, W]
-        return self.project_norm(activate_then(self.depthwise_norm, self.project, x))
+        hidden = self.expand.out_channels
+        if is_native:
+            return in_strips(self._natively, x, hidden, halo=1, room=_NATIVE_ROOM)
+        return in_strips(self._in_place, x, hidden, halo=1)
 
     def _is_native(self, x: Tensor) -> bool:
         return (
@@ -65,7 +73,7 @@ class IRFFN(nn.Module):
         )
 
     def _natively(self, x: Tensor) -> Tensor:
-        """Up to the last norm."""
+        """Runs every layer but the last norm in the native kernels."""
         if self.is_fused:
             zeros = torch.zeros_like(self.expand.bias)
             ones = torch.ones_like(self.expand.bias)
@@ -90,7 +98,10 @@ class IRFFN(nn.Module):
         return self.project(torch.ops.aten.gelu_(x))
 
     def fuse(self) -> None:
-        """`expand_norm` stays, since the convolution after it pads with zeros."""
+        """Merges the last two norms into the projection, for inference.
+
+        `expand_norm` cannot be merged, because the convolution after it pads with zeros.
+        """
         if is_fixed(self.project_norm):
             merge_norm_before(self.depthwise_norm, self.project)
             merge_norm_after(self.project, self.project_norm)

@@ -17,7 +17,7 @@ class Pooling(NamedTuple):
 
 
 def pooling_for(rows: int, columns: int, max_keys: int | None, like: Tensor) -> Pooling | None:
-    """None where every key stays."""
+    """Returns the matrices that pool the keys down to `max_keys`, or None if none are needed."""
     if max_keys is None or (not is_traced() and rows * columns <= max_keys):
         return None
     new_rows, new_columns = pooled_grid(rows, columns, max_keys)
@@ -25,15 +25,19 @@ def pooling_for(rows: int, columns: int, max_keys: int | None, like: Tensor) -> 
 
 
 def pooled_grid(rows: Any, columns: Any, max_keys: int) -> tuple[int, int]:
-    """Of nearly the same proportions. In a trace, sizes are tensors."""
-    root = (max_keys * rows // columns + 0.5) ** 0.5  # the half keeps a square's root from 0.999…
+    """Returns the pooled (rows, columns), of nearly the same aspect ratio as the grid.
+
+    While tracing, the sizes are tensors.
+    """
+    # Adding 0.5 keeps the root of a perfect square from being rounded down to the integer below.
+    root = (max_keys * rows // columns + 0.5) ** 0.5
     root = root.long() if isinstance(root, Tensor) else torch.sym_int(root)
     new_rows = _within(root, _within(rows, max_keys))
     return new_rows, _within(max_keys // new_rows, columns)
 
 
 def pooled(grid: Tensor, pooling: Pooling) -> Tensor:
-    """Of [batch, rows, columns, channels]."""
+    """Averages a grid [batch, rows, columns, channels] down with the pooling's two matrices."""
     down, across = (matrix.to(grid.dtype) for matrix in pooling)
     return across @ (down @ grid.transpose(1, 2)).transpose(1, 2)
 
@@ -45,7 +49,7 @@ def _within(size: Any, most: Any) -> Any:
 
 
 def _averager(old: int, new: int, like: Tensor) -> Tensor:
-    """[new, old]: how much of each new cell each old one covers."""
+    """Returns a [new, old] matrix of the fraction of each new cell that each old one covers."""
     new_starts = torch.arange(new, device=like.device)[:, None] * old
     old_starts = torch.arange(old, device=like.device) * new
     ends = torch.minimum(new_starts + old, old_starts + new)

@@ -58,7 +58,7 @@ class LMHSA(nn.Module):
             merge_norm_after(self.reduce[0], self.reduce.pop(1))
 
     def _split_heads(self, tokens: Tensor) -> Tensor:
-        """[B, H, W, C] to [B, heads, H·W, C / heads]."""
-        # Not unflatten, after which the exporter takes the batch for a constant.
+        """Reshapes [B, H, W, C] to [B, heads, H·W, C / heads]."""
+        # With unflatten, the exporter would treat the batch size as a constant.
         batch, rows, columns, _ = tokens.shape
         return tokens.reshape(batch, rows * columns, self.heads, self.head_width).transpose(1, 2)

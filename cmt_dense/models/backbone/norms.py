@@ -15,7 +15,7 @@ from cmt_dense.models.layers import as_map, as_tokens, is_stock
 
 
 def normalized(norm: Any, x: Tensor, with_gelu: bool = False) -> Tensor:
-    """norm(x), or norm(gelu(x))."""
+    """Returns norm(x) or norm(gelu(x)), by the native kernel where that applies."""
     if not (takes(x) and is_native(norm, x)):
         return norm(F.gelu(x) if with_gelu else x)
     out, statistics = batch_norm.native(as_tokens(x), for_kernel(norm), with_gelu)
@@ -24,7 +24,7 @@ def normalized(norm: Any, x: Tensor, with_gelu: bool = False) -> Tensor:
 
 
 def is_native(norm: Any, x: Tensor) -> bool:
-    """Whether the kernels would do just what this module does, for a map with x's pixels."""
+    """Whether the native kernels can stand in for `norm`, on a map with as many pixels as x."""
     if not is_stock(norm, BatchNorm, nn.BatchNorm2d, nn.SyncBatchNorm):
         return False
     if not norm.affine or norm.running_var is None or not norm.track_running_stats:
@@ -62,7 +62,10 @@ def merge_norm_after(conv: Any, norm: nn.Module) -> None:
 
 
 def merge_norm_before(norm: nn.Module, conv: Any) -> None:
-    """Only for a convolution without padding, whose zeros would miss the shift."""
+    """Folds a norm into the convolution after it, which must have no padding.
+
+    Padded zeros would not get the norm's shift.
+    """
     scale, shift = scale_and_shift(norm)
     conv.bias.copy_(conv.bias + _precise(conv.weight).sum(dim=(2, 3)) @ shift)
     conv.weight.copy_(conv.weight * scale[:, None, None])

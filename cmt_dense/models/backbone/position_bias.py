@@ -19,9 +19,9 @@ BIAS_RESIZES = ("grid", "flat")
 class BiasFactors(NamedTuple):
     query: Tensor  # [heads, queries, rank]
     key: Tensor  # [keys, rank]
-    key_axes: tuple[Tensor, Tensor] | None = None  # on a grid: `key` is their Kronecker product
+    key_axes: tuple[Tensor, Tensor] | None = None  # "grid" only; `key` is their Kronecker product
     whole: Tensor | None = None  # [heads, queries, keys], where that is small enough to keep
-    pooling: Pooling | None = None  # that the keys must go through, as `key` has
+    pooling: Pooling | None = None  # to apply to the keys; `key` is already pooled
 
 
 class PositionBias(nn.Module):
@@ -35,7 +35,7 @@ class PositionBias(nn.Module):
         )
 
     def forward(self, height: int, width: int, max_keys: int | None = None) -> BiasFactors:
-        """The factors for a map of this size. They are cheap, so nothing is cached."""
+        """Returns the bias factors for a map of this size. They are cheap, so none are cached."""
         # Half precision cannot tell the positions of a large map apart.
         table = self.table.to(torch.promote_types(self.table.dtype, torch.float32))
         resize = self._resize_grids if self.resize == "grid" else self._resize_flat
@@ -48,13 +48,14 @@ class PositionBias(nn.Module):
         side = self.native_side
         key_side = self.native_side // self.reduction
         heads, _, rank = table.shape
-        # Matrix products, because the gradient of F.interpolate is not deterministic on CUDA.
+        # Resize by matrix products: the gradient of F.interpolate is not deterministic on CUDA.
         query = _resizer(side, width, table) @ table.view(heads, side, side, rank)
         query = _resizer(side, height, table) @ query.flatten(2)
         rows = _resizer(key_side, height // self.reduction, table)
         columns = _resizer(key_side, width // self.reduction, table)
         if pooling is not None:
-            rows, columns = pooling.down @ rows, pooling.across @ columns
+            rows = pooling.down @ rows
+            columns = pooling.across @ columns
         key = (rows[:, None, :, None] * columns[:, None]).view(-1, rank)  # ONNX lacks torch.kron
         return BiasFactors(query.view(heads, -1, rank), key, (rows, columns), pooling=pooling)
 
@@ -78,5 +79,5 @@ def _resize_rows(matrices: Tensor, rows: int) -> Tensor:
 
 
 def _resizer(old: int, new: int, like: Tensor) -> Tensor:
-    """The [new, old] matrix that resizes a column of values bicubically."""
+    """Returns the [new, old] matrix that resizes a column of values bicubically."""
     return _resize_rows(torch.eye(old, dtype=like.dtype, device=like.device)[None], new)[0]

@@ -16,8 +16,11 @@ _SMALL_MAP = 2**19  # elements; below this, running again costs more time than t
 
 
 def recomputed(function: Callable[..., Tensor], owner: nn.Module, *inputs: Any) -> Tensor:
-    """Keeps only `inputs`. The batch counts once in the statistics of the norms in `owner`."""
-    if torch.compiler.is_compiling():  # which updates those once by itself
+    """Returns function(*inputs), storing only `inputs` and recomputing in the backward pass.
+
+    The second run does not update the running statistics of the BatchNorms in `owner`.
+    """
+    if torch.compiler.is_compiling():  # the compiler already updates the statistics only once
         return checkpoint(function, *inputs, use_reentrant=False)
     return checkpoint(
         function,
@@ -28,11 +31,12 @@ def recomputed(function: Callable[..., Tensor], owner: nn.Module, *inputs: Any) 
 
 
 def keeping_one_map(function: Callable[[Tensor], Tensor], owner: nn.Module, x: Tensor) -> Tensor:
-    """function(x), for cheap steps and then one layer, whose input is rebuilt rather than kept.
+    """Returns function(x), storing only x for the backward pass where that is worthwhile.
 
-    Only the cheap steps run again: PyTorch stops once it has the layer's input back.
+    `function` must be cheap steps followed by one layer. Only the cheap steps run again, because
+    PyTorch stops recomputing once it has the layer's input back.
     """
-    # SyncBN would talk to the other processes again, and the compiler makes its own choice.
+    # SyncBN would communicate a second time, and the compiler chooses what to recompute itself.
     if not x.requires_grad or _is_shared(owner) or torch.compiler.is_compiling():
         return function(x)
     if x.numel() < _SMALL_MAP or candidates.is_on("keep-maps"):
@@ -41,7 +45,7 @@ def keeping_one_map(function: Callable[[Tensor], Tensor], owner: nn.Module, x: T
 
 
 def activate_then(norm: nn.Module, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """layer(norm(gelu(x))), which keeps one map for the backward pass where it would keep three."""
+    """Returns layer(norm(gelu(x))), storing one map for the backward pass instead of three."""
     return keeping_one_map(lambda x: layer(normalized(norm, x, with_gelu=True)), norm, x)
 
 
@@ -50,7 +54,10 @@ def _is_shared(norm: nn.Module) -> bool:
 
 
 class _StatisticsHeld:
-    """Not a generator, since a retained graph enters it once for each backward pass."""
+    """A context in which a module's BatchNorms do not update their running statistics.
+
+    It is a class and not a generator, since a retained graph enters it for each backward pass.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.norms = [m for m in module.modules() if isinstance(m, _BatchNorm) and m.training]

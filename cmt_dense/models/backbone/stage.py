@@ -31,7 +31,7 @@ class Stage(nn.Module):
         self.with_cp = with_cp
         self.downsample = nn.Conv2d(in_width, width, 2, stride=2)
         self.norm = ChannelNorm(width, eps=1e-5)
-        if drop_path_rates:  # without blocks, a bias would get no gradient, which stops DDP
+        if drop_path_rates:  # without blocks, a bias would get no gradient, and DDP would fail
             side = arch.native_size // STRIDES[index]
             self.position_bias = PositionBias(heads, side, reduction, bias_resize)
         self.blocks = nn.ModuleList(
@@ -45,7 +45,7 @@ class Stage(nn.Module):
             return x
         bias = self.position_bias(x.shape[2], x.shape[3], max_keys)
         bias = shared_by_blocks(bias, len(self.blocks), x)
-        if self.blocks[0]._compiled_call_impl:  # a view would get code of its own
+        if self.blocks[0]._compiled_call_impl:  # given a view, the block would be compiled again
             x = x.clone()
         recompute = self.with_cp and torch.is_grad_enabled()
         for block in self.blocks:
@@ -54,9 +54,10 @@ class Stage(nn.Module):
 
 
 def _with_channels_last_gradient(x: Tensor) -> Tensor:
-    """A neck's gradient has the other layout, which would put every block on slow kernels.
+    """Returns a view of x whose gradient is made channels-last in the backward pass.
 
-    These views cost nothing, and their backward pass copies the gradient into the map's order.
+    A neck's gradient has the contiguous layout, which would put every block on slow kernels.
+    The views cost nothing in the forward pass.
     """
     tokens = x.permute(0, 2, 3, 1)
     return tokens.flatten(1).view_as(tokens).permute(0, 3, 1, 2)

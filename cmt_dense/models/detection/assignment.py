@@ -1,4 +1,4 @@
-"""Chooses the places that learn each object, for a whole batch at once."""
+"""Label assignment: chooses the grid points ("places") that learn each object of a batch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -6,18 +6,18 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-_CENTRE_RADIUS = 3  # in strides; each one beyond it costs ten times more
+_CENTRE_RADIUS = 3  # in strides; the distance cost grows tenfold with each further stride
 _IOU_WEIGHT = 3
 _TINY = 1e-7
-_MOST_PAIRS = 2**24  # of an object and a place at a time, which bounds the memory
+_MOST_PAIRS = 2**24  # (object, place) pairs that are scored at once, to bound the memory
 
 
 class Objects(NamedTuple):
-    """Those of a batch, in one list."""
+    """The objects of all the images of a batch, concatenated."""
 
     boxes: Tensor
     labels: Tensor
-    images: Tensor  # the number of each one's image
+    images: Tensor  # the index of each object's image
 
     @classmethod
     def joined(cls, boxes: Sequence[Tensor], labels: Sequence[Tensor]) -> Self:
@@ -26,15 +26,18 @@ class Objects(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    """Each is [objects, most]. With sizes that no value decides, the CPU never waits for a GPU."""
+    """The places assigned to each object, as two tensors of shape [objects, most].
 
-    places: Tensor  # an object's best ones, numbered through the batch
-    is_taken: Tensor  # whether it got the place
+    The shapes do not depend on any tensor's values, so the CPU never waits for a GPU.
+    """
+
+    places: Tensor  # each object's best places, as indices into the flattened batch
+    is_taken: Tensor  # whether the object won that place
 
 
 @torch.no_grad()
 def assign(priors: Tensor, boxes: Tensor, scores: Tensor, truth: Objects, most: int) -> Assignment:
-    """RTMDet's rule: an object takes the places that are near it and already predict it best.
+    """Assigns each object the nearby places that already predict it best, by RTMDet's rule.
 
     It takes more of them as they get better, up to `most`. Unlike in mmdet's assigner, an object
     that falls between the grid's points gets a place too, and more classes cost no more time.
@@ -52,13 +55,16 @@ def assign(priors: Tensor, boxes: Tensor, scores: Tensor, truth: Objects, most: 
 
     wins = is_least(bids) & bids.isfinite()
     rows = torch.arange(len(bids), device=bids.device)[:, None]
-    return Assignment(places, wins & is_least(rows.where(wins, len(rows))))  # the first, in a tie
+    return Assignment(places, wins & is_least(rows.where(wins, len(rows))))  # a tie: first wins
 
 
 def _bids(
     priors: Tensor, boxes: Tensor, scores: Tensor, truth: Objects, most: int
 ) -> tuple[Tensor, Tensor]:
-    """Each object's cheapest places and their costs, which are infinite beyond its share."""
+    """Returns the costs and indices of each object's cheapest places.
+
+    Places beyond the number that the object may take get an infinite cost.
+    """
     overlaps, _ = overlaps_of(truth.boxes[:, None], boxes[truth.images])
     centres = (truth.boxes[:, :2] + truth.boxes[:, 2:]) / 2
     distances = torch.hypot(*(centres[:, n, None] - priors[:, n] for n in (0, 1))) / priors[:, 2]
@@ -76,7 +82,10 @@ def _bids(
 
 
 def overlaps_of(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """The IoU and the union of boxes that broadcast. mmdet's own makes the CPU wait for a GPU."""
+    """Returns the IoU and the union area of two sets of boxes, which are broadcast together.
+
+    mmdet's own function makes the CPU wait for a GPU.
+    """
     starts = first[..., :2].maximum(second[..., :2])
     ends = first[..., 2:].minimum(second[..., 2:])
     shared = _area((ends - starts).clamp(min=0))
@@ -86,7 +95,7 @@ def overlaps_of(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def unfilled_share(first: Tensor, second: Tensor, union: Tensor) -> Tensor:
-    """Of the smallest box around both. The generalised IoU is the IoU less this."""
+    """Returns the fraction of the enclosing box that neither box covers. GIoU is IoU minus this."""
     starts = first[..., :2].minimum(second[..., :2])
     ends = first[..., 2:].maximum(second[..., 2:])
     return 1 - union / _area(ends - starts).clamp(min=_TINY)
@@ -97,7 +106,7 @@ def _area(sides: Tensor) -> Tensor:
 
 
 def covered(priors: Tensor, objects: Objects, images: int) -> Tensor:
-    """[images, places]: whether the place lies in one of its image's objects."""
+    """Returns a mask [images, places] of the places that lie inside an object of their image."""
     x, y = priors[:, 0], priors[:, 1]
     left, top, right, bottom = objects.boxes.T[..., None]
     is_inside = (x >= left) & (x <= right) & (y >= top) & (y <= bottom)

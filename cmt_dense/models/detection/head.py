@@ -31,10 +31,10 @@ from cmt_dense.models.weights import fill_part, pretrained_classes, weights_in
 _FIRST_CHANCE = 0.01
 _FIRST_LOG_SIDE = 0.5
 _MOST_LOG_SIDE = 8
-_SCORE_WEIGHT, _OVERLAP_WEIGHT = 2, 2  # beside 1 for the edges
-
-
-_SLIP = 0.08  # of a box's side: the deviation of each edge in training
+# The weights of the class loss and the GIoU loss. The edge loss has a weight of 1.
+_SCORE_WEIGHT = 2
+_OVERLAP_WEIGHT = 2
+_JITTER = 0.08  # the std of each edge's noise in mask training, as a fraction of the box's side
 
 
 class LightHead(BaseDenseHead):
@@ -46,15 +46,18 @@ class LightHead(BaseDenseHead):
     Args:
         num_classes: The number of classes.
         in_channels: The width of each of the neck's maps, and of the stack.
-        strides: Those of the maps.
+        strides: The stride of each map.
         stacked_convs: The number of 3×3 convolutions.
-        most_places: That learn one object.
+        most_places: The largest number of grid points that are assigned to one object.
         init_cfg: Names weights that `pretrain` wrote, as `dict(type="Pretrained", checkpoint=…)`.
-            With `classes`, the names of this head's, those that the weights know keep their scores.
+            It may list this head's class names as `classes`. A class that the weights already
+            know then starts from its pretrained scores.
     """
 
-    use_sigmoid_cls, loss_cls = True, None  # which mmdet's prediction reads
-    _FRESH_LAYERS: tuple[str, ...] = ("to_scores",)  # which `init_cfg` does not simply copy
+    # mmdet's prediction code reads these two.
+    use_sigmoid_cls = True
+    loss_cls = None
+    _FRESH_LAYERS: tuple[str, ...] = ("to_scores",)  # not copied as they are from `init_cfg`
 
     def __init__(
         self,
@@ -104,7 +107,7 @@ class LightHead(BaseDenseHead):
                     ours[label] = theirs.mean(dim=0) if row is None else theirs[row]
 
     def forward(self, levels: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """Each level's logits, and the distances from each place to its box's four sides."""
+        """Returns each level's logits, and the distances from each place to its box's sides."""
         logits = []
         sides = []
         for x, norms, stride in zip(levels, self.norms, self.strides, strict=True):
@@ -119,7 +122,7 @@ class LightHead(BaseDenseHead):
         truths, unsure, _ = unpack_gt_instances(samples)
         truth = Objects.joined([each.bboxes for each in truths], [each.labels for each in truths])
         regions = [truth.boxes[:0] if each is None else each.bboxes for each in unsure]
-        # mmdet's ignored regions need have no labels.
+        # mmdet's ignored regions may have no labels, so they get zeros.
         ignored = Objects.joined(regions, [truth.labels.new_zeros(len(each)) for each in regions])
         logits, sides = self(levels)
         return self.loss_by_feat(logits, sides, truth, ignored)
@@ -162,7 +165,7 @@ class LightHead(BaseDenseHead):
 
 
 def _summed_into(like: Tensor, cells: Tensor, values: Tensor) -> Tensor:
-    """Zeros of `like`'s shape, with each value added to its cell, numbered through all axes."""
+    """Returns zeros in the shape of `like`, with `values` added at the flat indices `cells`."""
     totals = values.new_zeros(like.numel())
     return totals.index_add(0, cells.flatten(), values.flatten()).view(like.shape)
 
@@ -175,10 +178,10 @@ def _last_layer(inputs: int, outputs: int, bias: float) -> nn.Linear:
 
 
 class LightMaskHead(LightHead):
-    """Draws masks as Mask R-CNN does, with mmdet's `mask_roi_extractor` and `mask_head`.
+    """Adds instance masks as Mask R-CNN does, with mmdet's `mask_roi_extractor` and `mask_head`.
 
-    They learn from the labels' own boxes, moved a little, so they need not wait for good boxes.
-    At most `most_masks` objects of an image are taken, which bounds the time of a crowded one.
+    The masks train on jittered ground-truth boxes, so they need not wait for good predicted ones.
+    At most `most_masks` objects of an image are used, which bounds the time for a crowded image.
     """
 
     _FRESH_LAYERS = ("to_scores", "mask_head")
@@ -204,7 +207,7 @@ class LightMaskHead(LightHead):
         truths = [sample.gt_instances for sample in samples]
         rows = [torch.randperm(len(each))[: self.most_masks] for each in truths]
         boxes = [
-            _slipped(each.bboxes[n], sample.img_shape)
+            _jittered(each.bboxes[n], sample.img_shape)
             for each, n, sample in zip(truths, rows, samples, strict=True)
         ]
         logits = self._mask_logits(levels, boxes).float()
@@ -227,8 +230,8 @@ class LightMaskHead(LightHead):
         return self.mask_head(extractor(levels[: extractor.num_inputs], bbox2roi(boxes)))
 
 
-def _slipped(boxes: Tensor, shape: Sequence[int]) -> Tensor:
-    """Kept inside the image, as mmdet keeps the boxes of the targets."""
+def _jittered(boxes: Tensor, shape: Sequence[int]) -> Tensor:
+    """Moves each edge at random, and clips the boxes to the image, as mmdet's mask targets do."""
     sides = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
-    moved = boxes + torch.randn_like(boxes) * sides * _SLIP
+    moved = boxes + torch.randn_like(boxes) * sides * _JITTER
     return moved.clamp(min=0).minimum(boxes.new_tensor([shape[1], shape[0]] * 2))
