@@ -16,7 +16,7 @@ from cmt_dense.options.declaring import add_flags, for_argparse
 from cmt_dense.options.values import positive_int, seed
 
 _COUNT = for_argparse(positive_int)
-_MODEL_HELP = "a work directory, a checkpoint, a config, or a variant: ti, xs, s or b"
+_MODEL_HELP = "a work directory, a checkpoint, a config, or a variant such as s"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def run(analysis: str, **options: Any) -> None:
 
 def _add_cost(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "config", help="a config file or name, a work directory, or a variant: ti, xs, s or b"
+        "config", help="a config file or name, a work directory, or a variant such as s"
     )
     add_flags(parser, ConfigOptions, ["image_size"], help="by default, the config's")
     add_flags(parser, ConfigOptions, ["cfg_options"])

@@ -1,6 +1,7 @@
 """Lists the images and label files that no split uses, and explains why."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -45,7 +46,11 @@ def unused_files(kind: LabelKind, found: Discovery) -> tuple[list[Unused], list[
                 alone = type(split)((batch,))
                 used.update(map(key, (*alone.files(), *alone.sources())))
                 faults = (problem for problem in batch.parse().problems if problem.fatal)
-                used.update(key(Path(each.message.partition(": ")[0])) for each in faults)
+                for message in (each.message for each in faults):
+                    # It begins with the file, whose path may hold the separator too.
+                    used.update(
+                        key(Path(message[: end.start()])) for end in re.finditer(": ", message)
+                    )
             except UserError:  # the checks report this error
                 is_whole = False
     unused = list[Unused]()

@@ -19,6 +19,7 @@ class IoUMetric(evaluation.IoUMetric):
     def __init__(self, output_dir: str | None = None, **options: Any) -> None:
         super().__init__(**options)
         self.png_dir = output_dir
+        self._images: dict[str, Path] = {}  # by the name of their PNG
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
         super().process(data_batch, data_samples)
@@ -27,8 +28,15 @@ class IoUMetric(evaluation.IoUMetric):
         Path(self.png_dir).mkdir(parents=True, exist_ok=True)
         for sample in data_samples:
             numbers = sample["pred_sem_seg"]["data"].long().cpu().numpy()
-            path = Path(self.png_dir, f"{Path(sample['img_path']).stem}.png")
+            path = Path(self.png_dir, self._name_for(Path(sample["img_path"])))
             write_mask(path, numbers.reshape(numbers.shape[-2:]), self.dataset_meta)
+
+    def _name_for(self, image: Path) -> str:
+        """Returns the image's own name, after as many of its folders as keep it apart."""
+        parts = image.with_suffix("").parts
+        names = ["_".join(parts[-count:]) + ".png" for count in range(1, len(parts))]
+        names.append(f"{image.name}.png")
+        return next((n for n in names if self._images.setdefault(n, image) == image), names[-1])
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
         metrics = super().compute_metrics(results)

@@ -46,7 +46,7 @@ class Options:
             value = getattr(self, each.name)
             if value is None and each.metadata.get("settings", {}).get("required"):
                 raise UserError(f"{each.name}: is required")
-            if value is each.default or (value is None and each.default is False):
+            if value is each.default or (value is None and isinstance(each.default, bool)):
                 object.__setattr__(self, each.name, each.default)
                 continue
             try:

@@ -72,7 +72,11 @@ class Run:
         return (self.source / RUN_FILE).is_file()
 
     def __fspath__(self) -> str:
-        return str(self.source)
+        if self.chosen is None:
+            return str(self.source)
+        if Path(self.chosen).parent != self.source:
+            raise UserError(f"{self.source}: pass this config and its checkpoint as two arguments")
+        return self.chosen
 
     def config(self) -> tuple[Config, list[str]]:
         """Returns a config to build from, and a warning for each third-party module it imports.

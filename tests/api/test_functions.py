@@ -125,10 +125,15 @@ def test_a_misspelt_keyword_gets_the_nearest_one():
         cmt_dense.train(data="data", epoch=3)
 
 
+PARTS = ["errors.py", "files.py", "models", "data", "runs", "tasks", "inference", "runner"]
+PARTS += ["training", "evaluation"]
+
+
 def test_no_message_under_the_four_functions_keeps_a_flag_in_python():
+    assert all((ROOT / "cmt_dense" / part).exists() for part in PARTS)
     texts = [
         node.value
-        for part in ("failures.py", "models", "data", "runs", "tasks", "engine", "inference")
+        for part in PARTS
         for path in ROOT.glob(f"cmt_dense/{part}" + "/**/*.py" * ("." not in part))
         for node in ast.walk(ast.parse(path.read_bytes()))
         if isinstance(node, ast.Constant) and "--" in str(node.value)

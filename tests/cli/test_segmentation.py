@@ -142,3 +142,9 @@ def test_ade20k_is_read_as_mmseg_reads_it():
     labels = [[data[n]["data_samples"].gt_sem_seg.data for n in range(3)] for data in both]
     torch.testing.assert_close(*labels)
     assert 255 in labels[0][0]
+
+
+def test_images_of_one_name_each_get_their_own_png(segmenter, masks):
+    batches = [shutil.copytree(masks, name) for name in ("may", "june")]
+    assert cli("test", segmenter, "--data", *batches, "--work-dir", "test", "--out", "pngs") == 0
+    assert len(list(Path("pngs").glob("*.png"))) == 6

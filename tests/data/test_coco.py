@@ -9,8 +9,8 @@ from pycocotools import mask as rle
 from cmt_dense import UserError
 from cmt_dense.data.discovery import OBJECTS
 from cmt_dense.data.mm.objects import CocoDataset
+from tests.evaluation.test_coco_metric import score
 from tests.helpers import edited_copy, read_coco
-from tests.training.test_coco_metric import score
 
 
 def document():

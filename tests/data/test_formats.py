@@ -15,8 +15,8 @@ from cmt_dense.data.discovery import OBJECTS
 from cmt_dense.evaluation.coco_metric import CocoMetric
 from cmt_dense.tasks.setup import load_config
 from tests import exports
+from tests.evaluation.test_coco_metric import feed
 from tests.helpers import SHARED_DATA, contents, needs_real_data, point_at, quick_train, tiny_config
-from tests.training.test_coco_metric import feed
 
 PHASES = {"train": "train", "val": "val"}
 

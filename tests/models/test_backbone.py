@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from cmt_dense import CMT, UserError
 from cmt_dense.analysis.speed.naive import NaiveCMT
+from cmt_dense.models.backbone.stem import Stem
 from tests.helpers import TINY, using_kernels
 
 
@@ -299,3 +300,9 @@ def test_compiled_blocks_share_their_code_and_keep_their_names():
         assert_close(*results, atol=1e-6, rtol=1e-6)
     assert_close(compiled.state_dict(), backbone.state_dict())
     assert len(graphs) == 3  # for ten blocks and two sizes
+
+
+def test_a_replaced_activation_of_the_stem_is_used():
+    stem = Stem(3, 4, dict(type="BN")).eval()
+    stem.act1 = torch.nn.Hardtanh(0, 1e-9)
+    torch.testing.assert_close(*(stem(torch.randn(1, 3, 8, 8)) for _ in range(2)))

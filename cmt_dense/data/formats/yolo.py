@@ -269,7 +269,8 @@ def _from_folders(
     """
     base = names.parent if names else tree.root
     lists = split_lists(home or tree.root)
-    if lists and all(is_image(Path(head(file).splitlines()[0].strip())) for file in lists.values()):
+    first_lines = [re.split(r"[\r\n]", head(file))[0].strip() for file in lists.values()]
+    if lists and all(is_image(Path(line)) for line in first_lines):
         for split, file in lists.items():
             yield Found(Place(names or base, os.path.relpath(file, base), base), split)
         return

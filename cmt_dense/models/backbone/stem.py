@@ -25,11 +25,13 @@ class Stem(nn.Sequential):
         super().__init__(layers)
 
     def forward(self, x: Tensor) -> Tensor:
-        conv1, _, norm1, conv2, _, norm2, conv3, act3, norm3 = self
+        conv1, act1, norm1, conv2, act2, norm2, conv3, act3, norm3 = self
+        if not all(is_stock(act, nn.GELU) for act in (act1, act2, act3)):
+            return super().forward(x)  # the faster form would skip a user's layer or hook
 
         def rest(x: Tensor) -> Tensor:
             x = activate_then(norm2, conv3, activate_then(norm1, conv2, x))
-            return normalized(norm3, x, True) if is_stock(act3, nn.GELU) else norm3(act3(x))
+            return normalized(norm3, x, True)
 
         x = conv1(x)
         if is_fixed(norm1) and not norm1.training and is_eager_cpu_inference(x):
