@@ -54,7 +54,9 @@ class OutputFolder:
     def listed_files(self) -> dict[str, str]:
         """Returns the last recorded digest of each file that still exists, without reading it."""
         return {
-            name: digest for name, digest in self._latest.items() if (self.path / name).exists()
+            name: digest
+            for name, digest in sorted(self._latest.items())
+            if (self.path / name).exists()
         }
 
     def is_replaceable(self, name: str) -> bool:

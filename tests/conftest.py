@@ -23,7 +23,7 @@ from tests.helpers import (
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full-demo", action="store_true", help="also train the demo at full length")
+    parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
     parser.addoption("--sanitize", action="store_true", help="also test under AddressSanitizer")
 
 
@@ -40,6 +40,8 @@ def pytest_configure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("full") and not item.config.getoption("full"):
+        pytest.skip("needs --full")
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -11,7 +11,7 @@ ORDER += ["structures", "kernels", "models", "data", "runs", "tasks", "inference
 ORDER += ["training", "analysis", "evaluation", "demo", "cli"]
 # Tasks are told apart here, and the kinds of labels, which `check` needs without PyTorch.
 MAY_ASK = ("tasks/", "data/discovery.py")
-NAMES = {task.name for task in TASKS} | {type(task).__name__ for task in TASKS}
+NAMES = {type(task).__name__ for task in TASKS}
 NAMES |= {task.prediction.__name__ for task in TASKS} | {"OBJECTS", "MASKS", "CLASSES"}
 
 
@@ -48,9 +48,13 @@ def branches_on_the_task(source):
         is_isinstance = getattr(getattr(node, "func", None), "id", None) == "isinstance"
         if isinstance(node, ast.Compare | ast.BoolOp) or is_isinstance:
             conditions.append(node)
-        for text in map(ast.unparse, filter(None, conditions)):
+        for condition in filter(None, conditions):
+            text = ast.unparse(condition)
+            parts = list(ast.walk(condition))
+            names = {part.id for part in parts if isinstance(part, ast.Name)}
+            strings = {part.value for part in parts if isinstance(part, ast.Constant)}
             attribute = re.search(r"\btask(_of\([\w.]+\))?\.\w+\b(?!\()", text)
-            if attribute or NAMES & {*re.findall(r"(?<![.\w])\w+", text)}:
+            if attribute or names & NAMES or strings & {task.name for task in TASKS}:
                 yield node.lineno if hasattr(node, "lineno") else node.target.lineno
 
 

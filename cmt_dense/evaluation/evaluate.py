@@ -53,8 +53,7 @@ def evaluate(options: EvaluateOptions) -> dict[str, float]:
     """
     with RunScope(options) as scope:
         exported = _onnx_model(options)
-        run = Run.open(options.model, options.checkpoint)
-        setup = load_for_inference(run, options)
+        setup, run = load_for_inference(Run.open(options.model, options.checkpoint), options)
         run.require_data(options.data)
         scope.join(setup.cfg)
         scores = MetricsFileHook(is_test=True)
@@ -154,8 +153,7 @@ def _build(
         runner.register_hook(hook, priority="LOWEST")
     pictures = None
     if options.show_dir:
-        folder = task.pictures_folder(runner.log_dir, os.fspath(options.show_dir))
-        pictures = _staged(scope, "--show-dir", folder, [picture_name(x.name) for x in images])
+        pictures = _pictures_folder(scope, runner, os.fspath(options.show_dir), images)
     if _needs_stock_pictures(cfg, options):
         kind = type_name(cfg.default_hooks.visualization)
         task.show_with(runner, next(x for x in runner.hooks if type(x).__name__ == kind), pictures)
@@ -164,6 +162,21 @@ def _build(
         least = stock.get("score_thr", threshold or USUAL_THRESHOLD)
         runner.register_hook(PicturesHook(pictures, least))
     return runner
+
+
+def _pictures_folder(scope: RunScope, runner: Runner, show_dir: str, images: list[Path]) -> Path:
+    """Returns the folder that the pictures of --show-dir are to be drawn into."""
+    folder = task_of(runner.cfg).pictures_folder(runner.log_dir, show_dir)
+    if folder.resolve().is_relative_to(Path(runner.log_dir).resolve()):  # which is new
+        require_writable(folder, "--show-dir cannot write there")
+        return folder
+    # The manifest goes above any subfolders, so that the pictures' own folder holds only them.
+    root = Path(show_dir) if folder.is_relative_to(show_dir) else folder
+    inner = folder.relative_to(root)
+    names = [(inner / picture_name(image.name)).as_posix() for image in images]
+    staged = _staged(scope, "--show-dir", root, names) / inner
+    staged.mkdir(parents=True, exist_ok=True)
+    return staged
 
 
 def _staged(scope: RunScope, flag: str, folder: Path, names: Sequence[str]) -> Path:

@@ -136,7 +136,8 @@ class TrainedModel(Forward, Model):
     """A run's model in PyTorch, with its weights loaded."""
 
     def __init__(self, run: Run, options: ConfigOptions, device: str | None = None) -> None:
-        self.setup = setup = load_for_inference(run, options)
+        setup, run = load_for_inference(run, options)
+        self.setup = setup
         cfg = setup.cfg
         self.device = usable_device(device, cfg)
         contents = run.take_weights()

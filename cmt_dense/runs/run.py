@@ -92,15 +92,16 @@ class Run:
             return cfg, vet(cfg.to_dict(), path / RUN_FILE)
         return _read_file(path if path.is_file() else _shipped(path)), []
 
+    @property
+    def has_weights(self) -> bool:
+        return self.chosen is not None or self.is_work_dir or is_model_file(self.source)
+
     @cached_property
     def checkpoint(self) -> str:
         """The file or the URL of the weights."""
-        weights = self.chosen
-        if weights is None and (self.is_work_dir or is_model_file(self.source)):
-            weights = str(self.source)
-        weights = weights or self.config()[0].get("published_weights")
-        if weights is None:
+        if not self.has_weights:
             raise UserError(f"{self.source}: not a work directory, so a checkpoint must follow it")
+        weights = self.chosen or str(self.source)
         return str(last_checkpoint(Path(weights))) if Path(weights).is_dir() else weights
 
     @cached_property

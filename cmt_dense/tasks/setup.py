@@ -1,6 +1,7 @@
 """Loads a config with a command's changes, and fits it to the weights that it will run."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -51,11 +52,14 @@ def load_config(source: StrPath, overrides: Mapping[str, Any] | None = None) -> 
     return load_setup(source, overrides).cfg
 
 
-def load_for_inference(run: Run, options: ConfigOptions) -> Setup:
+def load_for_inference(run: Run, options: ConfigOptions) -> tuple[Setup, Run]:
+    """Loads a run's config. If the run has no weights, it gets those that the config names."""
     setup = load_setup(run, options.cfg_options)
     if not setup.cfg.get("test_dataloader"):
         raise UserError(f"{run.source}: has no test_dataloader")
-    return setup
+    if not run.has_weights:
+        run = replace(run, chosen=setup.cfg.get("published_weights"))
+    return setup, run
 
 
 def fit_to_weights(setup: Setup, run: Run, options: ConfigOptions) -> None:

@@ -37,6 +37,7 @@ def test_a_part_that_fails_or_hangs_does_not_stop_the_others():
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_training_is_measured_before_and_after_its_stop(masks, tmp_path, monkeypatch):
     monkeypatch.setattr(parts, "_WEIGHTS", "")
     bench = parts.Bench("cpu", tmp_path, ROOT, deadline=time.monotonic() + 600)

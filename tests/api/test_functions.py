@@ -5,7 +5,6 @@ import ast
 import inspect
 import re
 import shutil
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ import torch
 
 import cmt_dense
 from cmt_dense import UserError
+from cmt_dense.cli import commands
 from cmt_dense.data.shapes import MASK_CLASSES
 from cmt_dense.options.wording import on_command_line, worded
 from cmt_dense.tasks import task_of
@@ -76,7 +76,7 @@ def test_check_returns_its_findings_and_writes_only_on_request(shapes):
     assert "Unreadable images (1)" in repr(report)
     assert list(Path().iterdir()) == [data]
     cmt_dense.check("data", out="checked")
-    assert {path.name for path in Path("checked").iterdir()} == {
+    assert {path.name for path in Path("checked").glob("[!.]*")} == {
         "report.txt",
         "report.json",
         "samples.png",
@@ -162,7 +162,7 @@ def test_flags_become_arguments_in_python_alone(text, said):
     ("command", "function"), [("train",) * 2, ("test", "evaluate"), ("check",) * 2, ("export",) * 2]
 )
 def test_each_flag_is_a_keyword(command, function):
-    import_module(f"cmt_dense.cli.{command}").add_arguments(parser := argparse.ArgumentParser())
+    getattr(commands, f"add_{command}")(parser := argparse.ArgumentParser())
     flags = {action.dest for action in parser._actions} - {"help", "local_rank"}
     assert flags == inspect.signature(getattr(cmt_dense, function)).parameters.keys()
 

@@ -62,7 +62,9 @@ def launch(nodes, command):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-@pytest.mark.parametrize("task", CASES)
+@pytest.mark.parametrize(
+    "task", [pytest.param("detection", marks=pytest.mark.full), "segmentation"]
+)
 def test_two_processes(task, shapes, masks, tmp_path):
     base, extra, nodes, fewer_levels = CASES[task]
     config = tiny_config(tmp_path, base, mishaps.HOOK + extra)

@@ -14,8 +14,9 @@ from PIL import Image
 
 from cmt_dense import Predictor, UserError
 from cmt_dense.analysis.speed.contenders import in_openvino
+from cmt_dense.files import OutputFolder
 from cmt_dense.inference.export import export, families
-from tests.helpers import ROOT, cli, metrics_of, read
+from tests.helpers import ROOT, cli, contents, metrics_of, read
 
 
 def run_file(path, image):
@@ -126,11 +127,11 @@ def test_a_file_that_fails_its_check_does_not_replace_the_old_one(segmenter, mon
     right = families.FAMILIES["EncoderDecoder"]
     wrong = right._replace(answer=lambda *arguments: (right.answer(*arguments)[0] + 1,))
     monkeypatch.setitem(families.FAMILIES, "EncoderDecoder", wrong)
-    Path("out").mkdir()
-    Path("out/model.onnx").write_text("old")
+    OutputFolder("out").write("model.onnx", "old")
+    before = contents("out")
     assert cli("export", segmenter, "--out", "out/model.onnx") == 2
     assert "differs from PyTorch" in capsys.readouterr().err
-    assert [path.read_text() for path in Path("out").iterdir()] == ["old"]
+    assert contents("out") == before
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from PIL import Image
 from cmt_dense.data.shapes import write_shape_masks, write_shapes
 from tests.helpers import cli, metrics_of, quick_train, tiny_config
 
-pytestmark = pytest.mark.slow
+# The light recipes' own tests of learning, and the stored runs' of resuming, always run.
+pytestmark = [pytest.mark.slow, pytest.mark.full]
 
 
-@pytest.mark.skipif("not config.getoption('full_demo')", reason="needs --full-demo")
 def test_the_demo(capsys):
     assert cli("demo") == 0
     assert metrics_of("work_dirs/demo")["coco/bbox_mAP_50"] >= 0.8

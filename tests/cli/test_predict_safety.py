@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 from cmt_dense import Predictor
+from cmt_dense.files import MANIFEST
 from cmt_dense.runs.work_dir import locked
 from tests.cli.test_predict import write_video
 from tests.helpers import cli, contents, read
@@ -75,7 +76,7 @@ def test_a_file_that_the_user_has_put_among_ours_stays(name, origin, segmenter, 
 def test_the_files_of_every_earlier_prediction_can_be_replaced(detector, segmenter, shapes):
     for run, image in ((detector, "0001"), (segmenter, "0002"), (detector, "0001")):
         assert cli("predict", run, shapes / f"val/{image}.png", "--out", "out") == 0
-    assert {*read("out/index.json")["files"], "index.json"} == files_in("out").keys()
+    assert {*read("out/index.json")["files"], "index.json", MANIFEST} == files_in("out").keys()
 
 
 @pytest.mark.parametrize("run", ["instance_segmenter", "segmenter", "classifier"])
@@ -120,7 +121,8 @@ def test_two_predictions_cannot_share_a_folder(detector, shapes, capsys):
 
 
 @pytest.mark.slow
-def test_twenty_kills_at_random_moments(instance_segmenter, shapes):
+@pytest.mark.parametrize("kills", [8, pytest.param(20, marks=pytest.mark.full)])
+def test_kills_at_random_moments(kills, instance_segmenter, shapes):
     def started(out):
         marker = Path(out, ".cmt-dense-unfinished/done.jsonl")
         last = marker.stat().st_mtime_ns if marker.exists() else None
@@ -137,9 +139,9 @@ def test_twenty_kills_at_random_moments(instance_segmenter, shapes):
     assert finish(process)[0] == 0
     length, moments, progress = time.monotonic() - began, random.Random(0), set()
 
-    for _ in range(20):
+    for _ in range(kills):
         process = started("data")
-        time.sleep(moments.uniform(0, length / 12))
+        time.sleep(moments.uniform(0, length / (0.6 * kills)))
         os.kill(process.pid, moments.choice([signal.SIGKILL] * 3 + [signal.SIGTERM]))
         assert "Traceback" not in finish(process)[1]
         assert files_in("data").items() >= users.items()
@@ -148,6 +150,6 @@ def test_twenty_kills_at_random_moments(instance_segmenter, shapes):
         for path in Path("data").glob("pictures/*.jpg"):
             assert path.read_bytes() == Path("unbroken/pictures", path.name).read_bytes()
         progress.add(len(list(Path("data").glob("pictures/*"))))
-    assert len(progress) > 3
+    assert len(progress) > kills // 6
     assert finish(started("data"))[0] == 0
     assert files_in("data") == users | files_in("unbroken")

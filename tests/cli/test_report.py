@@ -9,8 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from cmt_dense.evaluation.matching import Matches
+from cmt_dense.evaluation.objects import ObjectScorer
 from cmt_dense.evaluation.scorer import add_confusions
+from cmt_dense.structures import Detections, Sample
 from cmt_dense.viz.pages import Page
 from tests.helpers import cli, edited_copy, metrics_of, quick_train, tiny_config
 
@@ -101,5 +102,12 @@ def test_no_other_threshold_has_a_better_f1():
     def f1(threshold):
         return 2 * hits[scores >= threshold].sum() / ((scores >= threshold).sum() + 120)
 
-    threshold, best = Matches([(1, 1, 120, scores, hits)]).best_threshold()
+    places = np.arange(200) * 20.0
+    boxes = np.stack([places, places * 0, places + 10, places * 0 + 10], axis=1)
+    lefts = [*places[hits], *(5000 + places[: 120 - hits.sum()])]
+    objects = [dict(bbox=[x, 0, 10, 10], area=100, category_id=0, iscrowd=0) for x in lefts]
+    scorer = ObjectScorer(["a"])
+    found = Detections((9000, 10), ["a"], boxes, np.zeros(200, int), scores)
+    scorer.add(Sample(Path(), found.size, objects.copy), found)
+    threshold, best = scorer.best_threshold("bbox")
     assert best == f1(threshold) == max(map(f1, scores))

@@ -116,7 +116,8 @@ def test_a_signal_that_reaches_the_data_workers_too(name, runs):
 
 
 @pytest.mark.slow
-def test_twenty_kills_at_random_moments(runs):
+@pytest.mark.parametrize("kills", [8, pytest.param(20, marks=pytest.mark.full)])
+def test_kills_at_random_moments(kills, runs):
     def wait_for_training(process, folder):
         while process.is_alive() and not Path(folder, "started").exists():
             time.sleep(0.01)
@@ -129,19 +130,19 @@ def test_twenty_kills_at_random_moments(runs):
     length, moments = time.monotonic() - began, random.Random(0)
 
     steps = set()
-    for kill in range(20):
+    for kill in range(kills):
         Path("run/started").unlink(missing_ok=True)
         again = ["train", "run"] if kill else [*runs.command("boxes", "run"), *longer]
         process = start([*again, "--resume"])
         if kill % 5 < 4:  # every fifth dies as it starts up
             wait_for_training(process, "run")
-        time.sleep(moments.uniform(0, length / 12))
+        time.sleep(moments.uniform(0, length / (0.6 * kills)))
         process.kill()
         assert finish(process)[0] in (-signal.SIGKILL, 0)
         saved = [read_checkpoint(path)["meta"]["iter"] for path in Path("run").glob("*.pth")]
         assert max(saved, default=0) >= max(steps, default=0)
         steps.add(max(saved, default=0))
-    assert len(steps) > 3
+    assert len(steps) > kills // 6
     assert finish(start(["train", "run", "--resume"]))[0] == 0
     assert_same_run("run", "unbroken")
     assert not list(Path("run").glob(f"{PARTIAL}*"))

@@ -123,11 +123,17 @@ def test_only_our_own_files_are_passed_over_in_a_folder_of_data(command, run, sh
     assert cmt_dense.check("all").to_json() == before.to_json()
 
 
-@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143)])
-def test_a_stopped_conversion_leaves_nothing(name, status, shapes, monkeypatch):
-    monkeypatch.setattr(
-        writers, "write_text", lambda *_: os.kill(os.getpid(), getattr(signal, name))
-    )
+def ctrl_c(*_):
+    raise KeyboardInterrupt
+
+
+def sigterm(*_):
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+@pytest.mark.parametrize(("stop", "status"), [(ctrl_c, 130), (sigterm, 143)])
+def test_a_stopped_conversion_leaves_nothing(stop, status, shapes, monkeypatch):
+    monkeypatch.setattr(writers, "write_text", stop)
     assert cli("convert", shapes, "--to", "yolo", "--out", "new/data") == status
     assert list(Path().iterdir()) == []
 

@@ -120,8 +120,8 @@ from pathlib import Path
 from cmt_dense import UserError
 from cmt_dense.data.formats import coco
 from cmt_dense.data.formats.base import Place
-from cmt_dense.data.media.images import read_image
-from cmt_dense.data.media.masks import read_mask
+from cmt_dense.media.images import read_image
+from cmt_dense.media.masks import read_mask
 
 read_coco = lambda path: coco.FORMAT.read(Place(path, None, path.parent))
 in_use = 1024 * int(re.search(r"VmSize:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])

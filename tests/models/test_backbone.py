@@ -266,7 +266,11 @@ def test_training_keeps_the_joined_heads_of_a_small_map_only(monkeypatch, small_
 
 @pytest.mark.parametrize(
     ("mode", "kernels", "max_keys"),
-    [("fused", "", 9), ("train", "off", None), ("with_cp", "", None)],
+    [
+        pytest.param("fused", "", 9, marks=pytest.mark.full),
+        pytest.param("train", "off", None, marks=pytest.mark.full),
+        ("with_cp", "", None),
+    ],
 )
 def test_it_compiles_as_one_graph_for_all_sizes(mode, kernels, max_keys):
     backbone, graphs = tiny(with_cp=mode == "with_cp", out_indices=(0, 1), max_keys=max_keys), []

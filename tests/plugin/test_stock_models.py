@@ -53,7 +53,7 @@ def test_a_swapped_backbone_trains_evaluates_and_predicts(name, shapes, masks):
     assert metrics_of("run/test") == pytest.approx(metrics_of("run"), abs=1e-4)
     if is_semantic:
         assert "mIoU" in metrics_of("run")
-        predictions = [np.array(Image.open(path)) for path in Path("out").iterdir()]
+        predictions = [np.array(Image.open(path)) for path in Path("out").glob("*.png")]
         assert [(mask.shape, mask.max() <= 3) for mask in predictions] == [((64, 64), True)] * 3
     else:
         assert "coco/bbox_mAP" in metrics_of("run")
@@ -71,7 +71,7 @@ def test_a_swapped_backbone_trains_evaluates_and_predicts(name, shapes, masks):
     images = masks / "images/val" if is_semantic else shapes / "val"
     assert cli("predict", "model.safetensors", images, "--out", "found", "--no-pictures") == 0
     if is_semantic:
-        for path in Path("out").iterdir():
+        for path in Path("out").glob("*.png"):
             assert np.equal(Image.open(path), Image.open(f"found/masks/{path.name}")).mean() > 0.99
     else:
         scores = sorted(row["score"] for row in read("found/predictions.json"))

@@ -1,5 +1,6 @@
 """What every shipped config promises, and what the options do to a config."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,13 @@ CLASSIFIERS = [name for name in config_names() if name.startswith("classifier")]
 SEGMENTERS = [name for name in config_names() if name not in DETECTORS + CLASSIFIERS]
 
 
-@pytest.mark.parametrize("name", DETECTORS)
+def larger_in_full(names):
+    """These differ from the others only in the size of the backbone."""
+    is_larger = re.compile("_cmt_(xs|b)_").search
+    return [pytest.param(n, marks=pytest.mark.full) if is_larger(n) else n for n in names]
+
+
+@pytest.mark.parametrize("name", larger_in_full(DETECTORS))
 def test_a_shipped_detector_takes_a_step(name, shapes):
     backbone = load_config(name).model.backbone
     assert f"_cmt_{backbone.arch}_" in f"{name}_"
