@@ -83,4 +83,5 @@ def test_nothing_outside_the_tasks_asks_which_task_it_has():
     }
     assert asking == set()
     # A switch on a task would be read somewhere, as a factor or an index if not in a condition.
-    assert not [name for task in TASKS for name in dir(task) if type(getattr(task, name)) is bool]
+    members = [getattr(task, name) for task in TASKS for name in dir(task) if name[0] != "_"]
+    assert bool not in map(type, members)

@@ -139,7 +139,8 @@ def test_no_message_under_the_four_functions_keeps_a_flag_in_python():
         if isinstance(node, ast.Constant) and "--" in str(node.value)
     ]
     assert len(texts) > 80
-    assert [text for text in texts if re.search(r"(^|\s)--[a-z]", worded(text))] == []
+    kept = re.compile(r"(^|\s)--(?!no-deps)[a-z]")  # which is pip's
+    assert [text for text in texts if kept.search(worded(text))] == []
 
 
 @pytest.mark.parametrize(
