@@ -63,7 +63,7 @@ class RunRecord:
             "more_holdouts": stored[1:] or None,
         }
         values["pixels"] = self.pixels.to_config()
-        return {k: v for k, v in values.items() if v is not None or k in _STORED_EVEN_IF_NONE}
+        return {k: v for k, v in values.items() if v is not None}
 
     @property
     def holdouts(self) -> list[Holdout]:
@@ -95,7 +95,6 @@ class RunRecord:
 
 
 RECORD_KEYS = tuple(each.name for each in fields(RunRecord))
-_STORED_EVEN_IF_NONE = ("holdout", "typical_image", "category_ids")
 
 
 class Note(NamedTuple):

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageColor
 
 from cmt_dense.data.shapes import write_shape_masks, write_shapes
+from cmt_dense.viz.drawing import colour_of
 from tests.helpers import cli, metrics_of, quick_train, tiny_config
 
 # The light recipes' own tests of learning, and the stored runs' of resuming, always run.
@@ -18,7 +19,7 @@ def test_the_demo(capsys):
     assert "COCO box mAP" in capsys.readouterr().out
     with Image.open("work_dirs/demo/detections.png") as sheet:
         colours = {colour for _, colour in sheet.getcolors(sheet.width * sheet.height)}
-    assert {(0x56, 0xB4, 0xE9), (0xF0, 0xE4, 0x42), (0x00, 0x9E, 0x73)} <= colours  # a class each
+    assert {ImageColor.getrgb(colour_of(label)) for label in range(3)} <= colours
 
 
 def test_retinanet_learns_boxes(tmp_path):

@@ -53,3 +53,13 @@ def test_check_imports_neither_pytorch_nor_openmmlab(data, request):
 )
 def test_the_backbone_and_the_safe_reader_work_without_mmdet_and_mmseg(imports):
     assert not imported_by("-c", f"import {imports}\n{READY}") & {"mmdet", "mmseg"}
+
+
+def test_predicting_from_a_model_file_imports_no_label_reader_and_no_training():
+    stored = ROOT / "tests/released/91acb4a"
+    program = "import sys, cmt_dense.cli as cli; assert not cli.main(); print(*sys.modules)"
+    words = ["predict", stored / "light/model.safetensors", stored / "data/deep/images"]
+    modules = subprocess.check_output([sys.executable, "-c", program, *words], text=True).split()
+    assert "cmt_dense.inference.predictor" in modules
+    parts = ("data.formats", "data.labels", "runner", "training", "evaluation")
+    assert not {f"cmt_dense.{part}" for part in parts} & {*modules}
