@@ -10,6 +10,7 @@ from cmt_dense.console import say
 _NOISE = re.compile(
     r"Config:\n|\n-+\nSystem environment|Hooks will be executed|paramwise_options|Exp name:"
     r'|Distributed training is not used|"FileClient" will|"HardDiskBackend" is'
+    r"|\S+ is skipped since its requires_grad=False"  # once for each tensor of a frozen stage
     r"|The prefix is not set in metric|`save_param_scheduler` is True"
     # The metric has just logged these as tables.
     r"|(Epoch|Iter)\((val|test)\).* (coco/bbox_AR@1:|IoU/|accuracy/class/)"

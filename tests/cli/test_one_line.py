@@ -80,7 +80,9 @@ def offline(monkeypatch):
 def test_each_task_starts_from_the_shipped_weights(kind, flags, parts, offline, request, capsys):
     flags = [*flags, "--max-time", "5m", "--epochs", 1, "--lr", 1e-12, "--work-dir", "run"]
     assert cli("train", "--data", request.getfixturevalue(kind), *flags) == 0
-    assert "weights that ship with cmt-dense" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "weights that ship with cmt-dense" in printed
+    assert "requires_grad" not in printed
     assert offline == []
     trained, first = last_weights("run"), load_file(shipped.weights_file(shipped.WEIGHTS))
     learned = [name for name in first if "running_" not in name and "to_scores" not in name]
