@@ -14,6 +14,7 @@ from cmt_dense.analysis.speed.settings import PEERS
 from tests.helpers import cli
 
 
+@pytest.mark.full
 def test_reports_each_model_in_the_modes_that_it_applies_to(device, capsys):
     flags = f"--arch ti --image-size 64 64 --repeats 2 --device {device} --out a.json"
     assert cli("benchmark", *flags.split(), "--against", "with-cp") == 0

@@ -199,6 +199,7 @@ def test_a_mistake_is_named_before_any_training(words, message, shapes, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_two_processes_run_both_stages_and_then_train_on_tiles(shapes, teacher):
     script = f"""
 import cmt_dense
