@@ -38,9 +38,10 @@ def is_log_folder(parent: Path, name: str) -> bool:
 def starting_weights(folder: Path) -> Path:
     """Returns the weights file to start from, in a work directory of `train` or `pretrain`."""
     stages = [folder / name for name in STAGES if numbered_checkpoints(folder / name)]
-    if (folder / WEIGHTS_FILE).is_file() and (stages or not numbered_checkpoints(folder)):
+    own = numbered_checkpoints(folder)
+    if (folder / WEIGHTS_FILE).is_file() and (stages or not own):
         return folder / WEIGHTS_FILE
-    return last_checkpoint(stages[-1] if stages and not numbered_checkpoints(folder) else folder)
+    return last_checkpoint(stages[-1] if stages and not own else folder)
 
 
 def last_checkpoint(folder: Path) -> Path:

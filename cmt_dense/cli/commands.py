@@ -27,6 +27,7 @@ from cmt_dense.options.commands import (
 )
 from cmt_dense.options.declaring import add_flags
 from cmt_dense.options.wording import invocation
+from cmt_dense.run_files import POINTER_FILE, RUN_FILE
 
 MODEL_HELP = "a work directory, a checkpoint in one, an exported file, or a config"
 _STORED_HELP = "a work directory, a checkpoint in one, or a .safetensors file"
@@ -212,8 +213,8 @@ def with_data_apart(words: Sequence[str]) -> list[str]:
 def _is_model(word: str) -> bool:
     path = Path(word)
     if path.is_dir():
-        return (path / "run.json").exists() or (path / "last_checkpoint").exists()
+        return (path / RUN_FILE).exists() or (path / POINTER_FILE).exists()
     if path.suffix in (".json", ".yaml", ".yml"):
-        return bool(re.search(r"_base_|backbone", head(path))) or path.name == "run.json"
+        return bool(re.search(r"_base_|backbone", head(path))) or path.name == RUN_FILE
     is_file = path.suffix in (".py", ".pth", ".pt", ".safetensors", ".onnx")
     return is_file or word in shipped.config_names() or "://" in word
