@@ -21,9 +21,9 @@ from cmt_dense.data.formats.mask_folders import Pair
 from cmt_dense.data.formats.rasterize import drawing
 from cmt_dense.data.labels.class_table import read_classes
 from cmt_dense.data.labels.mask_classes import Survey, decide_labels, published_for, survey
-from cmt_dense.data.labels.objects import CocoFile
+from cmt_dense.data.labels.objects import CocoFile, extras_of
 from cmt_dense.data.names import common_spellings, object_classes
-from cmt_dense.data.problems import Problem, require_none_fatal, summarise
+from cmt_dense.data.problems import Problem, printable, require_none_fatal, summarise
 from cmt_dense.data.split import ListedSplit, ObjectSplit, Split
 from cmt_dense.data.writers import WRITERS, Lost, SamplesBySplit, polygons
 from cmt_dense.errors import UserError
@@ -37,6 +37,7 @@ from cmt_dense.structures import Detections, Patch, Prediction, Record, Sample, 
 _MERGED = "Masks do not tell apart the objects of one class"
 _BOXES = "Masks cannot hold an object that has only a box, so its box is ignored, as 255"
 
+_EXTRA = "Only classes, boxes and outlines are carried over, so these objects lost `{}`"
 _REGIONS = "Masks do not tell objects apart, so each connected region became one"
 _IGNORED = "Only masks can hold ignored pixels, so in these images they became background"
 
@@ -69,6 +70,9 @@ def _read_objects(
             samples[name] = [
                 _drawable(each, classes, lost) for each in coco.samples(classes, files)
             ]
+    for each in (each for coco in cocos.values() for each in coco.annotations):
+        kept = {"layer"} if options.to == "masks" else set()
+        lost.update(_EXTRA.format(printable(name)) for name in {*extras_of(each)} - kept)
     sizes = {name: {each.image: each.size for each in listed} for name, listed in samples.items()}
     problems = [problem for coco in cocos.values() for problem in coco.problems]
     require_none_fatal(problems := problems + check_images(sizes))
@@ -212,7 +216,10 @@ class Converted:
         lines = [summarise(self.problems)] if self.problems else []
         lines += [f"Wrote {self.path}: {len(self.classes)} classes; images: {sizes}"]
         lines += [f"{what} ({count})" for what, count in self.lost.items()]
-        return worded("\n".join(lines if self.lost else [*lines, "Nothing was lost."]))
+        if not self.lost:
+            is_clean = not self.problems
+            lines += ["Nothing was lost." if is_clean else "All but the above was carried over."]
+        return worded("\n".join(lines))
 
 
 @takes(ConvertOptions)

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Generic, TypeVar, cast
 
@@ -27,6 +28,7 @@ TWO_READINGS = "Data that can be read in two ways"
 
 AnySplit = TypeVar("AnySplit", bound=Split)
 
+_FEW = 0.05  # the share of images by which two exports of one project may differ
 _PASSED_OVER = "Labels that are passed over"
 
 
@@ -44,9 +46,17 @@ def without_duplicates(
         return list(batches), {}, []  # no duplicates are possible, so nothing is parsed
     formats = list(dict.fromkeys(batch.format for batch in batches))
 
-    def rank(number: int) -> tuple[bool, int, bool]:
-        batch = batches[number]
-        return batch.format.key != preferred, formats.index(batch.format), batch.split == WHOLE
+    @cache
+    def labels_nothing(form: Format) -> bool:
+        """True of a data.yaml beside labels of another format, whose images all look empty."""
+        with suppress(UserError):
+            return not any(kind((b,)).files(labelled=True) for b in batches if b.format == form)
+        return False
+
+    def rank(number: int) -> tuple[bool, bool, int, bool]:
+        form = batches[number].format
+        is_whole = batches[number].split == WHOLE
+        return form.key != preferred, labels_nothing(form), formats.index(form), is_whole
 
     kept: dict[int, int] = {}  # the index of each kept batch, and its number of images
     owners: dict[object, list[int]] = defaultdict(list)
@@ -78,7 +88,14 @@ def without_duplicates(
         _require_choosable(winner, batch)
         reason = f"{winner.place.path} labels the same images, and is read in its place"
         passed_over |= dict.fromkeys(kind((batch,)).sources(), reason)
-        if batch.format != winner.format and winner.format.key != preferred:
+        is_chosen = winner.format.key == preferred or labels_nothing(batch.format)
+        if batch.format != winner.format and not is_chosen:
+            if (more := sum(key not in owners for key in keys)) > _FEW * len(keys):
+                raise UserError(
+                    f"{winner} labels {kept[duplicate]} images, as {winner.format.name}. {batch} "
+                    f"labels those and {more} more, as {batch.format.name}. Choose with --format "
+                    f"{winner.format.key} or --format {batch.format.key}"
+                )
             message = (
                 f"{winner} is read, as {winner.format.name}. {batch} labels the same images, as "
                 f"{batch.format.name}; to read that, pass --format {batch.format.key}"

@@ -1,7 +1,7 @@
 """Lists, finds and reads the files of a data set, within stated limits."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
@@ -159,7 +159,10 @@ def _located(name: str, folder: Path) -> Path | None:
 def _index(folder: Path) -> tuple[dict[str, Path], set[str]]:
     images = files_under(folder, IMAGE_SUFFIXES)
     index = {folded(image.relative_to(folder).as_posix()): image for image in images}
-    return index, {name.rpartition("/")[0] for name in index}
+    # Some tools leave the suffix out, which will do unless two images then have one name.
+    stems = Counter(name.rpartition(".")[0] for name in index)
+    bare = {s: image for name, image in index.items() if stems[s := name.rpartition(".")[0]] == 1}
+    return bare | index, {name.rpartition("/")[0] for name in index}
 
 
 def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:

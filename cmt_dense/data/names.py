@@ -11,6 +11,10 @@ SPLIT_NAMES = {
     "val": ("val", "validation", "valid"),
     "test": ("test", "testing"),
 }
+_FILLERS = {
+    *("image", "images", "img", "imgs", "label", "labels", "annotation", "annotations", "bbox"),
+    *("instances", "data", "set", "split", "dev", "coco", "voc", "yolo", "json", "xml", "csv"),
+}
 
 
 def folded(name: str) -> str:
@@ -29,6 +33,12 @@ def match_class(name: str, known: Collection[str]) -> str | None:
         return name
     alike = [each for each in known if folded(class_name(each)) == folded(class_name(name))]
     return alike[0] if len(alike) == 1 else None
+
+
+def is_respelling(first: str, second: str) -> bool:
+    """Whether two names differ in the case of a word. Single letters, as in OCR, are not words."""
+    pairs = zip(*(re.split(r"[\W_]+", name) for name in (first, second)), strict=False)
+    return folded(first) == folded(second) and any(a != b and len(a) > 1 for a, b in pairs)
 
 
 def common_spellings(lists: Iterable[Sequence[str]]) -> dict[str, str]:
@@ -52,14 +62,15 @@ def split_named_in(text: str) -> str | None:
     return named[0] if len(named) == 1 else None
 
 
+def is_only_split(name: str) -> bool:
+    """Whether a name says nothing but its split, as "val2017" does and "blood_test" does not."""
+    words = set(re.findall("[a-z]+", name.lower()))
+    return len(words - _FILLERS) == 1
+
+
 def split_called(name: str) -> str | None:
     """Returns the split if the whole of `name` is one of its names, such as "valid"."""
     return next((split for split, names in SPLIT_NAMES.items() if name.lower() in names), None)
-
-
-def split_of_path(parts: Sequence[str]) -> str:
-    """Returns the split named by the deepest part of a path that names one, or else `WHOLE`."""
-    return next(filter(None, map(split_named_in, reversed(parts))), WHOLE)
 
 
 def object_classes(mask_classes: Sequence[str]) -> list[str]:

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 
 from cmt_dense.data.cache import once
 from cmt_dense.data.files import is_image, walk
-from cmt_dense.data.names import folded, split_named_in, split_of_path
+from cmt_dense.data.names import WHOLE, folded, is_only_split, split_named_in
 
 
 class Tree:
@@ -49,7 +50,7 @@ class Tree:
         return path.relative_to(self.root).parts
 
     def split_of(self, path: Path) -> str:
-        return split_of_path(self.parts(path))
+        return split_below(self.root, path)
 
     def batch_of(self, folder: Path, names: Collection[str]) -> Path:
         """Returns the folder that is read as one batch with `folder`.
@@ -57,5 +58,34 @@ class Tree:
         That is the nearest one at or above it that names a split or is in `names`, or else itself.
         """
         parts = self.parts(folder)
-        ends = [n for n, part in enumerate(parts) if split_named_in(part) or part.lower() in names]
+        splits = splits_along(self.root, folder)
+        ends = [n for n, part in enumerate(parts) if splits[n] or part.lower() in names]
         return self.root.joinpath(*parts[: ends[-1] + 1]) if ends else folder
+
+
+def split_below(root: Path, path: Path) -> str:
+    """Returns the split that the deepest part of `path` below `root` names, or else `WHOLE`."""
+    return next(filter(None, reversed(splits_along(root, path))), WHOLE)
+
+
+def splits_along(root: Path, path: Path) -> list[str | None]:
+    """Returns the split that each part of `path` below `root` names, if any.
+
+    A name such as blood_test counts only if a name nearby is another split's.
+    """
+    splits = []
+    parts = path.relative_to(root).parts
+    for depth, name in enumerate(parts):
+        split = split_named_in(name)
+        if split and not is_only_split(name):
+            near = root.joinpath(*parts[: max(0, depth - 1)]), "*/*" if depth else "*"
+            split = split if once(near, partial(_splits_in, *near)) - {split} else None
+        splits.append(split)
+    return splits
+
+
+def _splits_in(folder: Path, pattern: str) -> set[str]:
+    with suppress(OSError):
+        names = (path.name for path in folder.glob(pattern) if not is_image(path))
+        return set(filter(None, map(split_named_in, names)))
+    return set()

@@ -1,8 +1,9 @@
 """Writes samples in each label format, and counts what that format cannot hold."""
 
 import json
+import re
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from io import BytesIO
 from pathlib import Path
@@ -32,6 +33,7 @@ _TOLERANCES = (0.6, 2)  # the lower and upper limit of that distance, in pixels
 _CONTROLS = {"rectanglelabels": "RectangleLabels", "polygonlabels": "PolygonLabels"}
 _NO_CROWDS = "{} cannot mark a crowd or a region to ignore, so those are left out"
 
+_NOT_XML = re.compile("[\\x00-\\x1f\\ud800-\\udfff\\ufffe\\uffff]")
 _COCO_FIELDS = ("bbox", "segmentation", "area", "iscrowd")
 
 
@@ -61,14 +63,37 @@ def polygons(patch: Patch) -> list[list[float]]:
 
 
 def _joined(rings: list[np.ndarray]) -> np.ndarray:
-    whole, *others = rings or [np.empty((0, 2))]
-    for ring in others:
-        distances, nearest = KDTree(whole).query(ring)
-        start = int(np.argmin(distances))
-        at = int(np.asarray(nearest)[start])
-        ring = np.roll(ring, -start, axis=0)
-        whole = np.concatenate([whole[: at + 1], ring, ring[:1], whole[at:]])
-    return whole
+    """Joins each ring to the nearest of those before it, in rounds that double their number."""
+    if len(rings) < 2:
+        return rings[0] if rings else np.empty((0, 2))
+    # Shuffled, so that every round has rings all over the mask and the seams stay short.
+    rings = [
+        rings[0],
+        *(rings[n + 1] for n in np.random.default_rng(0).permutation(len(rings) - 1)),
+    ]
+    seams: dict[int, list[tuple[int, int]]] = defaultdict(list)  # from a ring's point, to a ring
+    done = 1
+    while done < len(rings):
+        tree = KDTree(np.concatenate(rings[:done]))
+        starts = np.cumsum([0, *map(len, rings[:done])])
+        for number in range(done, min(2 * done, len(rings))):
+            distances, nearest = map(np.asarray, tree.query(rings[number]))
+            first = int(np.argmin(distances))
+            owner = int(np.searchsorted(starts, nearest[first], side="right")) - 1
+            seams[owner].append((nearest[first] - starts[owner], number))
+            rings[number] = np.roll(rings[number], -first, axis=0)
+        done *= 2
+
+    def pieces(number: int) -> Iterator[np.ndarray]:
+        start = 0
+        for point, other in sorted(seams[number]):
+            yield rings[number][start : point + 1]
+            yield from pieces(other)
+            yield rings[other][:1]
+            start = point
+        yield rings[number][start:]
+
+    return np.concatenate(list(pieces(0)))
 
 
 def _traced(patch: Patch) -> list[np.ndarray]:
@@ -164,6 +189,7 @@ def label_studio(out: Path, classes: Sequence[str], samples: SamplesBySplit, los
     """Writes Label Studio tasks. The objects go in as predictions, so the tasks stay open."""
     tasks: dict[str, list[Record]] = {split: [] for split in samples}
     kinds = set[str]()
+    classes = _fit_for_xml(classes, lost)
     for split, sample, file in copied(samples, out.joinpath):
         results = list(_results(sample, classes, lost))
         kinds.update(result["type"] for result in results)
@@ -212,7 +238,7 @@ def _without_crowds(sample: Sample, tool: str, lost: Lost) -> list[Record]:
 def _coco(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lost) -> None:
     categories = [{"id": number, "name": name} for number, name in enumerate(classes, 1)]
     lists: dict[str, tuple[list[Record], list[Record]]] = {split: ([], []) for split in samples}
-    for split, sample, file in copied(samples, out.joinpath):
+    for split, sample, file in copied(samples, (out / "images").joinpath):
         (images, objects) = lists[split]
         (width, height) = sample.size
         images.append(
@@ -225,7 +251,7 @@ def _coco(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lost
             )
     for split, (images, objects) in lists.items():
         document = {"info": {}, "categories": categories, "images": images, "annotations": objects}
-        write_text(out / "annotations" / f"{split}.json", json.dumps(document))
+        write_text(out / "annotations" / f"instances_{split}.json", json.dumps(document))
 
 
 def _yolo(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lost) -> None:
@@ -240,8 +266,12 @@ def _yolo(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lost
         text = "".join(_yolo_lines(sample, has_masks, lost))
         write_text(out / "labels" / split / f"{file.stem}.txt", text)
     settings: Record = {split.replace("all", "train"): f"images/{split}" for split in samples}
-    settings |= {"task": "segment" if has_masks else "detect", "names": dict(enumerate(classes))}
-    write_text(out / "data.yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
+    for key in ("train", "val"):  # Ultralytics insists on both
+        settings.setdefault(key, next(iter(settings.values())))
+    settings["names"] = dict(enumerate(classes))
+    text = yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)
+    # As a key, CVAT would take the task for a split.
+    write_text(out / "data.yaml", f"# task: {'segment' if has_masks else 'detect'}\n{text}")
 
 
 def _yolo_lines(sample: Sample, has_masks: bool, lost: Lost) -> Iterator[str]:
@@ -267,6 +297,7 @@ def _yolo_lines(sample: Sample, has_masks: bool, lost: Lost) -> Iterator[str]:
 def _voc(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lost) -> None:
     names: dict[str, list[str]] = {split: [] for split in samples}
     used = set()
+    classes = _fit_for_xml(classes, lost)
     for split, sample, file in copied(samples, lambda _: out / "JPEGImages"):
         root = Element("annotation")
         _add(root, filename=file.name)
@@ -303,9 +334,15 @@ def _masks(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Los
     write_text(out / "class_names.txt", "\n".join(classes) + "\n")
 
 
+def _fit_for_xml(classes: Sequence[str], lost: Lost) -> list[str]:
+    kind = "XML cannot hold control characters, so in these classes' names they became _"
+    lost[kind] += sum(bool(_NOT_XML.search(name)) for name in classes)
+    return [_NOT_XML.sub("_", name) for name in classes]
+
+
 def _add(parent: Element, **children: object) -> None:
     for tag, value in children.items():
-        SubElement(parent, tag).text = str(value)
+        SubElement(parent, tag).text = _NOT_XML.sub("_", str(value))
 
 
 WRITERS: dict[str, Callable[[Path, Sequence[str], SamplesBySplit, Lost], None]] = {

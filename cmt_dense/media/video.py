@@ -44,6 +44,7 @@ def read_frames(path: Path) -> Iterator[tuple[np.ndarray, Moment]]:
     count = 0
     end = 0.0
     origin = None
+    matrix = np.eye(2)
     with _opened(path) as stream:
         announced = _seconds(stream)
         step = 1 / _rate(stream)
@@ -51,9 +52,10 @@ def read_frames(path: Path) -> Iterator[tuple[np.ndarray, Moment]]:
             origin = (frame.time or 0) if origin is None else origin
             start = end if frame.time is None else frame.time - origin
             length = float(frame.duration * frame.time_base) if frame.duration else step
+            matrix = matrix if count else _display_matrix(frame)
             count = count + 1
             end = start + length
-            yield _upright(frame), Moment(start, length)
+            yield _upright(frame, matrix), Moment(start, length)
         is_complete = count == stream.frames or end + step >= _ENOUGH * announced
     if not count:
         raise UserError(f"{path}: not a readable video")
@@ -84,7 +86,7 @@ def read_frame(path: Path, second: float) -> np.ndarray:
                 break
         if frame is None:
             raise UserError(f"{path}: damaged or truncated; it has no frame at {second:g} seconds")
-        return _upright(frame)
+        return _upright(frame, _display_matrix(frame))
 
 
 class VideoWriter:
@@ -141,9 +143,18 @@ def _opened(path: Path) -> Iterator[Any]:
         raise UserError(f"{path}: not a readable video, or damaged ({error.strerror})") from error
 
 
-def _upright(frame: Any) -> np.ndarray:
-    pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-    return np.ascontiguousarray(pixels)
+def _display_matrix(frame: Any) -> np.ndarray:
+    """Returns the matrix that turns or mirrors a stored (x, y) into the displayed one."""
+    held = frame.side_data.get("DISPLAYMATRIX")
+    return np.eye(2) if held is None else np.frombuffer(bytes(held), np.int32).reshape(3, 3)[:2, :2]
+
+
+def _upright(frame: Any, matrix: np.ndarray) -> np.ndarray:
+    pixels = frame.to_ndarray(format="rgb24")
+    (a, b), (c, d) = matrix
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return np.ascontiguousarray(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1])
 
 
 def _seconds(stream: Any) -> float:

@@ -27,6 +27,7 @@ from cmt_dense.options.values import (
 FORMATS = [
     "coco",
     "yolo",
+    "yolo-boxes",
     "yolo-pose",
     "yolo-polygons",
     "voc",
@@ -34,6 +35,7 @@ FORMATS = [
     "cvat",
     "labelstudio",
     "kitti",
+    "dota",
     "csv",
     "masks",
 ]

@@ -153,7 +153,7 @@ def test_convert_says_what_a_format_cannot_hold(capsys):
     for target in ("coco", "yolo", "voc", "masks"):
         assert cli("convert", "data", "--to", target, "--out", target) == 0
         said[target] = capsys.readouterr().out
-    assert all(text in said["coco"] for text in ("clipped (1)", "Nothing was lost"))
+    assert all(text in said["coco"] for text in ("clipped (1)", "All but the above"))
     assert read_back("coco")["train"]["s1.png"] == [("thing", (40, 50, 120, 20))]
     assert "cannot mark a crowd or a region to ignore, so those are left out (1)" in said["yolo"]
     assert "cannot hold masks, so these became boxes (4)" in said["voc"]

@@ -87,7 +87,7 @@ def test_cvat_for_video():
     box = '<box frame="{}" outside="{}" xtl="40" ytl="50" xbr="120" ybr="70"/>'
     track = f'<track label="car">{box.format(0, 0)}{box.format(1, 0)}{box.format(2, 1)}</track>'
     write("data/annotations.xml", f"<annotations>{track}</annotations>")
-    assert read_back("data") == {"all": {f"frame_00000{n}.PNG": [("car", BOX)] for n in (0, 1)}}
+    assert list(read_back("data")["all"].values()) == [[("car", BOX)], [("car", BOX)], []]
 
 
 def brush(mask):
@@ -170,7 +170,6 @@ def test_a_table_that_is_ambiguous_or_wrong_is_named(text, message):
         ("a.png.json", '{"objects": [{"classTitle": "cat"}]}', "Supervisely"),
         ("x.json", '[{"image": "a.png", "annotations": [{"coordinates": {}}]}]', "CreateML"),
         ("x.json", '[{"image": "a.png", "annotation_id": 1}]', "JSON-MIN"),
-        ("a.txt", "1 2 3 4 5 6 7 8 ship 0", "DOTA"),
         ("train.tfrecord", "", "TFRecord"),
         ("boxes.xlsx", "", "Save it as CSV"),
     ],

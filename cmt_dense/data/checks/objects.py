@@ -1,12 +1,12 @@
 """Checks and describes boxes and instance masks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from pycocotools import mask as rle
 
 from cmt_dense.data.checks.description import Description, Samples, photo, sheet_of, shuffled
 from cmt_dense.data.checks.images import Sizes, check_images
@@ -16,8 +16,8 @@ from cmt_dense.data.problems import MISSING, UNREADABLE, Problem, printable
 from cmt_dense.data.split import ObjectSplit
 from cmt_dense.errors import UserError
 from cmt_dense.media.pixels import PixelRule
-from cmt_dense.structures import COCO_MOST_OBJECTS, Record, compressed
-from cmt_dense.viz.drawing import Box, draw_boxes, draw_masks
+from cmt_dense.structures import COCO_MOST_OBJECTS, Patch
+from cmt_dense.viz.drawing import Box, draw_boxes, draw_labels
 from cmt_dense.viz.tables import table
 
 _SMALL, _LARGE = 32, 96  # COCO's bounds, as the side of a square
@@ -83,7 +83,6 @@ def describe(splits: Mapping[str, ObjectSplit], rule: PixelRule) -> Description:
     has_masks = next(iter(cocos.values())).is_mostly_masks()
     for coco in cocos.values():
         problems += (coco.with_masks() if has_masks and coco.has_masks() else coco).problems
-        problems += _crowded(coco)
     labels: dict[str, int] = {}
     sheet = sheet_of({name: _object_tiles(split, labels, rule) for name, split in splits.items()})
     has_any_mask = any(coco.has_masks() for coco in cocos.values())
@@ -98,14 +97,6 @@ def describe(splits: Mapping[str, ObjectSplit], rule: PixelRule) -> Description:
 
 def _spellings(cocos: Mapping[str, CocoFile]) -> dict[str, str]:
     return common_spellings(list(coco.category_ids) for coco in cocos.values())
-
-
-def _crowded(coco: CocoFile) -> Iterator[Problem]:
-    kind = f"Images of over {COCO_MOST_OBJECTS} objects, which need --max-objects, or --tile"
-    counts = Counter(annotation["image_id"] for annotation in coco.annotations)
-    for image in coco.images:
-        if (count := counts[image["id"]]) > COCO_MOST_OBJECTS:
-            yield Problem(kind, f"{coco.path}: {image['file_name']} has {count}")
 
 
 def object_tables(cocos: Mapping[str, CocoFile]) -> list[str]:
@@ -159,17 +150,22 @@ def _object_tiles(split: ObjectSplit, labels: dict[str, int], rule: PixelRule) -
             picture = photo(file, size, rule)
             scale = np.array([*picture.size] * 2) / [*size, *size]
             found = [(each, names[each["category_id"]]) for each in objects[image["id"]]]
-            masks = ((_mask(a, size, scale), labels[n]) for a, n in found if a.get("segmentation"))
+            painted = np.full(picture.size[::-1], -1)
+            for each, name in (row for row in found if row[0].get("segmentation")):
+                patch = _patch(each["segmentation"], size, scale[:2])
+                left, top, right, bottom = patch.box
+                under = painted[top:bottom, left:right]
+                under[patch.bitmap[: under.shape[0], : under.shape[1]]] = labels[name]
             shows_names = len(found) <= COCO_MOST_OBJECTS
             boxes = [
                 Box((a["bbox"] * scale).tolist(), labels[n], n if shows_names else "")
                 for a, n in found
             ]
-            yield draw_boxes(draw_masks(picture, masks, 0.4), boxes), file.name
+            yield draw_boxes(draw_labels(picture, painted, 0.4, ignored=-1), boxes), file.name
 
 
-def _mask(annotation: Record, size: tuple[int, int], scale: np.ndarray) -> np.ndarray:
-    mask = annotation["segmentation"]
-    if isinstance(mask, list):  # drawn at the tile's size
-        mask = [(np.reshape(polygon, (-1, 2)) * scale[:2]).ravel().tolist() for polygon in mask]
-    return rle.decode(compressed(mask, np.rint(size * scale[:2]).astype(int).tolist()))
+def _patch(mask: Any, size: tuple[int, int], scale: np.ndarray) -> Patch:
+    if not isinstance(mask, list):
+        return Patch.from_coco(mask, size).scaled(*scale)
+    polygons = [(np.reshape(polygon, (-1, 2)) * scale).ravel().tolist() for polygon in mask]
+    return Patch.from_coco(polygons, np.rint(size * scale).astype(int).tolist())

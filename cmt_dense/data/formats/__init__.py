@@ -5,6 +5,7 @@ from cmt_dense.data.formats import (
     coco,
     csv_boxes,
     cvat,
+    dota,
     kitti,
     label_studio,
     labelme,
@@ -24,6 +25,7 @@ OBJECT_FORMATS: list[Format[CocoFile]] = [
     cvat.FORMAT,
     label_studio.FORMAT,
     kitti.FORMAT,
+    dota.FORMAT,
     csv_boxes.FORMAT,
 ]
 MASK_FORMATS: list[Format[Listing[mask_folders.Pair]]] = [

@@ -3,10 +3,12 @@
 import gc
 import json
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 from xml.etree import ElementTree
@@ -24,17 +26,20 @@ from cmt_dense.data.files import (
 )
 from cmt_dense.data.labels.collector import Collector
 from cmt_dense.data.labels.objects import CocoFile
-from cmt_dense.data.names import SPLIT_NAMES, WHOLE, folded, split_named_in, split_of_path
+from cmt_dense.data.names import SPLIT_NAMES, WHOLE, folded, split_named_in
 from cmt_dense.data.problems import Problem
-from cmt_dense.data.tree import Tree
+from cmt_dense.data.tree import Tree, split_below, splits_along
 from cmt_dense.errors import UserError
+from cmt_dense.files import head
 
 Contents = TypeVar("Contents")
 Item = TypeVar("Item")
 
 _PROBED_IMAGES = 200
+PROBED_FILES = 20
 
-_LABEL_FOLDERS = ("annotations", "labels", "label_2")
+_LABEL_FOLDERS = ("annotations", "labels", "label_2", "labeltxt")
+IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
 _LIST_FOLDERS = ("ImageSets/Main", "ImageSets", ".")
 # The last one that is there wins.
 _LIST_NAMES = {**SPLIT_NAMES, "train": ("trainval", *SPLIT_NAMES["train"])}
@@ -122,7 +127,7 @@ def found_in(
 def export_of(tree: Tree, folder: Path) -> Path:
     """Returns the parent of the deepest folder on the path that names a split, or else `folder`."""
     parts = tree.parts(folder)
-    named = [n for n, part in enumerate(parts) if split_named_in(part)]
+    named = [n for n, split in enumerate(splits_along(tree.root, folder)) if split]
     return tree.root.joinpath(*parts[: named[-1]]) if named else folder
 
 
@@ -177,8 +182,10 @@ def _holders(tree: Tree, file: Path, split: str, names: Sequence[str]) -> list[P
     """Returns the folders that hold these images, nearest first, leaving out other splits'."""
     votes: Counter[Path] = Counter()
     for paths in filter(None, (tails(folded(name)) for name in names)):
-        for image in tree.images.get(Path(paths[-1]).stem, ()):
-            tail = next((t for t in paths if folded(image.as_posix()).endswith(f"/{t}")), None)
+        has_suffix = is_image(Path(paths[-1]))
+        for image in tree.images.get(Path(paths[-1]).stem if has_suffix else paths[-1], ()):
+            whole = folded((image if has_suffix else image.with_suffix("")).as_posix())
+            tail = next((t for t in paths if whole.endswith(f"/{t}")), None)
             if tail and (split == WHOLE or tree.split_of(image.parent) in (split, WHOLE)):
                 votes[image.parents[tail.count("/")]] += 1
     nearest = sorted(votes, key=lambda folder: -len(os.path.commonpath([folder, file])))
@@ -223,7 +230,7 @@ class PerImage:
         collector = Collector(part, place.path)
         if part.is_dir():
             below = files_under(part, {self.suffix})
-            files = [f for f in below if split_of_path(f.parent.relative_to(part).parts) == WHOLE]
+            files = [f for f in below if split_below(part, f.parent) == WHOLE]
             files = [file for file in files if self._is_ours(tree, file)]
         else:
             files = self._listed(tree, part, collector)
@@ -245,12 +252,34 @@ class PerImage:
         collector.sources.append(listing)
         files = []
         for name in dict.fromkeys(filter(None, read_lines(listing))):
-            stem = folded(str(Path(name).with_suffix("")) if is_image(Path(name)) else name)
-            if found := next((by_name[tail] for tail in tails(stem) if tail in by_name), None):
+            # As written first: the stem of x.jpg.png looks like an image's whole name.
+            stems = [name, os.path.splitext(name)[0]] if is_image(Path(name)) else [name]  # noqa: PTH122
+            keys = (tail for stem in stems for tail in tails(folded(stem)))
+            if found := next((by_name[key] for key in keys if key in by_name), None):
                 files.append(found)
             elif split_named_in(listing.stem) != "test":  # test labels are often withheld
                 collector.fail(f"{listing}: lists {name}, which has no {self.suffix} file")
         return files
+
+
+def text_files(start: re.Pattern[str]) -> Callable[[Tree, Path], bool]:
+    """Returns a test for label files that begin with `start`.
+
+    It judges a file's whole folder, as one file may be faulty. An empty file counts if its folder
+    does and an image has its name.
+    """
+
+    def recognises(tree: Tree, file: Path) -> bool:
+        def holds_such() -> bool:
+            heads = filter(None, map(head, files_under(file.parent, {".txt"})[: 50 * PROBED_FILES]))
+            fits = [bool(start.match(text)) for text in islice(heads, PROBED_FILES)]
+            return 2 * sum(fits) >= len(fits) > 0
+
+        if not once((start, file.parent), holds_such):
+            return False
+        return folded(file.stem) in tree.images or bool(start.match(head(file)))
+
+    return recognises
 
 
 def split_lists(folder: Path) -> dict[str, Path]:
@@ -283,9 +312,12 @@ def image_of(file: Path, tree: Tree, written: str = "") -> Path:
             if not any(part.lower().startswith(_NO_PHOTOS) for part in tree.parts(image.parent)[:2])
         ]
 
-    def nearness(image: Path) -> tuple[bool, int, bool]:
+    def nearness(image: Path) -> tuple[bool, int, bool, bool]:
         shared = {*map(folded, image.parent.parts)} & {*map(folded, file.parent.parts)}
-        return image.parent == file.parent, len(shared), folded(image.name) == folded(name.name)
+        # Tools write previews under the same names, into folders such as AnnotationsVisualization.
+        is_usual = any(part.lower() in IMAGE_FOLDERS for part in tree.parts(image.parent))
+        is_named = folded(image.name) == folded(name.name)
+        return image.parent == file.parent, len(shared), is_usual, is_named
 
     stem = Path(file.stem).stem if is_image(Path(file.stem)) else file.stem  # a.jpg.xml
     if not (found := namesakes(file.stem) or namesakes(stem) or namesakes(name.stem)):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from cmt_dense.data.formats import labelme
 from cmt_dense.data.formats.base import Format, Found, Place, found_in, read_json
 from cmt_dense.data.formats.unsupported import format_of, resembles_coco
 from cmt_dense.data.labels.collector import box_around, turned_box
-from cmt_dense.data.labels.objects import CocoFile, from_document, number
+from cmt_dense.data.labels.objects import EDGE_TOLERANCE, CocoFile, from_document, number
 from cmt_dense.data.names import WHOLE
 from cmt_dense.data.problems import Problem
 from cmt_dense.data.tree import Tree
@@ -90,6 +91,7 @@ def _read(place: Place) -> CocoFile:
     def read() -> CocoFile:
         document = _document(place.path)
         _fill_sizes(place, document)
+        _turn_sizes(place, document)
         return from_document(place.path, document, _undo_cvat(place.path, document))
 
     # Cached by the file alone, since a metric's stored config names no folder of images.
@@ -106,6 +108,37 @@ def _fill_sizes(place: Place, document: Record) -> None:
                     f"{place.images}"
                 )
             image["width"], image["height"] = read_header(file).displayed
+
+
+def _turn_sizes(place: Place, document: Record) -> None:
+    """Gives a photo its displayed size if it was labelled as displayed, but has its stored size.
+
+    Label Studio writes that. For other tools, a box that fits only the turned photo shows it.
+    """
+    info = document.get("info")
+    is_studio = isinstance(info, dict) and info.get("contributor") == "Label Studio"
+    reaches: dict[str, tuple[float, float]] = {}
+    for each in _dicts(document, "annotations"):
+        with suppress(KeyError, TypeError, ValueError):  # `from_document` reports these
+            x, y, width, height = map(float, each["bbox"])
+            right, bottom = reaches.get(key := str(each["image_id"]), (0, 0))
+            reaches[key] = max(right, x + width), max(bottom, y + height)
+    for image, name in zip(_dicts(document, "images"), _names(document), strict=True):
+        with suppress(KeyError, TypeError, ValueError, UserError):
+            width, height = float(image["width"]), float(image["height"])
+            right, bottom = reaches.get(str(image["id"]), (0, 0))
+            fits, fits_turned = (
+                max(right - across, bottom - down) <= EDGE_TOLERANCE
+                for across, down in ((width, height), (height, width))
+            )
+            if (
+                fits_turned
+                and (is_studio or not fits)
+                and (file := locate([name], place.images)[0])
+            ):
+                header = read_header(file)
+                if header.stored == (width, height):
+                    image["width"], image["height"] = header.displayed
 
 
 def _undo_cvat(path: Path, document: Record) -> list[Problem]:
@@ -128,7 +161,8 @@ def _undo_cvat(path: Path, document: Record) -> list[Problem]:
             except (KeyError, TypeError, ValueError):
                 continue
             annotation["bbox"] = box_around(turned_box(x, y, x + width, y + height, angle))
-            annotation["area"] = attributes["rotation"] = 0
+            annotation["area"] = 0
+            attributes["angle"] = attributes.pop("rotation")  # so that it is applied once
     return [Problem(_UNCROWDED, f"{path}: {uncrowded} of them")] if uncrowded else []
 
 

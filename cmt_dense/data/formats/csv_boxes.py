@@ -2,22 +2,31 @@
 
 import csv
 import io
+import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cmt_dense.data.cache import once
-from cmt_dense.data.files import IMAGE_SUFFIXES, files_under, is_image, read_text
+from cmt_dense.data.files import (
+    is_image,
+    locate,
+    read_lines,
+    read_text,
+)
 from cmt_dense.data.formats.base import Format, Found, Place, found_in
 from cmt_dense.data.labels.collector import Collector, box_around
-from cmt_dense.data.labels.objects import CocoFile, number
+from cmt_dense.data.labels.objects import EDGE_TOLERANCE, CocoFile, number
 from cmt_dense.data.names import folded
 from cmt_dense.data.tree import Tree
 from cmt_dense.errors import UserError
 from cmt_dense.files import head
+from cmt_dense.media.images import read_header
 
 Row = dict[str, str]
 
@@ -36,20 +45,27 @@ _HEADINGS = {
     "centre y": "ycenter centery ycentre centrey cy yc",
     "width": "bboxwidth boxwidth bboxw w width",
     "height": "bboxheight boxheight bboxh h height",
+    "corners": "bboxxyxy boxxyxy xyxy",
+    "sized": "bboxxywh boxxywh xywh",
     "box": "bbox box",
+    "crowd": "isgroupof iscrowd crowd difficult",
+    "score": "score conf confidence",
 }
 _FROM_ZERO = {"x0": "xmin", "y0": "ymin", "x1": "xmax", "y1": "ymax"}
 # The columns that can give a box, in order of preference.
 CORNERS = ("left", "top", "right", "bottom")
 CENTRED = ("centre x", "centre y", "width", "height")
 SIZED = ("left", "top", "width", "height")
-_SHAPES = (CORNERS, CENTRED, ("box",), SIZED)
+_SHAPES = (CORNERS, CENTRED, ("corners",), ("sized",), ("box",), SIZED)
 _WITHOUT_HEADING = ("image", *CORNERS, "class")  # as keras-retinanet and Roboflow write it
 _SEPARATORS = ",;\t| "
 _HEADING_WITHIN = 10
 
+_DESCRIPTIONS = ("*class-descriptions*.csv", "metadata/classes.csv")
 _ONLY_CLASS = "object"
 _EMPTY = ("", "na", "n/a", "nan", "null", "none", "-")
+_NO_CLASS = ("n/a", "nan", "null")
+_NEARLY_ALL = 0.95
 _FRACTION = 1.01  # rounding puts some a little past 1
 
 
@@ -180,23 +196,79 @@ def _read(place: Place) -> CocoFile:
             values[line] = [number(cell.translate(table), "value") for cell in cells]
     are_fractions = _are_fractions(path, layout, values)
     by_image = defaultdict(list)
-    stems = _by_stem(place.images)
+    names = list(dict.fromkeys(row.get("image", "") for row in rows.values()))
+    files = dict(zip(names, locate(names, place.images), strict=True))
     for line in (line for line in values if (rows[line].get("split") or None) == place.part):
         name = rows[line].get("image", "")
-        by_image[name if is_image(Path(name)) else stems.get(folded(name), name)].append(line)
-    for name, lines in by_image.items():
+        by_image[files[name] or name].append(line)
+    shape = layout.shape
+    if shape == ("box",):
+        boxes = [(files[rows[line].get("image", "")], box) for line, box in values.items() if box]
+        shape = _shape_of_boxes(path, boxes)
+    classes = _descriptions(collector) if _has_machine_ids(rows.values()) else {}
+    unread = _unread_columns(layout)
+    for lines in by_image.values():
         with collector.reading(path):
+            name = rows[lines[0]].get("image", "")
             if not collector.add_named_image(name, where=f"{path}: line {lines[0]}"):
                 continue
             scale = collector.size * 2 if are_fractions else (1,) * 4
             for line in (line for line in lines if values[line]):
                 with collector.reading_object(f"{path}: line {line}"):
+                    row = rows[line]
                     pixels = [value * side for value, side in zip(values[line], scale, strict=True)]
-                    label = rows[line].get(
-                        "class", "" if "class" in layout.columns else _ONLY_CLASS
+                    label = row.get("class", "" if "class" in layout.columns else _ONLY_CLASS)
+                    collector.add(
+                        None if label.lower() in _NO_CLASS else classes.get(label, label),
+                        box=_box(shape, pixels),
+                        is_crowd=row.get("crowd", "").lower() in ("1", "true"),
+                        extras=unread | {"score": row.get("score", "") not in ("", "1", "1.0")},
                     )
-                    collector.add(label, box=_box(layout, pixels))
     return collector.finish(sort_classes=True)
+
+
+def _shape_of_boxes(path: Path, boxes: Sequence[tuple[Path | None, list[float]]]) -> tuple[str]:
+    """Decides from the values whether a column `bbox` holds two corners, or a corner and a size."""
+    ordered = sum(box[2] > box[0] and box[3] > box[1] for _, box in boxes)
+    if not boxes or ordered < _NEARLY_ALL * len(boxes):
+        return ("sized",)
+    size_of = cache(lambda file: read_header(file).displayed)
+    too_large = 0  # as a corner and a size
+    for file, (x, y, third, fourth) in boxes:
+        with suppress(UserError):  # the checks report this error
+            width, height = size_of(file) if file else (math.inf, math.inf)
+            fits_as_corners = max(third - width, fourth - height) <= EDGE_TOLERANCE
+            overshoot = max((x + third) / width, (y + fourth) / height)
+            too_large += fits_as_corners and overshoot > 1 / _NEARLY_ALL
+    if too_large > (1 - _NEARLY_ALL) * len(boxes):
+        return ("corners",)
+    if ordered < len(boxes):
+        return ("sized",)
+    shown = ", ".join(f"{value:g}" for value in boxes[0][1])
+    raise UserError(
+        f"{path}: its boxes, such as [{shown}], could be left, top, right and bottom, or x, y, "
+        "width and height. Rename their column to bbox_xyxy for the first, or to bbox_xywh"
+    )
+
+
+def _has_machine_ids(rows: Iterable[Row]) -> bool:
+    return any(re.match(r"/[mg]/\w", row.get("class", "")) for row in rows)
+
+
+def _descriptions(collector: Collector) -> dict[str, str]:
+    """Returns the names that a file nearby gives to Open Images' ids, such as /m/014j1m."""
+    folder = collector.path.parent
+    for home, pattern in product((folder, folder.parent), _DESCRIPTIONS):
+        for file in sorted(home.glob(pattern)):
+            collector.sources.append(file)
+            return {row[0]: row[1] for row in csv.reader(read_lines(file)) if len(row) > 1}
+    return {}
+
+
+def _unread_columns(layout: Layout) -> dict[str, bool]:
+    """Returns the headings of the columns that say something else than a box or an image's size."""
+    others = (name for n, name in enumerate(layout.heading) if n not in layout.columns.values())
+    return {name: True for name in others if not re.search(r"(?i)width|height|^(id|)$", name)}
 
 
 def _cells(layout: Layout, row: Row) -> list[str]:
@@ -210,9 +282,9 @@ def _cells(layout: Layout, row: Row) -> list[str]:
 def _are_fractions(path: Path, layout: Layout, values: Mapping[int, list[float]]) -> bool:
     if not 0 < max((max(box) for box in values.values() if box), default=0) <= _FRACTION:
         return False
-    if layout.shape not in (CORNERS, CENTRED):
+    if layout.shape not in (CORNERS, CENTRED, ("corners",)):
         first = layout.heading[layout.columns[layout.shape[0]]]
-        if first.strip().lower() in ("x", "bbox", "box"):
+        if first.strip().lower() in ("x", "bbox", "box") or layout.shape == ("sized",):
             raise UserError(
                 f"{path}: its boxes are fractions, so {first!r} could start at the centre, as in "
                 "YOLO, or at the corner. Name the columns x_center and y_center, or xmin and ymin"
@@ -220,17 +292,11 @@ def _are_fractions(path: Path, layout: Layout, values: Mapping[int, list[float]]
     return True
 
 
-def _box(layout: Layout, values: list[float]) -> list[float]:
+def _box(shape: tuple[str, ...], values: list[float]) -> list[float]:
     x, y, width, height = values
-    if layout.shape == CENTRED:
+    if shape == CENTRED:
         return [x - width / 2, y - height / 2, width, height]
-    return box_around(values) if layout.shape == CORNERS else values
-
-
-def _by_stem(folder: Path) -> dict[str, str]:
-    """Maps the images' paths without a suffix to those with, for tables that leave it out."""
-    names = (image.relative_to(folder) for image in files_under(folder, IMAGE_SUFFIXES))
-    return {folded(name.with_suffix("").as_posix()): name.as_posix() for name in names}
+    return box_around(values) if shape in (CORNERS, ("corners",)) else values
 
 
 FORMAT = Format("CSV of boxes", "csv", _find, _read, has_masks=False)

@@ -10,11 +10,13 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from cmt_dense.data.cache import once
+from cmt_dense.data.files import IMAGE_SUFFIXES, files_under, locate
 from cmt_dense.data.formats.base import Format, Found, Place, found_in, read_xml
 from cmt_dense.data.labels.collector import (
     Collector,
     box_around,
     ellipse,
+    is_set,
     placed_bitmap,
     turned_box,
 )
@@ -58,10 +60,12 @@ def _subsets(path: Path) -> dict[str | None, list[_Frame]]:
     for track in root.findall("track"):
         for shape in (shape for shape in track if shape.get("outside") != "1"):
             shape.attrib |= {k: v for k, v in track.items() if k in ("label", "group_id")}
+            shape.set("track", "1")
             tracked[track.get("subset"), shape.get("frame", "").zfill(6)].append(shape)
-    size = root.findtext(".//original_size/width"), root.findtext(".//original_size/height")
+    sizes = {(x.findtext("width"), x.findtext("height")) for x in root.iter("original_size")}
+    size = sizes.pop() if len(sizes) == 1 else (None, None)  # a project's videos may differ
     for subset, frame in sorted(tracked, key=str):
-        subsets[subset].append(_Frame(f"frame_{frame}.png", size, tracked[subset, frame]))
+        subsets[subset].append(_Frame(f"frame_{frame}", size, tracked[subset, frame]))
     return dict(subsets)
 
 
@@ -70,7 +74,10 @@ def _read(place: Place) -> CocoFile:
     labels = _root(path).findall("meta/*/labels/label")
     names = [x.findtext("name", "") for x in labels if x.findtext("type") not in _WITHOUT_AREA]
     collector = Collector(path, place.images, names)
-    for frame in _subsets(path).get(place.part, ()):
+    frames = _subsets(path).get(place.part, [])
+    if frames and _root(path).find("image") is None:
+        frames = sorted(frames + _untracked(place, frames), key=lambda frame: frame.name)
+    for frame in frames:
         with collector.reading(path):
             if not collector.add_named_image(frame.name, frame.size):
                 continue
@@ -78,6 +85,23 @@ def _read(place: Place) -> CocoFile:
                 with collector.reading_object(f"{path}: shape {position} of {frame.name}"):
                     _add_shape(collector, shape)
     return collector.finish()
+
+
+def _untracked(place: Place, tracked: list[_Frame]) -> list[_Frame]:
+    """Returns the exported frames of a video that no track passes through. They show nothing."""
+    if (first := locate([tracked[0].name], place.images)[0]) is None:
+        return []
+    root = _root(place.path)
+    start, stop = (root.findtext(f"meta/*/{end}_frame", "") for end in ("start", "stop"))
+    is_bounded = start.isdecimal() and stop.isdecimal()  # a job covers only a part of its video
+    known = {frame.name for frame in tracked}
+    return [
+        _Frame(name, tracked[0].size, [])
+        for file in files_under(first.parent, IMAGE_SUFFIXES)
+        if file.parent == first.parent and (name := file.stem.lower()) not in known
+        if (match := re.fullmatch(r"frame_(\d+)", name))
+        if not is_bounded or int(start) <= int(match[1]) <= int(stop)
+    ]
 
 
 def _add_shape(collector: Collector, shape: Element) -> None:
@@ -90,12 +114,12 @@ def _add_shape(collector: Collector, shape: Element) -> None:
     if shape.tag == "box":
         left, top, right, bottom = values("xtl", "ytl", "xbr", "ybr")
         box = box_around(turned_box(left, top, right, bottom, angle))
-    elif shape.tag == "polygon":
+    elif shape.tag == "polygon" and shape.get("points"):
         mask = [[number(value, "point") for value in re.split("[,;]", shape.get("points", ""))]]
     elif shape.tag == "ellipse":
         x, y, across, down = values("cx", "cy", "rx", "ry")
         mask = [ellipse(x, y, across, down, angle)]
-    elif shape.tag == "mask":
+    elif shape.tag == "mask" and shape.get("rle"):
         x, y, width, height = map(int, values("left", "top", "width", "height"))
         runs = [int(number(run, "run")) for run in shape.get("rle", "").split(",")]
         if not sum(runs) == width * height <= MAX_PIXELS:
@@ -107,7 +131,11 @@ def _add_shape(collector: Collector, shape: Element) -> None:
     # CVAT's own COCO export joins the masks of a group too.
     group = shape.get("group_id") if mask and shape.get("group_id") != "0" else None
     is_crowd = shape.findtext("attribute[@name='is_crowd']", "").lower() == "true"
-    collector.add(shape.attrib["label"], box=box, mask=mask, group=group, is_crowd=is_crowd)
+    extras = {each.get("name", ""): is_set(each.text) for each in shape.findall("attribute")}
+    extras |= {key: is_set(shape.get(key)) for key in ("occluded", "track")}
+    extras |= {"rotation": bool(box and angle), "is_crowd": False}
+    layer = int(number(shape.get("z_order", 0), "z_order"))
+    collector.add(shape.attrib["label"], box, mask, is_crowd, group, layer, extras)
 
 
 FORMAT = Format("CVAT XML", "cvat", _find, _read)

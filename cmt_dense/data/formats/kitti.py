@@ -3,34 +3,15 @@
 import re
 from pathlib import Path
 
-from cmt_dense.data.cache import once
-from cmt_dense.data.files import files_under, read_lines
-from cmt_dense.data.formats.base import Format, PerImage, image_of
+from cmt_dense.data.files import read_lines
+from cmt_dense.data.formats.base import Format, PerImage, image_of, text_files
 from cmt_dense.data.labels.collector import Collector, box_around
 from cmt_dense.data.labels.objects import number
-from cmt_dense.data.names import folded
 from cmt_dense.data.tree import Tree
-from cmt_dense.files import head
 
 _VALUES = 14  # after the class name. A prediction has one more, its score
 _LINE = re.compile(rf"[^\d\s#][^\n]*?(?:[ \t]+[-+\d.eE]+){{{_VALUES},{_VALUES + 1}}}\s*?(?:\n|$)")
-_PROBED = 20
-
-
-def is_kitti(tree: Tree, file: Path) -> bool:
-    """Whether a file holds KITTI labels. Judges its whole folder, as one file may be faulty.
-
-    An empty file counts if its folder is KITTI's and an image has its name.
-    """
-
-    def holds_kitti() -> bool:
-        starts = filter(None, map(head, files_under(file.parent, {".txt"})[: 50 * _PROBED]))
-        fits = [bool(_LINE.match(start)) for start, _ in zip(starts, range(_PROBED), strict=False)]
-        return 2 * sum(fits) >= len(fits) > 0
-
-    if not once((is_kitti, file.parent), holds_kitti):
-        return False
-    return folded(file.stem) in tree.images or bool(_LINE.match(head(file)))
+is_kitti = text_files(_LINE)
 
 
 def _add(collector: Collector, file: Path, tree: Tree) -> None:
@@ -47,7 +28,8 @@ def _add(collector: Collector, file: Path, tree: Tree) -> None:
             if (name := " ".join(words[:first])).lower() == "dontcare":
                 collector.ignore(box)
             else:
-                collector.add(name, box=box)
+                has_3d = any(float(word) > 0 for word in words[first + 7 : first + 10])
+                collector.add(name, box=box, extras={"3D box": has_3d})
 
 
 _FILES = PerImage(".txt", is_kitti, _add)

@@ -1,14 +1,17 @@
 """Label Studio's own JSON: a list of tasks, whose shapes are in percent of the image."""
 
 import re
+from base64 import b64decode
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
+from PIL import Image
 
 from cmt_dense.data.cache import once
 from cmt_dense.data.files import is_image, locate
@@ -32,6 +35,8 @@ MODEL_VERSION = "cmt-dense"  # marks the predictions of `predict --format labels
 _UPLOAD_MARK = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")  # put before an uploaded file's name
 _MARKS = (rf'"(annotations|completions)"\s*:|"{MODEL_VERSION}"', r'"(result|data)"\s*:')
 _SEVERAL = "Images that were labelled more than once, of which the latest labels are read"
+_NO_LABEL = "Regions without a label, in which nothing is learned or scored"
+_CURVE_STEPS = 12
 _UNCHECKED = "Label Studio files that hold only a model's predictions, which are read as labels"
 
 
@@ -115,18 +120,64 @@ def _add_region(collector: Collector, region: Record, size: Size) -> None:
         (x, y) = pixels("x", "y")
         (width, height) = pixels("width", "height")
         box = box_around(turned_box(x, y, x + width, y + height, angle, about=(x, y)))
-    elif "polygon" in kind:
+    elif "polygon" in kind and region.get("points"):
         mask = [(np.array(region["points"], float) * size / 100).ravel().tolist()]
+    elif "vector" in kind and region.get("closed") and (points := _vector(region)):
+        mask = [(np.array(points) * size / 100).ravel().tolist()]
     elif "ellipse" in kind:
         mask = [ellipse(*pixels("x", "y"), *pixels("radiusX", "radiusY"), angle)]
-    elif "rle" in region:
+    elif region.get("rle"):
         mask = placed_bitmap(_brush(region["rle"], size), 0, 0, size)
+    elif region.get("imageDataURL"):
+        mask = placed_bitmap(_bitmask(region["imageDataURL"], size), 0, 0, size)
     else:
         return collector.pass_over(kind)
     names = [name for key, listed in region.items() if key.endswith("labels") for name in listed]
-    if len(names) != 1:
+    if not names:
+        collector.ignore(box, mask)
+        return collector.pass_over(kind, _NO_LABEL)
+    if len(names) > 1:
         raise ValueError(f"has {len(names)} labels, where an object has one")
-    collector.add(names[0], box=box, mask=mask)
+    extras = {key: region.get(key) for key in ("choices", "text", "rating", "number", "taxonomy")}
+    collector.add(names[0], box=box, mask=mask, extras=extras | {"rotation": box and angle})
+
+
+def _vector(region: Record) -> list[list[float]]:
+    """Returns the outline of a closed vector, with its Bézier curves cut into short lines."""
+
+    def at(point: Record) -> np.ndarray:
+        return np.array([number(point["x"], "x"), number(point["y"], "y")])
+
+    def handle(vertex: Record, name: str) -> np.ndarray:
+        return at((vertex.get("isBezier") and vertex.get(name)) or vertex)
+
+    vertices = region.get("vertices") or region.get("points") or []
+    # A vertex that was inserted later is listed last, and names the one before it.
+    following = {vertex.get("prevPointId"): vertex for vertex in vertices}
+    chain = [following.get(None) or vertices[0]] if vertices else []
+    while len(chain) < len(vertices) and (after := following.pop(chain[-1].get("id"), None)):
+        chain.append(after)
+    if len(set(map(id, chain))) < len(vertices):
+        chain = vertices
+    points = []
+    for start, end in zip(chain, chain[1:] + chain[:1], strict=True):
+        is_curved = start.get("isBezier") or end.get("isBezier")
+        t = np.linspace(0, 1, _CURVE_STEPS if is_curved else 1, endpoint=False)[:, None]
+        a, b, c, d = (
+            at(start),
+            handle(start, "controlPoint2"),
+            handle(end, "controlPoint1"),
+            at(end),
+        )
+        points += ((1 - t) ** 3 * a + 3 * t * (1 - t) * ((1 - t) * b + t * c) + t**3 * d).tolist()
+    return points
+
+
+def _bitmask(url: str, size: Size) -> np.ndarray:
+    """Decodes a bitmask: a PNG in a data URL, which is opaque wherever it was painted."""
+    with Image.open(BytesIO(b64decode(url.partition(",")[2]))) as file:
+        painted = file.convert("RGBA").getchannel("A") if file.has_transparency_data else file
+        return np.array(painted.convert("L").resize(size, Image.Resampling.NEAREST)) > 127
 
 
 def _brush(packed: Sequence[int], size: Size) -> np.ndarray:

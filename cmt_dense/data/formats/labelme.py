@@ -62,9 +62,11 @@ def _image(file: Path, tree: Tree, document: dict[str, Any]) -> Path:
 def _add_shape(collector: Collector, shape: dict[str, Any]) -> None:
     name = shape["label"]
     kind = shape.get("shape_type") or "polygon"
-    points = [number(value, "point") for point in shape["points"] for value in point]
+    points = [number(value, "point") for point in shape["points"] or () for value in point]
     box = None
     mask: Any = None
+    if len(points) < 4:
+        return collector.pass_over(f"{kind} of {len(points) // 2} point(s)")
     if kind == "rectangle":
         box = box_around(points)
     elif kind in ("polygon", "rotation", "oriented_rectangle"):
@@ -80,7 +82,8 @@ def _add_shape(collector: Collector, shape: dict[str, Any]) -> None:
         return collector.pass_over(kind)
     if name == "__ignore__":
         return collector.ignore(box, mask)
-    collector.add(name, box=box, mask=mask, group=shape.get("group_id"))
+    extras = {"description": shape.get("description"), **(shape.get("flags") or {})}
+    collector.add(name, box=box, mask=mask, group=shape.get("group_id"), extras=extras)
 
 
 def _read(place: Place) -> CocoFile:

@@ -69,8 +69,14 @@ def drawing(
         raise UserError(f"{source}: has {len(keys)} classes, and a mask holds {IGNORED - 1}")
     numbers = {key: number for number, key in enumerate(keys, 1)}
     shapes = []
-    # Boxes go underneath, and a small object over a large one.
-    for each in sorted(objects, key=lambda a: (bool(a.get("segmentation")), -a["area"])):
+    for each in sorted(objects, key=_height):
         number = IGNORED if "is_region" in each else numbers.get(each["category_id"], 0)
         shapes.append(Shape(number, each["bbox"], each.get("segmentation")))
     return DrawnMask(source, (BACKGROUND, *(classes[key] for key in keys)), size, shapes)
+
+
+def _height(annotation: Record) -> tuple[bool, int, float]:
+    """Boxes go underneath. Within one of the tool's layers, a small object covers a large one."""
+    layer = annotation.get("layer")
+    layer = layer if isinstance(layer, int) else 0
+    return bool(annotation.get("segmentation")), layer, -annotation["area"]

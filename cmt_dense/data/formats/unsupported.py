@@ -34,7 +34,6 @@ _MARKS = {
         "dlib's XML": r"(?s)<dataset>.*<images>",
     },
     ".txt": {
-        "DOTA's format": rf"^imagesource:|^(?:{_NUMBER} ){{8}}[A-Za-z]",
         "MOT's or VisDrone's format": rf"^(?:{_NUMBER},){{7,9}}{_NUMBER},?\s",
         "the one-file format of Keras YOLO": r"^\S+\.\w+ (?:\d+,){4}\d+",
         "WIDER FACE's format": r"^\S+\.jpg\s+\d+\s+\d+ \d+ \d+ \d+",

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 from cmt_dense.data.files import MAX_TEXT_BYTES
 from cmt_dense.data.formats.base import Format, PerImage, image_of, read_xml
 from cmt_dense.data.formats.unsupported import format_of
-from cmt_dense.data.labels.collector import Collector, box_around, turned_box
+from cmt_dense.data.labels.collector import Collector, box_around, is_set, turned_box
 from cmt_dense.data.names import folded
 from cmt_dense.data.tree import Tree
 from cmt_dense.files import head
@@ -30,7 +30,14 @@ def _add(collector: Collector, file: Path, tree: Tree) -> None:
                 raise ValueError("has no <name>")
             # Like COCO's crowds, these are neither trained on nor counted as missed.
             is_difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
-            collector.add(name, box=_box(element), is_crowd=is_difficult)
+            collector.add(name, box=_box(element), is_crowd=is_difficult, extras=_extras(element))
+
+
+def _extras(element: Element) -> dict[str, object]:
+    texts = {tag: element.findtext(tag, "") for tag in ("pose", "truncated", "occluded")}
+    for each in element.findall("attributes/attribute"):
+        texts[each.findtext("name", "")] = each.findtext("value", "")
+    return {name: is_set(text) for name, text in texts.items()} | {"part": element.findall("part")}
 
 
 def _box(element: Element) -> list[float]:

@@ -22,14 +22,23 @@ from cmt_dense.data.files import (
     read_lines,
     tails,
 )
-from cmt_dense.data.formats.base import Format, Found, Place, export_of, split_lists
+from cmt_dense.data.formats.base import (
+    IMAGE_FOLDERS,
+    PROBED_FILES,
+    Format,
+    Found,
+    Place,
+    export_of,
+    split_lists,
+)
+from cmt_dense.data.formats.dota import is_dota
 from cmt_dense.data.formats.kitti import is_kitti
 from cmt_dense.data.formats.unsupported import format_of
 from cmt_dense.data.labels.collector import Collector
 from cmt_dense.data.labels.objects import CocoFile, number
-from cmt_dense.data.names import WHOLE, folded, split_called, split_named_in, split_of_path
+from cmt_dense.data.names import WHOLE, folded, split_called, split_named_in
 from cmt_dense.data.problems import MISSING, Problem
-from cmt_dense.data.tree import Tree
+from cmt_dense.data.tree import Tree, split_below
 from cmt_dense.errors import UserError
 from cmt_dense.files import head
 from cmt_dense.media.header import Size
@@ -38,18 +47,15 @@ YAML_SUFFIXES = (".yaml", ".yml")
 SETTINGS_SUFFIXES = (*YAML_SUFFIXES, ".data")
 _MOST_CLASSES = 100_000
 
-_IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
 _LABEL_FOLDERS = ("labels", "label", "annotations")
 _NAME_LISTS = re.compile(r"(?i)(_?classes|labels|names)\.txt|.+\.(names|labels)")
 _SETTING = re.compile(r"""(?m)^[{\s"']*(names|nc|train)["']?\s*[:=]""")
 _PLACEHOLDERS = ("../valid/images", "../test/images")  # Roboflow lists these even if absent
 _LINE = re.compile(r"(#.*\s+)*\d+(\.0*)?\s+[-+.\d]")
-_PROBED = 20
 
 _MOST_NUMBERED_CLASSES = 10_000
 _SLACK = 0.02  # how far a keypoint may lie outside its box, as a share of the image
 _NO_FILE = "Images without a label file, taken to show nothing"
-_SCORED = "Boxes that end in a score, as a model's predictions do, all read as labels"
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,11 @@ class Settings:
     def split_keys(self) -> dict[str, str]:
         listed = (key for key, value in self.values.items() if value not in ("", "null", "~", []))
         return {split: key for key in listed if (split := split_named_in(key))}
+
+    def task(self) -> str | None:
+        """Returns Ultralytics' name for the task. We write it as a comment, for CVAT's sake."""
+        noted = re.match(r"# task: (\w+)", head(self.path))
+        return "pose" if "kpt_shape" in self.values else self.values.get("task", noted and noted[1])
 
     def names_file(self) -> Path | None:
         names = self.values.get("names")
@@ -156,7 +167,7 @@ def label_file(image: Path) -> Path | None:
     Looks in labels/ in place of the last images/ on its path, beside it, and in a labels/ nearby.
     """
     *folders, name = image.with_suffix(".txt").parts
-    last = max((n for n, part in enumerate(folders) if part.lower() in _IMAGE_FOLDERS), default=0)
+    last = max((n for n, part in enumerate(folders) if part.lower() in IMAGE_FOLDERS), default=0)
     mirrored = [(*folders[:last], x, *folders[last + 1 :]) for x in _LABEL_FOLDERS] if last else []
     for parts in (*mirrored[:1], folders, *mirrored[1:], (*folders, "labels")):
         if found := existing(Path(*parts, name)):
@@ -224,12 +235,16 @@ def _from_settings(tree: Tree, files: Sequence[Path]) -> list[Found]:
         )
     settings = Settings.read(path)
     found = []
+    trained = list(map(settings.resolve, settings.entries(settings.split_keys().get("train", ""))))
     for split, key in settings.split_keys().items():
         place = Place(path, key, path.parent)
         entries = settings.entries(key)
         paths = list(map(settings.resolve, entries))
         has_folder = any(split_called(each.name) == split for each in path.parent.iterdir())
         if paths == [None] and entries[0] in _PLACEHOLDERS and not has_folder:
+            continue
+        # Ultralytics insists on `val`, so a set without one names its training images again.
+        if split != "train" and all(paths) and paths == trained:
             continue
         is_empty = all(p and p.is_dir() and not files_under(p, IMAGE_SUFFIXES) for p in paths)
         is_empty |= all(p and p.is_file() and not head(p) for p in paths)
@@ -252,9 +267,9 @@ def _labelled_folders(tree: Tree) -> list[Path]:
     for folder, files in tree.folders.items():
         images = (file for file in files if is_image(file) and folded(file.stem) in stems)
         filled = (file for file in map(label_file, images) if file and head(file))
-        probed = [file for file, _ in zip(filled, range(_PROBED), strict=False)]
+        probed = [file for file, _ in zip(filled, range(PROBED_FILES), strict=False)]
         lines = (f for f in probed if _LINE.match(head(f)) and not format_of(f))
-        if any(not is_kitti(tree, file) for file in lines):
+        if any(not is_kitti(tree, file) and not is_dota(tree, file) for file in lines):
             found.append(folder)
     return found
 
@@ -274,7 +289,7 @@ def _from_folders(
         for split, file in lists.items():
             yield Found(Place(names or base, os.path.relpath(file, base), base), split)
         return
-    units = dict.fromkeys(tree.batch_of(folder, _IMAGE_FOLDERS) for folder in folders)
+    units = dict.fromkeys(tree.batch_of(folder, IMAGE_FOLDERS) for folder in folders)
     for unit in units:
         split = tree.split_of(unit)
         if not any(up in units and tree.split_of(up) == split for up in unit.parents):
@@ -297,14 +312,14 @@ def read(place: Place, long_lines: str | None = None) -> CocoFile:
     collector = Collector(path, path if path.is_dir() else path.parent)
     if settings:
         collector.sources += filter(None, [settings.names_file()])
-        stated = "pose" if "kpt_shape" in settings.values else settings.values.get("task")
-        long_lines = long_lines or stated
+        long_lines = long_lines or settings.task()
     labelled = {}
     for image in _images(collector, settings, part):
         with collector.reading(image):
             labelled[image] = _lines(collector, image)
     lines = [line for listed in labelled.values() for line in listed]
-    if long_lines is None:
+    is_tracked = long_lines != "pose" and _ends_in_track_ids(lines)
+    if long_lines is None and not is_tracked:
         _require_unambiguous(lines)
     most = max(
         (int(line.label) for line in lines if line.label < _MOST_NUMBERED_CLASSES), default=-1
@@ -315,14 +330,10 @@ def read(place: Place, long_lines: str | None = None) -> CocoFile:
             collector.add_image(image)
             for line in listed:
                 with collector.reading_object(line.origin):
-                    _add(collector, line, long_lines == "pose")
+                    _add(collector, line, long_lines == "pose", is_tracked)
     bare = [image for image, listed in labelled.items() if not (listed or label_file(image))]
     if 2 * len(bare) > len(labelled):  # a few are usual, as backgrounds
         collector.problems += [Problem(_NO_FILE, str(x), image=collector.name_of(x)) for x in bare]
-    if scored := [line for line in lines if len(line.values) == 5]:
-        collector.problems.append(
-            Problem(_SCORED, f"{scored[0].origin}, and {len(scored) - 1} more")
-        )
     return collector.finish()
 
 
@@ -332,7 +343,7 @@ def _images(collector: Collector, settings: Settings | None, part: str) -> list[
         paths = [settings.require(part, entry) for entry in settings.entries(part)]
     elif (place := Path(os.path.normpath(collector.folder / part))).is_dir():
         below = files_under(place, IMAGE_SUFFIXES)
-        return [i for i in below if split_of_path(i.parent.relative_to(place).parts) == WHOLE]
+        return [i for i in below if split_below(place, i.parent) == WHOLE]
     else:
         paths = [place]
     for path in paths:
@@ -361,14 +372,20 @@ def _lines(collector: Collector, image: Path) -> list[_Line]:
     return lines
 
 
-def _add(collector: Collector, line: _Line, has_keypoints: bool) -> None:
+def _add(collector: Collector, line: _Line, boxes_only: bool, is_tracked: bool) -> None:
     _, label, values = line
     if label not in collector.classes:
         raise ValueError(
             f"has class {label:g}, which is not among the {len(collector.classes)} names"
         )
-    has_score = len(values) % 2 == 1 and len(values) > 4 and 0 <= values[-1] <= 1
-    values = values[:4] if has_keypoints else values[: -1 if has_score else None]
+    extras = {"track": is_tracked and _has_track_id(values)}
+    values = values[:-1] if extras["track"] else values
+    if boxes_only:
+        extras["keypoints or other values"] = len(values) > 4
+        values = values[:4]
+    elif len(values) % 2 == 1 and len(values) > 4 and 0 <= values[-1] <= 1:
+        extras["score"] = True
+        values = values[:-1]
     if len(values) < 4 or len(values) % 2:
         raise ValueError(
             f"has {len(values)} numbers after its class; a box has 4, and a polygon 6, 8 or more"
@@ -378,13 +395,29 @@ def _add(collector: Collector, line: _Line, has_keypoints: bool) -> None:
     size: Size = collector.size
     points = [value * size[position % 2] for position, value in enumerate(values)]
     if len(points) > 4:
-        return collector.add(int(label), mask=[points])
+        return collector.add(int(label), mask=[points], extras=extras)
     x, y, width, height = points
-    collector.add(int(label), box=[x - width / 2, y - height / 2, width, height])
+    collector.add(int(label), box=[x - width / 2, y - height / 2, width, height], extras=extras)
+
+
+def _has_track_id(values: Sequence[float]) -> bool:
+    return len(values) > 4 and values[-1] >= 1 and values[-1].is_integer() and max(values[:-1]) < 2
+
+
+def _ends_in_track_ids(lines: Sequence[_Line]) -> bool:
+    """Whether a tracker wrote the lines. An id of 1 alone could be a point on the bottom edge."""
+    ids = [line.values[-1] for line in lines if _has_track_id(line.values)]
+    return 2 * len(ids) > len(lines) and max(ids) > 1
 
 
 def _require_unambiguous(lines: Sequence[_Line]) -> None:
     lengths = {len(line.values) for line in lines}
+    long = [line for line in lines if len(line.values) > 5]
+    if long and all(len(line.values) == 6 and line.values[-1] == 1 for line in long):
+        raise UserError(
+            f"{long[0].origin}, like the others, could be a box with a score and a track id, or a "
+            "triangle. Pass --format yolo-boxes to read the boxes, or --format yolo-polygons"
+        )
     if len(lengths) != 1 or (extra := max(lengths) - 4) < 2:
         return
     for step in (2, 3):
@@ -408,9 +441,12 @@ def _holds_keypoints(values: Sequence[float], step: int) -> bool:
 
 
 FORMAT = Format("YOLO", "yolo", find, read)
-# The last two let --format say whether ambiguous lines hold keypoints or polygons.
+# The others let --format say whether ambiguous lines hold boxes with more values, or polygons.
 FORMATS = [
     FORMAT,
+    Format(
+        "YOLO boxes", "yolo-boxes", find, partial(read, long_lines="pose"), only_on_request=True
+    ),
     Format("YOLO pose", "yolo-pose", find, partial(read, long_lines="pose"), only_on_request=True),
     Format(
         "YOLO polygons",

@@ -6,6 +6,7 @@ of x and y. Angles are in degrees, clockwise on the screen.
 
 import math
 import os
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -17,7 +18,7 @@ from pycocotools import mask as rle
 
 from cmt_dense.data.files import locate
 from cmt_dense.data.labels.objects import UNUSABLE, CocoFile, from_document
-from cmt_dense.data.names import class_name
+from cmt_dense.data.names import class_name, folded, is_respelling
 from cmt_dense.data.problems import MISSING, UNREADABLE, Problem
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
@@ -27,7 +28,13 @@ from cmt_dense.structures import Patch, Record, compressed
 _ELLIPSE_CORNERS = 64
 
 _NO_AREA = "Labels that mark no area, such as points, lines and tags, skipped"
+_RESPELLED = "Classes that are spelled in two ways, read as one"
 _MALFORMED = (LookupError, TypeError, AttributeError, OSError)
+
+
+def is_set(text: str | None) -> bool:
+    """Whether a tool's flag or attribute says more than its default."""
+    return (text or "").strip().lower() not in ("", "0", "0.0", "false", "no", "unspecified")
 
 
 def box_around(points: Sequence[float]) -> list[float]:
@@ -150,14 +157,22 @@ class Collector:
 
     def add(
         self,
-        label: str | int,
+        label: str | int | None,
         box: list[float] | None = None,
         mask: Any = None,
         is_crowd: bool = False,
         group: Hashable = None,
+        layer: int = 0,
+        extras: Mapping[str, object] | None = None,
     ) -> None:
-        """Adds an object to the latest image. Masks of one `group` and class form one object."""
-        if not isinstance(label, int) and not (label := class_name(label)):
+        """Adds an object to the latest image.
+
+        Args:
+            group: Masks of one group and class form one object.
+            layer: In a semantic mask, a higher layer covers a lower one.
+            extras: What else the label says, by name, for `convert` to report as lost.
+        """
+        if label is None or (not self.classes and not (label := class_name(label))):
             raise ValueError("has no class")
         if whole := self._groups.get((label, group)) if mask else None:
             parts = whole["segmentation"], mask
@@ -168,6 +183,10 @@ class Collector:
                 whole["segmentation"] = {**runs, "counts": runs["counts"].decode()}
             return
         self._objects.append(self._record(box, mask, is_crowd) | {"category_id": label})
+        if layer:
+            self._objects[-1]["layer"] = layer
+        if said := {name: value for name, value in (extras or {}).items() if value}:
+            self._objects[-1]["attributes"] = said
         if mask and group is not None:
             self._groups[label, group] = self._objects[-1]
 
@@ -175,12 +194,13 @@ class Collector:
         """Adds a region in which no class is learned and no detection counts as false."""
         self._ignored.append(self._record(box, mask, is_crowd=True) | {"is_region": True})
 
-    def pass_over(self, kind: str) -> None:
+    def pass_over(self, what: str, kind: str = _NO_AREA) -> None:
         name = self._images[-1]["file_name"]
-        self.problems.append(Problem(_NO_AREA, f"{self._origin}: {kind}", image=name))
+        self.problems.append(Problem(kind, f"{self._origin}: {what}", image=name))
 
     def finish(self, sort_classes: bool = False) -> CocoFile:
         if not self.classes:
+            self._join_spellings()
             used = dict.fromkeys(each["category_id"] for each in self._objects)
             names = dict.fromkeys([*self._declared, *(sorted(used) if sort_classes else used)])
             self.classes = dict(enumerate(names, 1))
@@ -199,6 +219,21 @@ class Collector:
         else:
             raise UserError(f"{self.path}: lists no labelled images")
         return replace(objects, sources=tuple(self.sources))
+
+    def _join_spellings(self) -> None:
+        """Gives cat and Cat the commoner spelling, unless the file declares both as classes."""
+        uses = Counter(each["category_id"] for each in self._objects)
+        kept: dict[str, list[str]] = defaultdict(list)
+        respelled = {}
+        for name in dict.fromkeys([*self._declared, *(name for name, _ in uses.most_common())]):
+            usual = next((each for each in kept[folded(name)] if is_respelling(name, each)), None)
+            if usual is None or name in self._declared:
+                kept[folded(name)].append(name)
+            else:
+                respelled[name] = usual
+                self.problems.append(Problem(_RESPELLED, f"{self.path}: {name} is read as {usual}"))
+        for each in self._objects if respelled else ():
+            each["category_id"] = respelled.get(each["category_id"], each["category_id"])
 
     def _record(self, box: list[float] | None, mask: Any, is_crowd: bool) -> Record:
         shape = ({"bbox": box} if box else {}) | ({"segmentation": mask} if mask else {})

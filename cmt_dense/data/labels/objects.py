@@ -21,11 +21,14 @@ CLIPPED = "Boxes that cross their image's edge, clipped"
 BAD_POLYGON = "Polygons of under three points, or of odd length, skipped"
 
 # Rounding puts many of COCO's own boxes a little past the edge. Clipping those would move its AP.
-_EDGE_TOLERANCE = 1
+EDGE_TOLERANCE = 1
 _FARTHEST = 1e7  # pycocotools takes memory for each pixel of an outline
 
 UNUSABLE = "Annotations that cannot be read"
 _NO_MASK = "Objects without a mask, skipped"
+SCORED = "Objects with a score, as a model's predictions have, all read as labels"
+_FIELDS = {"id", "image_id", "category_id", "bbox", "segmentation", "area", "iscrowd", "ignore"}
+_FIELDS |= {"attributes", "origin", "is_region", "is_crowd", "width", "height", "num_keypoints"}
 _FEWEST_TO_JUDGE = 10
 _MOSTLY = 0.9
 
@@ -57,7 +60,7 @@ def mend(annotation: Record, width: int, height: int) -> tuple[bool, list[str]]:
     area = number(annotation.get("area") or 0, "area")
     if area <= 0:
         area = _mask_area(mask) or across * down
-    if min(x, y, width - right, height - bottom) < -_EDGE_TOLERANCE:
+    if min(x, y, width - right, height - bottom) < -EDGE_TOLERANCE:
         x, y = max(x, 0), max(y, 0)
         across = min(right, width) - x
         down = min(bottom, height) - y
@@ -65,8 +68,16 @@ def mend(annotation: Record, width: int, height: int) -> tuple[bool, list[str]]:
         area = min(area, across * down)
         kinds.append(CLIPPED)
     annotation["area"] = area
-    annotation["iscrowd"] = int(number(annotation.get("iscrowd") or 0, "iscrowd") != 0)
+    is_crowd = number(annotation.get("iscrowd") or 0, "iscrowd") != 0
+    annotation["iscrowd"] = int(is_crowd or annotation.pop("ignore", 0) in (1, "1"))
     return True, kinds
+
+
+def extras_of(annotation: Record) -> list[str]:
+    """Returns the names of what an annotation says besides its class, box and mask."""
+    attributes = annotation.get("attributes")
+    said = annotation | (attributes if isinstance(attributes, dict) else {})
+    return [name for name in said.keys() - _FIELDS if said[name]]
 
 
 def number(value: Any, field: str) -> float:
@@ -251,6 +262,9 @@ def from_document(path: Path, document: Record, problems: Iterable[Problem] = ()
         # pycocotools reads an id of 0 as "not matched".
         annotation.update(id=len(annotations), image_id=image["id"], category_id=category)
 
+    if scored := [each for each in annotations if "score" in extras_of(each)]:
+        place = scored[0].get("origin") or f"{path}: an annotation"
+        problems.append(Problem(SCORED, f"{place}, and {len(scored) - 1} more"))
     if len(annotations) >= _FEWEST_TO_JUDGE and all(max(a["bbox"]) <= 1 for a in annotations):
         raise UserError(f"{path}: its boxes are fractions of the image, where pixels are expected")
     if could_be_corners and sum(p.kind in (CLIPPED, OUTSIDE) for p in problems) > len(listed) / 5:
