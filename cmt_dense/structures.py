@@ -23,7 +23,7 @@ Record = dict[str, Any]  # an image, an object or a result, as COCO's files have
 
 COCO_MOST_OBJECTS = 100  # the most detections per image that COCO's AP counts
 USUAL_THRESHOLD = 0.3  # mmdet's, for a model that has none of its own
-_LEAST_THRESHOLD = 0.05
+LEAST_THRESHOLD = 0.05  # a lower score is no sign of an object, whatever did best on validation
 _FAINT = 0.1  # `uncertainty` skips lower confidences, which are so many that they would add up
 _SIDES = (640, 4096)  # the least and most of a picture's longer side
 _MOST_CAPTIONS = 200
@@ -37,6 +37,16 @@ def compressed(mask: Any, size: Sequence[int] = ()) -> Any:
     if isinstance(mask, list):
         return rle.merge(rle.frPyObjects(mask, *size[::-1]))
     return rle.frPyObjects(mask, *mask["size"]) if isinstance(mask["counts"], list) else mask
+
+
+def resized_mask(bitmap: np.ndarray, size: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Resizes a boolean mask. One that becomes thinner than a pixel keeps a pixel's width."""
+    levels = bitmap.astype(np.uint8) * 255
+    resized = cv2.resize(levels, tuple(size)) > 127
+    if 2 * np.count_nonzero(resized) * bitmap.size >= np.count_nonzero(bitmap) * resized.size:
+        return resized
+    covered = cv2.resize(levels.astype(np.float32), tuple(size), interpolation=cv2.INTER_AREA)
+    return covered >= covered.max() / 2
 
 
 class Patch(NamedTuple):
@@ -112,7 +122,7 @@ class Patch(NamedTuple):
     def scaled(self, x: float, y: float) -> Self:
         left, top = int(self.left * x), int(self.top * y)
         size = (max(1, round(self.box[2] * x) - left), max(1, round(self.box[3] * y) - top))
-        return self.of(cv2.resize(self.bitmap.astype(np.uint8) * 255, size) > 127, left, top)
+        return self.of(resized_mask(self.bitmap, size), left, top)
 
     def to_coco(self, size: Size) -> dict[str, Any]:
         """Returns COCO's RLE over the whole image, without rasterizing that image."""
@@ -273,7 +283,7 @@ class Detections:
         """Rescales the scores so that `threshold` maps to 0.5, to make detectors comparable."""
         assert self.scores is not None
         cubes = self.scores**3
-        return cubes / (cubes + (max(self.threshold, _LEAST_THRESHOLD) / leniency) ** 3)
+        return cubes / (cubes + (max(self.threshold, LEAST_THRESHOLD) / leniency) ** 3)
 
     def uncertainty(self) -> float:
         """Returns the total entropy, in bits, of whether each detection is an object."""
@@ -442,6 +452,10 @@ class Sample:
     label: int | None = None  # the class of the whole image
     stem: str | None = None  # the name for a copy of the image, if it must differ
     index: int | None = None  # its place in a data set that has no files, such as CIFAR
+
+    @property
+    def has_mask(self) -> bool:
+        return self.mask is not _no_mask
 
 
 def _by_name(classes: Sequence[str], shares: Any) -> dict[str, float]:

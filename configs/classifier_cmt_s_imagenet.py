@@ -8,3 +8,4 @@ param_scheduler = [
     dict(type="LinearLR", start_factor=1e-4, end=20, convert_to_iter_based=True),
     dict(type="CosineAnnealingLR", eta_min=1e-5, begin=20),
 ]
+benchmark = dict(classes=1000, first="tench")  # on these classes, the recipe runs as published

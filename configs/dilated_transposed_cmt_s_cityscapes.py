@@ -22,3 +22,4 @@ model = dict(
 default_workers = 2  # on CUDA, raised to suit the machine unless you set num_workers
 val_evaluator = dict(type="cmt_dense.IoUMetric")
 test_evaluator = val_evaluator
+benchmark = dict(classes=19, first="road")  # on these classes, the recipe runs as published

@@ -19,3 +19,5 @@ model = dict(
     ),
     neck=dict(in_channels=[64, 128, 256, 512]),
 )
+
+benchmark = dict(classes=80, first="person")  # on these classes, the recipe runs as published

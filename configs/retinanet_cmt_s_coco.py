@@ -23,3 +23,5 @@ model = dict(
 
 # As in PVT's RetinaNet.
 optim_wrapper = dict(optimizer=dict(weight_decay=1e-4))
+
+benchmark = dict(classes=80, first="person")  # on these classes, the recipe runs as published

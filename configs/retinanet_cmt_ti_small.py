@@ -3,7 +3,7 @@ _base_ = "retinanet_cmt_ti_coco.py"
 
 image_size = (320, 240)
 epochs = 30
-fit_anchors = True  # where those below miss the objects of the data
+benchmark = None
 
 model = dict(
     backbone=dict(init_cfg=None, norm_eval=False, drop_path_rate=0.0),

@@ -101,3 +101,5 @@ val_cfg, test_cfg = dict(type="ValLoop"), dict(type="TestLoop")
 custom_hooks = [
     dict(type="EMAHook", ema_type="ExpMomentumEMA", momentum=2e-4, update_buffers=True, priority=49)
 ]
+
+benchmark = dict(classes=80, first="person")  # on these classes, the recipe runs as published

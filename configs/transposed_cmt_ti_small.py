@@ -3,6 +3,7 @@ _base_ = ["_base_/segmenter_cmt_s.py", "_base_/ade20k.py", "_base_/segmentation_
 
 image_size = (256, 192)
 epochs = 24
+benchmark = None
 
 model = dict(
     data_preprocessor=dict(size=None, size_divisor=32),

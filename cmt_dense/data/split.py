@@ -229,7 +229,7 @@ class ObjectSplit(Split):
     def read(self, masks: bool = False) -> CocoFile:
         """Returns the labels, or raises if they have a fatal problem.
 
-        With `masks`, the objects that have no mask are left out.
+        With `masks`, an object that has no mask gets its box as one.
         """
         objects = self.parse()
         require_none_fatal(objects.problems)

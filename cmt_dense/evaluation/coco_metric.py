@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from cmt_dense.errors import UserError
 from cmt_dense.evaluation.matching import AT_50, AT_75
 from cmt_dense.evaluation.objects import ObjectRow, ObjectScorer
 from cmt_dense.evaluation.scorer import ScorerMetric
-from cmt_dense.structures import Detections, Record, Sample
+from cmt_dense.structures import COCO_MOST_OBJECTS, Detections, Record, Sample
 from cmt_dense.tasks.data.objects import IOU_TYPES
+from cmt_dense.tasks.object_limits import room_for
 
 
 @dataclass
@@ -39,8 +41,9 @@ class CocoMetric(ScorerMetric):
         metric: "bbox", "segm" or a list of them.
         outfile_prefix: Also writes COCO results to `<prefix>.bbox.json` and `<prefix>.segm.json`.
         format_only: Writes those files and computes nothing, for a split without labels.
-        max_objects: The most detections of a class that count in an image. The keys that end in
-            `@100` then end in this number.
+        max_objects: The most detections of a class that count in an image. By default it is
+            COCO's 100, unless an image has more labels of one class. The keys that end in `@100`
+            end in this number.
         subset: As for `CocoDataset`.
         images: The folder of the images, for labels that do not give their sizes.
     """
@@ -56,7 +59,7 @@ class CocoMetric(ScorerMetric):
         format_only: bool = False,
         collect_device: str = "cpu",
         prefix: str | None = None,
-        max_objects: int = 100,
+        max_objects: int | None = None,
         subset: Mapping[str, Any] | None = None,
         images: str = "",
     ) -> None:
@@ -68,8 +71,10 @@ class CocoMetric(ScorerMetric):
             raise UserError("CocoMetric: format_only needs an outfile_prefix to write to")
         self.outfile_prefix = outfile_prefix
         self.format_only = format_only
-        self.max_objects = max_objects
         self.truth = ObjectSplit.from_config(ann_file, images, subset).read("segm" in self.kinds)
+        fullest = self.truth.fullest(itemgetter("image_id", "category_id"))
+        needed = room_for(fullest) if fullest > COCO_MOST_OBJECTS else COCO_MOST_OBJECTS
+        self.max_objects = max_objects or needed
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
         for tested in data_samples:
@@ -94,8 +99,9 @@ class CocoMetric(ScorerMetric):
             return {}
         # As in pycocotools, every labelled image counts, and equal scores go by the images' ids.
         rows = {result.image_id: result.row for result in results}
+        keys = sorted(self._samples, key=lambda key: (isinstance(key, str), key))
         self.scorer.rows = []
-        for key in sorted(self._samples, key=lambda key: (isinstance(key, str), key)):
+        for key in keys:
             sample = self._samples[key]
             nothing = Detections(sample.size, (), np.empty((0, 4)), np.empty(0, int), np.empty(0))
             self.scorer.rows.append(rows.get(key) or self.scorer.row(sample, nothing))

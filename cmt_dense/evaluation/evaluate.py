@@ -107,6 +107,8 @@ def _prepare(setup: Setup, run: Run, options: EvaluateOptions) -> tuple[Setup, f
     if options.bands is not None:
         record.pixels = record.pixels.picking(options.bands)
     use_pixels(cfg, record.pixels)
+    if options.tta and "horizontal" in (record.unsafe_augmentations or ()):
+        raise UserError("--tta: mirrors the images, which this model was trained never to see")
     if record.tile and options.tta:
         raise UserError("--tta: a model that was trained with --tile is scored on tiles alone")
     if options.workers is not None:

@@ -20,7 +20,7 @@ from cmt_dense.evaluation.matching import (
 )
 from cmt_dense.evaluation.scorer import ReadImage, Scorer, Suspect, WeightedScore, ratios, with_mean
 from cmt_dense.evaluation.suspects import Labelled, suspects_in
-from cmt_dense.structures import USUAL_THRESHOLD, Detections, Sample
+from cmt_dense.structures import USUAL_THRESHOLD, Detections, Record, Sample
 from cmt_dense.viz.drawing import side_by_side
 from cmt_dense.viz.pages import Page
 
@@ -75,9 +75,10 @@ class ObjectScorer(Scorer[Detections, ObjectRow]):
         self.title = "mask mAP" if self.with_masks else "box mAP"
 
     def row(self, sample: Sample, found: Detections) -> ObjectRow:
-        objects = sample.objects()
         matches = {
-            kind: Matches.of(objects, sample.size, found, kind == "segm", self.max_objects)
+            kind: Matches.of(
+                _scored(sample, kind), sample.size, found, kind == "segm", self.max_objects
+            )
             for kind in self.kinds
         }
         return ObjectRow(sample, found, matches)
@@ -85,7 +86,7 @@ class ObjectScorer(Scorer[Detections, ObjectRow]):
     def curves(self, kind: str, area: int = 0) -> np.ndarray:
         """Returns precisions [classes, IOUS, RECALLS], for one range of AREAS."""
         ones = np.ones(len(self.rows))
-        totals = self._objects(area).sum(axis=0)
+        totals = self._objects(kind, area).sum(axis=0)
         by_class = zip(self._by_class(kind, area), totals, strict=True)
         curves = [each.precisions(ones, total) for each, total in by_class]
         return np.reshape(curves, (len(self.classes), len(IOUS), len(RECALLS)))
@@ -114,7 +115,7 @@ class ObjectScorer(Scorer[Detections, ObjectRow]):
         def recall(area: int, limit: int) -> CocoFigure:
             hits = matches.hits[area].mean(axis=0) * (matches.ranks < limit)
             found = np.bincount(matches.labels, hits, len(self.classes))
-            recalls = ratios(found, self._objects(area).sum(axis=0))
+            recalls = ratios(found, self._objects(kind, area).sum(axis=0))
             key = f"AR{_AREA_SUFFIXES[names[area]]}@{limit}"
             return figure(key, recalls, "0.50:0.95", area, limit)
 
@@ -136,7 +137,7 @@ class ObjectScorer(Scorer[Detections, ObjectRow]):
         hits = matches.hits[0, AT_50]
         if not hits.any():
             return USUAL_THRESHOLD, 0.0
-        f1 = 2 * hits.cumsum() / (np.arange(1, len(scores) + 1) + self._objects().sum())
+        f1 = 2 * hits.cumsum() / (np.arange(1, len(scores) + 1) + self._objects(kind).sum())
         lower = np.append(scores[1:], 0)
         best = np.where(scores > lower, f1, -1).argmax()  # no threshold can split equal scores
         # Halfway to the next score, so that rounding moves no detection across it.
@@ -148,14 +149,14 @@ class ObjectScorer(Scorer[Detections, ObjectRow]):
         is_kept = (matches.scores >= threshold) & ~matches.ignored[0, AT_50]
         is_hit = matches.hits[0, AT_50]
         counts = np.zeros((len(self.rows), len(self.classes), 3), int)
-        counts[..., 0] = self._objects()
+        counts[..., 0] = self._objects(kind)
         np.add.at(counts, (images, matches.labels, np.where(is_hit, 1, 2)), is_kept)
         by_image, by_class = (counts.sum(axis=axis).tolist() for axis in (1, 0))
         return list(starmap(Tally, by_image)), list(starmap(Tally, by_class))
 
     def weighted_score(self) -> WeightedScore:
         by_class = self._by_class(self.main_kind)
-        objects = self._objects()
+        objects = self._objects(self.main_kind)
 
         def score(weights: np.ndarray) -> np.ndarray:
             totals = zip(by_class, weights @ objects, strict=True)
@@ -184,16 +185,16 @@ class ObjectScorer(Scorer[Detections, ObjectRow]):
         return [sorted(zip(x.names, x.boxes.round().tolist(), strict=True)) for x in parts]
 
     def labelled(self, sample: Sample) -> Labelled:
-        objects = sample.objects()
+        objects = _scored(sample, self.main_kind)
         every = Detections.of_records(objects, sample.size, self.classes, self.with_masks)
         is_crowd = np.array([each["iscrowd"] for each in objects], bool)
         return Labelled(every.only(np.flatnonzero(~is_crowd)), every.only(np.flatnonzero(is_crowd)))
 
-    def _objects(self, area: int = 0) -> np.ndarray:
+    def _objects(self, kind: str, area: int = 0) -> np.ndarray:
         """Returns [images, classes]: how many objects there are to find."""
         counts = np.zeros((len(self.rows), len(self.classes)), int)
         for image, row in enumerate(self.rows):
-            objects = row.sample.objects()
+            objects = _scored(row.sample, kind)
             for each in compress(objects, counted(objects, area)):
                 counts[image, each["category_id"]] += 1
         return counts
@@ -205,6 +206,14 @@ class ObjectScorer(Scorer[Detections, ObjectRow]):
         matches, images = self._joined(kind)
         masks = (matches.labels == label for label in range(len(self.classes)))
         return [_ClassMatches(matches.only(own), images[own], area) for own in masks]
+
+
+def _scored(sample: Sample, kind: str) -> list[Record]:
+    """Returns the objects. One that has only a box is no mask to find, and nor is it background."""
+    objects = sample.objects()
+    return (
+        [x | {"iscrowd": 1} if "is_box" in x else x for x in objects] if kind == "segm" else objects
+    )
 
 
 class _ClassMatches:

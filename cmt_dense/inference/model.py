@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -153,8 +153,15 @@ class TrainedModel(Forward, Model):
         state = fitting_weights(self.model, contents, self.checkpoint)
         self.model.load_state_dict(self.model.state_dict() | state)
         self.model.to(self.device).eval()
+        self.counted_from = self.threshold  # no object of this score is left out for lack of room
         # Counted now, since fusing the backbone changes it.
         self.parameter_count = sum(each.numel() for each in self.model.parameters())
+
+    def predict(self, images: Sequence[np.ndarray], scale: Scale | None = None) -> list[Any]:
+        once = partial(super().predict, images, scale)
+        if self.setup.record.max_objects or self.counted_from is None:
+            return once()
+        return self.task.predict_all(self.cfg, self.model, once, self.counted_from)
 
     def fingerprint(self) -> object:
         tensors = dict(self.model.named_parameters()) | dict(self.model.named_buffers())

@@ -10,12 +10,14 @@ import onnxruntime
 import torch
 from mmengine.config import Config
 
+from cmt_dense.console import warn
 from cmt_dense.errors import UserError, first_line
 from cmt_dense.inference.model import Model
 from cmt_dense.options.commands import PredictorOptions
 from cmt_dense.options.declaring import flag_name
 from cmt_dense.runs.model_file import facts_of_card
 from cmt_dense.runs.record import Setup
+from cmt_dense.structures import COCO_MOST_OBJECTS
 from cmt_dense.tasks import task_named
 
 PORTABLE_INPUT = "images"
@@ -89,14 +91,25 @@ class OnnxModel(Model):
                 f"{path}: is for the task {self.facts.task!r:.60}, which needs a newer cmt-dense"
             )
         self.task = task
+        self._has_warned = False
         self.setup = Setup(Config(), self.facts.record)
         self.metainfo = dict(self.facts.metainfo)
 
     def predict(self, images: Sequence[np.ndarray], scale: object = None) -> list[Any]:
         """Predicts on one image at a time. `scale` is ignored, since the file does the resizing."""
+        outputs = list(map(self._file.run, images))
+        for scores in (each["scores"] for each in outputs if "boxes" in each):
+            is_full = len(scores) >= COCO_MOST_OBJECTS and len(scores) % COCO_MOST_OBJECTS == 0
+            if is_full and scores.min() >= (self.threshold or 0) and not self._has_warned:
+                self._has_warned = True
+                warn(
+                    f"{self._file.path}: found {len(scores)} objects, which may be the limit that "
+                    "it was exported with. To count more, export it again without --max-objects"
+                )
+        sizes = ((x.shape[1], x.shape[0]) for x in images)
         return [
-            self.task.read_exported(self._file.run(x), (x.shape[1], x.shape[0]), self.classes)
-            for x in images
+            self.task.read_exported(each, size, self.classes)
+            for each, size in zip(outputs, sizes, strict=True)
         ]
 
     def fingerprint(self) -> object:

@@ -61,7 +61,8 @@ class Predictor:
         device: By default, CUDA if there is one.
         compile: Applies torch.compile to each of CMT's blocks. It is meant for a GPU.
         image_size: The size that images are scaled to fit. By default, that of the training.
-        max_objects: The most objects that a detector keeps in an image or a tile.
+        max_objects: The most objects that a detector keeps in an image or a tile. By default, all
+            that reach the threshold.
         cfg_options: Changes to the config, by dotted key.
     """
 
@@ -275,6 +276,8 @@ def _load(run: Run, options: PredictorOptions) -> tuple[Model, Tiling | None]:
         size = file.setup.record.tile if tile is None else None
         return file, Tiling(size, (1, 1), options.overlap) if size else None
     trained = TrainedModel(run, options, options.device)
+    if options.threshold is not None:
+        trained.counted_from = options.threshold
     fuse_backbones(trained.model)
     if options.compile:
         compile_backbones(trained.model)

@@ -67,7 +67,8 @@ class ConfigOptions(Options):
         nargs=2,
     )
     max_objects: int | None = flag(
-        "the most that a detector keeps, and that AP counts, in an image or a tile; usually 100",
+        "the most that a detector keeps, and that AP counts, in an image or a tile; by default, "
+        "as many as there are",
         "N",
         positive_int,
     )
@@ -214,7 +215,7 @@ class TrainOptions(SplitOptions, RunOptions):
         "puts this timm model, with its own weights, in the place of CMT", "NAME", str
     )
     finetune: StrPath | None = flag(
-        "start from a trained model; with other classes, its class layers start anew",
+        "start from a trained model; classes keep their weights by name",
         "WORK_DIR|FILE",
         os.fspath,
     )

@@ -52,6 +52,8 @@ class RunScope(ExitStack):
         for note in dict.fromkeys(notes):
             extra = FILE_ONLY if note.is_caveat or note.was_said else None
             runner.logger.log(note.level, note.text, extra=extra)
+            if note.is_shown and runner.rank == 0 and not self._options.verbose:
+                say(note.text)
         if runner.rank == 0:
             runner.register_hook(display := DisplayHook(not self._options.verbose), "LOWEST")
             self.callback(display.close)

@@ -115,6 +115,8 @@ def _record(values: Mapping[str, Any]) -> RunRecord:
     if unlisted := first_unlisted(stored.fitted_anchors, "fitted_anchors"):
         raise ValueError(unlisted)
     record.fitted_anchors = dict(stored.fitted_anchors) if stored.fitted_anchors else None
+    record.max_objects = int(stored.max_objects or 0) or None
+    record.unsafe_augmentations = list(_listed(stored.unsafe_augmentations or (), str)) or None
     return record
 
 

@@ -15,7 +15,7 @@ _READ = {
     *("launcher", "env_cfg", "log_processor", "log_level", "visualizer", "default_scope"),
     *("randomness", "experiment_name", "compile", "sync_bn", "find_unused_parameters"),
     *("model_wrapper_cfg", "runner_type", "custom_imports", "tta_model", "tta_pipeline"),
-    *("fit_anchors", "default_workers", "published_weights", *RECORD_KEYS),
+    *("benchmark", "fit_anchors", "fit_nms", "default_workers", "published_weights", *RECORD_KEYS),
 }
 _ALIKE = 0.8
 

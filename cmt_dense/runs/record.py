@@ -39,6 +39,9 @@ class RunRecord:
     typical_image: Size | None = None  # of the training set, so that prediction needs no data
     category_ids: list[int] | None = None  # by label, as the data's own files number them
     fitted_anchors: dict[str, Any] | None = None
+    nms_iou: float | None = None  # raised for data whose objects overlap
+    max_objects: int | None = None  # only a limit that the user set
+    unsafe_augmentations: list[str] | None = None  # None if the data was not asked
     accumulate: int | None = None
     max_time: float | None = None  # seconds
     fills_time: bool | None = None  # the schedule was planned with more steps than may fit
@@ -104,6 +107,7 @@ class Note(NamedTuple):
     level: int = logging.WARNING
     is_caveat: bool = False  # it affects how to read the metrics, so it is printed last
     was_said: bool = False  # it was already printed, while the config was read
+    is_shown: bool = False  # it is printed, although it is no warning
 
 
 @dataclass

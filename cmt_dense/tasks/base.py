@@ -1,7 +1,7 @@
 """Defines the interface of a task. Code outside this package never branches on the task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -158,6 +158,12 @@ class Task(ABC, Generic[Found]):
 
     def limit_memory(self, cfg: Config, classes: int, packed: dict[str, Any]) -> None:
         """May lower the output size for a huge image, to save memory. `read` scales it back up."""
+
+    def predict_all(
+        self, cfg: Config, model: Any, predict: Callable[[], list[Found]], threshold: float
+    ) -> list[Found]:
+        """Calls `predict`, and again with higher limits if those may have cut its results short."""
+        return predict()
 
     def batch_key(self, packed: dict[str, Any]) -> Hashable:
         """Returns a key that is equal for images that may share a batch.

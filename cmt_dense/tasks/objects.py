@@ -1,7 +1,7 @@
 """The object detection and instance segmentation tasks."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,27 @@ from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
 from cmt_dense.runs.config_tree import dicts_in
 from cmt_dense.runs.record import RunRecord, Setup
-from cmt_dense.structures import COCO_MOST_OBJECTS, USUAL_THRESHOLD, Detections, Patch, Tile
+from cmt_dense.structures import (
+    COCO_MOST_OBJECTS,
+    LEAST_THRESHOLD,
+    USUAL_THRESHOLD,
+    Detections,
+    Patch,
+    Tile,
+)
 from cmt_dense.tasks import anchors
 from cmt_dense.tasks.base import Arrays, Figure, Step, Task
 from cmt_dense.tasks.merge_tiles import merge_objects
+from cmt_dense.tasks.object_limits import (
+    has_limit,
+    limits_in,
+    loosen_nms,
+    most_kept,
+    queries_of,
+    set_max_objects,
+)
 
-_FIELDS = ("max_per_img", "max_per_image")
-COCO_METRIC = "cmt_dense.CocoMetric"
-# The proposals and NMS candidates per object kept, so that earlier stages let a crowd through.
-_PROPOSALS = 3
-_CANDIDATES = 10
-
+_GROWTH = 4
 _MOST_MASK_PIXELS = 2**31  # mmdet enlarges every object's mask to the image's size
 _OBJECTS = {name: {0: "objects"} for name in ("boxes", "scores", "labels")}
 _BOX_FIGURES = (
@@ -36,42 +46,6 @@ _MASK_FIGURES = (
     Figure("coco/segm_mAP", "mask mAP", "COCO mask mAP", 3),
     Figure("coco/segm_mAP_50", "mask AP50", "AP50", 3),
 )
-
-
-def set_max_objects(cfg: Config, count: int) -> None:
-    testing = cfg.model.get("test_cfg") or {}
-    if not _final_stages(cfg):
-        raise UserError("--max-objects needs a detector with max_per_img in its test_cfg")
-    if count < 10:
-        raise UserError("--max-objects must be 10 or more, since COCO's figures include AR@10")
-    queries = [part["num_queries"] for part in dicts_in(cfg.model) if "num_queries" in part]
-    if count > min(queries, default=count):
-        raise UserError(
-            f"--max-objects {count}: raise the model's num_queries, {min(queries)}, too"
-        )
-    for stage in _final_stages(cfg):
-        stage.update({field: count for field in _FIELDS if field in stage})
-    for proposals in (testing.get("rpn"), (cfg.model.get("train_cfg") or {}).get("rpn_proposal")):
-        if proposals and "max_per_img" in proposals:
-            proposals["max_per_img"] = max(proposals["max_per_img"], _PROPOSALS * count)
-    for stage in dicts_in([testing, cfg.model.get("train_cfg")]):
-        if stage.get("nms_pre", -1) > 0:
-            stage["nms_pre"] = max(stage["nms_pre"], _CANDIDATES * count)
-    for metric in dicts_in([cfg.get("val_evaluator"), cfg.get("test_evaluator")]):
-        if metric.get("type") == COCO_METRIC:
-            metric["max_objects"] = count
-
-
-def most_kept(cfg: Config) -> int:
-    """Returns the most objects that the detector keeps in one image."""
-    kept = (stage[field] for stage in _final_stages(cfg) for field in _FIELDS if field in stage)
-    return min(kept, default=COCO_MOST_OBJECTS)
-
-
-def _final_stages(cfg: Config) -> list[dict]:
-    testing = cfg.model.get("test_cfg") or {}
-    stages = (stage for stage in dicts_in(testing) if stage is not testing.get("rpn"))
-    return [stage for stage in stages if stage.keys() & _FIELDS]
 
 
 class Detecting(Task[Detections]):
@@ -95,6 +69,40 @@ class Detecting(Task[Detections]):
 
     def restore(self, setup: Setup, record: RunRecord) -> None:
         anchors.use_anchors(setup, record.fitted_anchors)
+        if record.nms_iou and loosen_nms(setup.cfg, float(record.nms_iou)):
+            setup.record.nms_iou = record.nms_iou
+
+    def predict_all(
+        self, cfg: Config, model: Any, predict: Callable[[], list[Detections]], threshold: float
+    ) -> list[Detections]:
+        usual = most_kept(cfg)
+        threshold = max(threshold, LEAST_THRESHOLD)
+        tested = (getattr(part, "test_cfg", None) for part in model.modules())
+        limits = [
+            (stage, key, stage[key])
+            for stage, key in limits_in([cfg.model.get("test_cfg"), *tested])
+        ]
+        found = predict()
+        growth = 1
+        can_grow = has_limit(cfg) and not queries_of(cfg)
+        try:
+            # From half the limit on, since the candidates for NMS can run out before it is reached.
+            while can_grow and any(
+                2 * len(x.confident(threshold)) >= usual * growth for x in found
+            ):
+                growth *= _GROWTH
+                for stage, key, value in limits:
+                    stage[key] = growth * value
+                found = predict()
+        finally:
+            for stage, key, value in limits:
+                stage[key] = value
+        if growth == 1:
+            return found
+        ranked = (x.confident(0) for x in found)
+        return [
+            x.only(np.arange(len(x))[: max(usual, len(x.confident(threshold)))]) for x in ranked
+        ]
 
     def set_max_objects(self, cfg: Config, count: int) -> None:
         set_max_objects(cfg, count)
@@ -171,7 +179,10 @@ class Detecting(Task[Detections]):
                 agreed += (found["masks"][twins[0]] != mask).sum() <= 2 + 0.02 * mask.sum()
             else:
                 agreed += len(twins) > 0
-        return agreed, max(len(expected), len(found["labels"]))
+        # Past the limit, at which PyTorch has stopped here, the file keeps what is sure enough.
+        beyond = found["scores"][len(expected) :] >= LEAST_THRESHOLD
+        is_cut = len(expected) >= COCO_MOST_OBJECTS
+        return agreed, len(expected) + int((~beyond).sum() if is_cut else len(beyond))
 
 
 class SegmentingInstances(Detecting):

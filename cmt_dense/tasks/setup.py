@@ -16,7 +16,9 @@ from cmt_dense.runs.model_file import is_model_file, read_model_file
 from cmt_dense.runs.overrides import idle_overrides
 from cmt_dense.runs.record import Note, RunRecord, Setup
 from cmt_dense.runs.run import Run
+from cmt_dense.structures import COCO_MOST_OBJECTS
 from cmt_dense.tasks import task_of
+from cmt_dense.tasks.object_limits import most_kept
 
 
 def load_setup(source: StrPath, overrides: Mapping[str, Any] | None = None) -> Setup:
@@ -72,12 +74,23 @@ def fit_to_weights(setup: Setup, run: Run, options: ConfigOptions) -> None:
     trained = run.facts.record.over(setup.record)
     setup.record.pixels = trained.pixels
     setup.record.tile = trained.tile
-    task.restore(setup, run.facts.record)
+    is_nms_set = any("iou_threshold" in key for key in options.cfg_options or ())
+    task.restore(setup, replace(run.facts.record, nms_iou=None) if is_nms_set else run.facts.record)
+    setup.record.unsafe_augmentations = trained.unsafe_augmentations
     size = options.size or _trained_size(setup, run, options)
     if size is not None and tuple(size) != task.image_size(cfg):
         task.set_image_size(cfg, size)
+    setup.record.max_objects = trained.max_objects
+    apply_max_objects(setup, options)
+
+
+def apply_max_objects(setup: Setup, options: ConfigOptions) -> None:
+    """Applies --max-objects, and records a limit that the user set, so that nothing raises it."""
     if options.max_objects is not None:
-        task.set_max_objects(cfg, options.max_objects)
+        task_of(setup.cfg).set_max_objects(setup.cfg, options.max_objects)
+    is_set = any(key.endswith("max_per_img") for key in options.cfg_options or ())
+    if options.max_objects or is_set or most_kept(setup.cfg) < COCO_MOST_OBJECTS:
+        setup.record.max_objects = most_kept(setup.cfg)
 
 
 def _trained_size(setup: Setup, run: Run, options: ConfigOptions) -> tuple[int, ...] | None:

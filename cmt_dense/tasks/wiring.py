@@ -16,7 +16,7 @@ _HEADS = ("decode_head", "auxiliary_head", "panoptic_head", "rpn_head", "bbox_he
 _PRETRAINED_PARTS = ("SumNeck", "LightHead", "LightMaskHead")
 _KEPT_DATASET_FIELDS = ("pipeline", "indices", "test_mode", "_scope_")
 
-_COLOUR_STEPS = (
+COLOUR_STEPS = (
     *("PhotoMetricDistortion", "YOLOXHSVRandomAug", "ColorJitter", "Lighting", "RandomGrayscale"),
     *("RandAugment", "AutoAugment", "RandomErasing", "CLAHE", "AdjustGamma"),
 )
@@ -139,6 +139,6 @@ def _without_colour(cfg: Config, channels: int) -> list[str]:
         if part.get("backend") == "pillow":
             part["backend"] = "cv2"
         for key in part.keys() & {"pipeline", "switch_pipeline"}:
-            dropped += [step for step in part[key] if type_name(step) in _COLOUR_STEPS]
-            part[key] = [step for step in part[key] if type_name(step) not in _COLOUR_STEPS]
+            dropped += [step for step in part[key] if type_name(step) in COLOUR_STEPS]
+            part[key] = [step for step in part[key] if type_name(step) not in COLOUR_STEPS]
     return list(dict.fromkeys(map(type_name, dropped)))

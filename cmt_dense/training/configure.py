@@ -37,6 +37,7 @@ from cmt_dense.tasks.data import (
     use_dataset,
 )
 from cmt_dense.tasks.image_size import set_crop_size
+from cmt_dense.tasks.setup import apply_max_objects
 from cmt_dense.tasks.wiring import retype, set_backbone_widths, use_pixels
 from cmt_dense.training.weights import (
     is_from_imagenet,
@@ -89,13 +90,12 @@ def apply_options(
     if options.workers is not None:
         set_workers(cfg, options.workers)
     if options.lr is not None:
-        _set_learning_rate(cfg, options.lr)
+        set_learning_rate(cfg, options.lr)
     if options.accumulate is not None:
         _set_accumulate(setup, options.accumulate)
     if options.max_time is not None:
         record.max_time = float(options.max_time)
-    if options.max_objects is not None:
-        task.set_max_objects(cfg, options.max_objects)
+    apply_max_objects(setup, options)
     if options.size is not None:
         task.set_image_size(cfg, options.size)
     set_tile(setup, options)
@@ -108,6 +108,8 @@ def apply_options(
     require_usable_precision(cfg)
     if options.auto_scale_lr:
         _enable_lr_scaling(cfg)
+    if any("iou_threshold" in key for key in options.cfg_options or ()):
+        cfg.fit_nms = False
     if any("anchor_generator" in key for key in options.cfg_options or ()):
         cfg.fit_anchors = False
     else:
@@ -163,7 +165,7 @@ def set_patience(setup: Setup, options: TrainOptions) -> None:
         cfg.train_cfg.val_interval = 1
 
 
-def _set_learning_rate(cfg: Config, rate: float) -> None:
+def set_learning_rate(cfg: Config, rate: float) -> None:
     optimizer = cfg.optim_wrapper.get("optimizer") or {}
     if not optimizer.get("lr"):
         raise UserError("--lr needs optim_wrapper.optimizer.lr in the config")

@@ -49,6 +49,10 @@ _PIXELS_TO_OVERTAKE = 2e9
 _WANTED_SAMPLES = 20_000  # images are shrunk until the time allows about this many
 _WANTED_STEPS = 2500  # the batch stays small enough for about this many steps
 _OBJECTS_SHARE = 0.7  # the share of a crop's side that a large object may span
+_MOST_ENLARGEMENT = 2  # of the images, for labels that are too thin even at their own size
+_TILED = 1.5  # labels that need this many times the largest image size are learned in windows
+_TILE = 512
+_TRAINED = "trained"  # stands for the backbone of the model to fine-tune
 _MOST_ZOOM = 2.5  # relative to the size that the time allows for whole images
 _SCORED_SHARE = 0.3  # the most val pixels per training pixel: about a tenth of the time
 _MEMORY_SHARE = 0.8  # the share of the device's free memory that a step may take
@@ -65,6 +69,7 @@ class Plan:
     pretrained: StrPath | None
     image_size: Size | None
     crop_size: int | None
+    tile: list[int] | None
     batch_size: int
     accumulate: int | None
     epochs: int
@@ -76,16 +81,29 @@ class Plan:
 
 
 def plan_run(
-    options: TrainOptions, recipe: Config, extent: Extent, device: Device, seconds: float
+    options: TrainOptions,
+    recipe: Config,
+    extent: Extent,
+    device: Device,
+    seconds: float,
+    stored_tile: Size | None = None,
 ) -> Plan:
     """Plans a run that takes about `seconds`. Options that the user gave stay as they are."""
     seconds = max(seconds, 1) * device.processes
     reasons: list[str] = []
     arch, pretrained = _start(options, device, seconds, reasons)
-    backbone = options.backbone or str(arch)
+    backbone = options.backbone or arch or _TRAINED
     pixels = device.speeds[backbone].pixels_per_second * seconds
     fitting_pixels = _MEMORY_SHARE * device.fitting_pixels(backbone)
-    tile = tile_size(recipe, options, None)
+    tile = tile_size(recipe, options, stored_tile)
+    chosen_tile = None
+    if (
+        not (tile or options.size)
+        and min(extent.least_side, max(extent.typical)) > _TILED * extent.sides[1]
+    ):
+        tile = (_TILE, _TILE)
+        chosen_tile = [_TILE]
+        reasons.append(f"Windows of {_TILE} keep the labels that would vanish in a whole image")
     size = options.size or tile or _image_size(extent, pixels, fitting_pixels)
     images: float = extent.images
     if tile:
@@ -95,8 +113,10 @@ def plan_run(
     image_size = crop_size = None
     sample_pixels = math.prod(size)
     if steps := crop_steps(recipe):
-        crop = options.crop_size or canvas_side(size, steps[0].get("area", USUAL_AREA))
+        area = max(steps[0].get("area", 0), USUAL_AREA)
+        crop = options.crop_size or canvas_side(size, area)
         sample_pixels = crop**2
+        crop_size = crop if options.finetune else None  # its config has the earlier run's
     if not (options.size or tile):
         image_size = size
         reason = "is as large as the labels need, and as the time allows"
@@ -108,6 +128,17 @@ def plan_run(
                 image_size = larger
                 crop_size = crop
                 reason = f"shows small objects larger, in crops of {crop} that cost no more"
+        least = _fitted(extent, extent.least_side, _MOST_ENLARGEMENT)
+        if least[0] > image_size[0]:
+            image_size = least
+            reason = "keeps the thinnest labels visible"
+            if steps:
+                span = (
+                    _OBJECTS_SHARE * least[0] * extent.large_share if extent.large_share <= 1 else 0
+                )
+                crop_size = options.crop_size or max(crop, 32 * round(span / 32))
+            sample_pixels = crop_size**2 if crop_size else math.prod(least)
+            steps_of_one = min(steps_of_one, 2 * pixels / sample_pixels / _WANTED_STEPS)
         reasons.append("An image size of {} by {} ".format(*image_size) + reason)
 
     fitting_images = fitting_pixels / sample_pixels
@@ -128,7 +159,9 @@ def plan_run(
         most = max(_MOST_EPOCHS, _MOST_STEPS / math.ceil(images / batch / device.processes))
         epochs = max(1, round(min(affordable, most)))
         reasons.append(_length_reason(epochs, affordable >= most, bool(options.max_time)))
-    return Plan(arch, pretrained, image_size, crop_size, batch, parts, epochs, tuple(reasons))
+    return Plan(
+        arch, pretrained, image_size, crop_size, chosen_tile, batch, parts, epochs, tuple(reasons)
+    )
 
 
 def make_plan(setup: Setup, options: TrainOptions, dataset: Dataset[Any], deadline: float) -> Plan:
@@ -145,7 +178,7 @@ def make_plan(setup: Setup, options: TrainOptions, dataset: Dataset[Any], deadli
     )
     speeds = _speeds(cfg, options, (deadline - time.monotonic()) * dist.get_world_size())
     device = measure_device(speeds, extent.example, workers)
-    plan = plan_run(options, cfg, extent, device, deadline - time.monotonic())
+    plan = plan_run(options, cfg, extent, device, deadline - time.monotonic(), setup.record.tile)
     if plan.pretrained is None or is_scratch(plan.pretrained):
         return plan
     fetch = partial(read_checkpoint, weights_at(os.fspath(plan.pretrained), plan.arch))
@@ -164,7 +197,7 @@ def make_plan(setup: Setup, options: TrainOptions, dataset: Dataset[Any], deadli
     return plan
 
 
-def describe_plan(plan: Plan, recipe: str, options: TrainOptions) -> str:
+def describe_plan(plan: Plan, recipe: str | None, options: TrainOptions) -> str:
     """Returns the plan's reasons, and a command that repeats it."""
     command = _command(recipe, plan.applied_to(options))
     return "\n".join([*plan.reasons, "This is the same as:", f"  {command}"])
@@ -195,6 +228,8 @@ def _can_overtake(speed: Speed | None, seconds: float) -> bool:
 def _start(
     options: TrainOptions, device: Device, seconds: float, reasons: list[str]
 ) -> tuple[str | None, StrPath | None]:
+    if options.finetune:
+        return None, None
     larger = [arch for arch in _LARGER if _can_overtake(device.speeds.get(arch), seconds)]
     if larger and _is_start_open(options):
         title = title_of(larger[-1])
@@ -211,6 +246,8 @@ def _start(
 def _speeds(recipe: Config, options: TrainOptions, seconds: float) -> dict[str, Speed]:
     """Times each backbone that the plan may choose, stopping at the first that is too slow."""
     cmt = recipe.model.backbone
+    if options.finetune:
+        return {_TRAINED: measure_speed(cmt)}
     if options.backbone:
         return {options.backbone: measure_speed(timm_backbone(cmt, options.backbone))}
     arch = str(_named_start(options, get_device())[0])
@@ -240,6 +277,8 @@ def _fetching(read: Callable[[], Any]) -> Any:
 def _batch_size(recipe: Config, device: Device, room: float) -> int:
     """Doubles the recipe's batch while there is room for that."""
     least = recipe.train_dataloader.batch_size
+    # A run to fine-tune has the batch that its own plan chose.
+    least = min(least, (recipe.get("auto_scale_lr") or {}).get("base_batch_size", least))
     factors = (2,) if device.type == "cpu" else (2, 4, 8)
     return max((least * factor for factor in factors if least * factor <= room), default=least)
 
@@ -269,16 +308,16 @@ def _size_for_crops(extent: Extent, whole: Size, crop: int, most_pixels: float) 
     return _fitted(extent, min(extent.needed_side, fitting, zoom * max(whole)))
 
 
-def _fitted(extent: Extent, side: float) -> Size:
+def _fitted(extent: Extent, side: float, most_enlargement: float = 1) -> Size:
     """Returns a size of the images' shape with about that longer side, within their limits."""
     long = max(extent.typical)
     short = min(extent.typical)
-    side = min(side, extent.sides[1], long)
+    side = min(side, extent.sides[1], most_enlargement * long)
     width, height = (max(1, int(np.round(x / 32))) * 32 for x in (side, side * short / long))
     return width, height
 
 
-def _command(config: str, options: TrainOptions) -> str:
+def _command(config: str | None, options: TrainOptions) -> str:
     """Returns a `train` command that spells out every choice."""
     given = {
         each.name: value
@@ -290,4 +329,4 @@ def _command(config: str, options: TrainOptions) -> str:
         given["cfg_options"] = listed if has_command_line() else settings
     if options.max_time:
         given["max_time"] = f"{float(options.max_time):g}s"
-    return invocation("train", config, **given)
+    return invocation("train", *filter(None, [config]), **given)

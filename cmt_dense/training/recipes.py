@@ -54,10 +54,10 @@ def choose_recipe(options: TrainOptions) -> Setup:
     return setup
 
 
-def is_automatic(options: TrainOptions, setup: Setup) -> bool:
-    """Whether the run needs a plan: it has no config, no --finetune and no stored run."""
+def is_automatic(options: TrainOptions, setup: Setup, is_resumed: bool) -> bool:
+    """Whether the run needs a plan: it has no config, and does not go on with a stored run."""
     is_stored = setup.record.run_size is not None
-    return not (options.config or options.finetune or is_stored)
+    return not (options.config or (is_stored and (is_resumed or not options.finetune)))
 
 
 def starts_from_scratch(options: TrainOptions) -> bool:
@@ -139,5 +139,6 @@ def load_for_training(options: TrainOptions) -> Setup:
         if options.pretrained is not None:
             raise UserError("--finetune gives the backbone its weights, so leave out --pretrained")
         set_finetune(cfg, os.fspath(options.finetune))
-        setup.record.fills_time = setup.record.plan = None  # those were for other data
+        if not (options.resume and work_dir.holds_run(Path(cfg.work_dir))):
+            setup.record.fills_time = setup.record.plan = None  # those were for other data
     return setup

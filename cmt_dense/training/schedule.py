@@ -18,6 +18,7 @@ _STRETCHABLE = re.compile(
     r"(Constant|CosineAnnealing|Linear|MultiStep|Poly|QuadraticWarmup|Step)(LR|Momentum)"
 )
 _WARM_UP_STEPS = 100
+_EVALUATIONS = 5
 
 
 def set_epochs(cfg: Config, epochs: int) -> None:
@@ -42,6 +43,14 @@ def set_epochs(cfg: Config, epochs: int) -> None:
     if counts_steps:
         _count_epochs(cfg, checkpoints)
     cfg.train_cfg.max_epochs = epochs
+
+
+def evaluate_now_and_then(cfg: Config) -> None:
+    """Spreads a few evaluations and checkpoints over the epochs."""
+    cfg.train_cfg.val_interval = max(1, round(cfg.train_cfg.max_epochs / _EVALUATIONS))
+    checkpoints = cfg.get("default_hooks", {}).get("checkpoint") or {}
+    if checkpoints.get("by_epoch", True):
+        checkpoints["interval"] = cfg.train_cfg.val_interval
 
 
 def _count_epochs(cfg: Config, checkpoints: Any) -> None:

@@ -38,10 +38,16 @@ from cmt_dense.training.configure import (
     set_patience,
     training_data,
 )
+from cmt_dense.training.fitting import fit_to_data
 from cmt_dense.training.plan import USUAL_SECONDS, describe_plan, make_plan
 from cmt_dense.training.recipes import is_automatic, load_for_training
 from cmt_dense.training.resuming import checkpoint_to_resume, read_resumable, require_same_run
-from cmt_dense.training.schedule import fit_runner_schedule, length_of_schedule, set_epochs
+from cmt_dense.training.schedule import (
+    evaluate_now_and_then,
+    fit_runner_schedule,
+    length_of_schedule,
+    set_epochs,
+)
 from cmt_dense.training.weights import FineTuneHook
 
 _MOST_START_UP_SECONDS = 10
@@ -136,13 +142,14 @@ def _prepare(setup: Setup, options: TrainOptions, held: ExitStack, started: floa
         start = read_facts(source) if is_readable else Facts()
     stock_length = dict(cfg.train_cfg) if checkpoint else length_of_schedule(setup)
     dataset = training_data(setup, options, start.record)
-    if dataset is not None and is_automatic(options, setup):
+    if dataset is not None and is_automatic(options, setup, checkpoint is not None):
         deadline = started + float(options.max_time or USUAL_SECONDS)
         plan = make_plan(setup, options, dataset, deadline)
-        say(describe_plan(plan, Path(cfg.filename).stem, options))
+        say(describe_plan(plan, None if options.finetune else Path(cfg.filename).stem, options))
         setup.record.plan = list(plan.reasons)
         setup.record.fills_time = options.epochs is None or None
         options = plan.applied_to(options)
+        setup.record.max_time = None  # a run to fine-tune has its own
     apply_options(setup, options, dataset, start.record)
     if cfg.get("randomness", {}).get("seed") is None:
         seed = start.meta.get("seed") if checkpoint else None
@@ -150,6 +157,8 @@ def _prepare(setup: Setup, options: TrainOptions, held: ExitStack, started: floa
         cfg.randomness = {**cfg.get("randomness", {}), "seed": seed}
     if options.epochs is not None:
         set_epochs(cfg, options.epochs)
+    if options.finetune and setup.record.fills_time and not (checkpoint or setup.record.patience):
+        evaluate_now_and_then(cfg)  # the intervals are those of the earlier run's length
     if options.patience is not None:
         set_patience(setup, options)
     check_config_data(setup, ["train", "val"], images=not options.skip_image_check)
@@ -157,7 +166,7 @@ def _prepare(setup: Setup, options: TrainOptions, held: ExitStack, started: floa
     check_pixels(setup, ["train", "val"], images=not options.skip_image_check)
     if not options.skip_image_check:
         setup.notes += data_of(cfg).size_warnings(setup) + check_lineage(cfg, start)
-    data_of(cfg).fit_to_data(setup, is_resumed=checkpoint is not None)
+    fit_to_data(setup, options, start if checkpoint else None)
     held.enter_context(work_dir.claimed(Path(cfg.work_dir)))
     if checkpoint_to_resume(cfg, options.resume) != checkpoint:
         raise UserError(f"{cfg.work_dir}: another training has just written there")

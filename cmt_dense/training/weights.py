@@ -14,6 +14,7 @@ from torch import Tensor
 
 from cmt_dense import shipped
 from cmt_dense.compat.checkpoint import read_checkpoint
+from cmt_dense.data.names import match_class
 from cmt_dense.errors import UserError
 from cmt_dense.models.weights import (
     PUBLISHED_FILES,
@@ -108,7 +109,7 @@ def set_finetune(cfg: Config, source: str) -> None:
 
 
 class FineTuneHook(Hook):
-    """Loads the weights to fine-tune, with new class layers if the classes differ.
+    """Loads the weights to fine-tune, and matches the rows of its class layers by name.
 
     mmengine would keep class layers whose size happens to fit, and only log a wrong backbone.
     """
@@ -132,16 +133,20 @@ class FineTuneHook(Hook):
         unfit = {n for n in wanted if n not in found or found[n].shape != wanted[n].shape}
         unfit = {name for name in unfit if not name.endswith("num_batches_tracked")}
         has_other_classes = bool(unfit) if old is None else list(old) != list(new)
-        fresh = _class_layers(runner.cfg, wanted) if has_other_classes else set()
-        kept = {n: found[n] for n in wanted if n in found and n not in fresh | unfit}
+        fresh = _class_layers(runner.cfg, wanted) if has_other_classes else {}
+        kept = {n: found[n] for n in wanted if n in found and n not in {*fresh, *unfit}}
         message = f"Fine-tuning from {self.source}: kept {len(kept)} of {len(wanted)} tensors"
         if fresh:
-            message += (
-                f". Its classes ({_some(old or ['unknown'])}) are not this data's ({_some(new)}), "
-                f"so the class layers start anew: {_layers(fresh)}"
-            )
+            matches = {label: match_class(name, old or ()) for label, name in enumerate(new)}
+            known = {n: list(old or ()).index(name) for n, name in matches.items() if name}
+            for name in fresh.keys() & found.keys() if known else ():
+                counts = len(old or ()), len(new)
+                kept[name] = _by_class(name, found[name], wanted[name], fresh[name], known, counts)
+            added = [name for label, name in enumerate(new) if label not in known]
+            message += f". In {_layers(fresh)}, {len(known)} classes keep their weights"
+            message += f", and these start anew: {_some(added)}" if added else ""
         runner.logger.info(message)
-        if others := unfit - fresh:
+        if others := unfit - fresh.keys():
             runner.logger.warning(
                 f"{self.source} is another model than the config's. These layers are missing "
                 f"from it or of another shape, and start anew too: {_layers(others)}"
@@ -153,12 +158,40 @@ def _backbone(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in state.items() if name.startswith("backbone.")}
 
 
-def _class_layers(cfg: Config, state: Mapping[str, Tensor]) -> set[str]:
-    """Returns the names of the tensors whose shape depends on the number of classes."""
+def _class_layers(cfg: Config, state: Mapping[str, Tensor]) -> dict[str, int]:
+    """Returns the tensors whose shape depends on the number of classes, with each class's rows."""
     other = deepcopy(cfg)
     size_heads(other, 1 + max(part.get("num_classes", 0) for part in dicts_in(other.model)))
-    shapes = MODELS.build(other.model).state_dict()
-    return {name for name in state if name not in shapes or shapes[name].shape != state[name].shape}
+    larger = MODELS.build(other.model).state_dict()
+    return {
+        name: len(larger[name]) - len(tensor) if name in larger else 0
+        for name, tensor in state.items()
+        if name not in larger or larger[name].shape != tensor.shape
+    }
+
+
+def _by_class(
+    name: str, old: Tensor, new: Tensor, rows: int, known: Mapping[int, int], counts: Sequence[int]
+) -> Tensor:
+    """Copies `old` into `new` by class. `known` maps new labels to old, of `counts` classes."""
+    extras = {len(each) - rows * count for each, count in zip((old, new), counts, strict=True)}
+    if rows < 1 or old.shape[1:] != new.shape[1:] or len(extras) > 1 or max(extras) % rows:
+        return new
+    extra = max(extras) // rows
+    merged = new.clone()
+    # R-CNN's box layer has four rows for each class. Others repeat all classes for each anchor.
+    source, target = (
+        each.unflatten(0, (-1, rows))
+        if "reg" in name
+        else each.unflatten(0, (rows, -1)).transpose(0, 1)
+        for each in (old.to(new), merged)
+    )
+    first = extra if extra > 1 else 0  # YOLO's box comes first, and a background comes last
+    target[:first] = source[:first]
+    target[first + counts[1] :] = source[first + counts[0] :]
+    for label, row in known.items():
+        target[first + label] = source[first + row]
+    return merged
 
 
 def _layers(tensors: Collection[str]) -> str:

@@ -1,8 +1,8 @@
 """Objects in COCO's form, which every format is read into, and the mending of bad ones."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from operator import mul
 from pathlib import Path
@@ -25,7 +25,7 @@ EDGE_TOLERANCE = 1
 _FARTHEST = 1e7  # pycocotools takes memory for each pixel of an outline
 
 UNUSABLE = "Annotations that cannot be read"
-_NO_MASK = "Objects without a mask, skipped"
+_NO_MASK = "Objects without a mask, learned as filled boxes and left out of the mask score"
 SCORED = "Objects with a score, as a model's predictions have, all read as labels"
 _FIELDS = {"id", "image_id", "category_id", "bbox", "segmentation", "area", "iscrowd", "ignore"}
 _FIELDS |= {"attributes", "origin", "is_region", "is_crowd", "width", "height", "num_keypoints"}
@@ -179,24 +179,34 @@ class CocoFile:
         return sum("is_region" not in annotation for annotation in self.annotations)
 
     def is_mostly_masks(self) -> bool:
-        """Whether so many objects have masks that a mask model would lose almost none."""
+        """Whether so many objects have masks that a mask model suits them."""
         masks = sum(bool(annotation.get("segmentation")) for annotation in self.annotations)
         return masks > _MOSTLY * len(self.annotations)
 
+    def fullest(self, view: Callable[[Record], Hashable]) -> int:
+        """Returns the most objects that share one value of `view`, such as their image."""
+        counts = Counter(view(each) for each in self.annotations if not each["iscrowd"])
+        return max(counts.values(), default=0)
+
     def with_masks(self) -> Self:
-        """Returns a copy without the objects that have no mask."""
-        kept = [annotation for annotation in self.annotations if annotation.get("segmentation")]
-        if self.annotations and not kept:
+        """Returns a copy in which an object without a mask has its box as one, and `is_box`."""
+        if self.annotations and not self.has_masks():
             raise UserError(
                 f"{self.path}: has boxes but no masks. Use a config for boxes, such as RetinaNet"
             )
         names = {image["id"]: image["file_name"] for image in self.images}
-        problems = [
-            _problem(_NO_MASK, f"{self.path}: an object", names[annotation["image_id"]], annotation)
-            for annotation in self.annotations
-            if not annotation.get("segmentation")
-        ]
-        return replace(self, annotations=kept, problems=self.problems + problems)
+        annotations = []
+        problems = list(self.problems)
+        for each in self.annotations:
+            if not each.get("segmentation"):
+                x, y, width, height = each["bbox"]
+                corners = [x, y, x + width, y, x + width, y + height, x, y + height]
+                each = each | {"segmentation": [corners], "is_box": True}
+                if not each["iscrowd"]:
+                    place = f"{self.path}: an object"
+                    problems.append(_problem(_NO_MASK, place, names[each["image_id"]], each))
+            annotations.append(each)
+        return replace(self, annotations=annotations, problems=problems)
 
     def only(self, is_wanted: Callable[[str], bool]) -> Self:
         """Returns a copy with only the images whose `file_name` is wanted, and their labels."""

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 from mmdet.structures.bbox import HorizontalBoxes
 from mmdet.structures.mask import BitmapMasks
 
 from cmt_dense.data.mm.jitter import Jitter, ScaledImage, View
-from cmt_dense.structures import Patch, Record
+from cmt_dense.structures import Patch, Record, resized_mask
 
-_LEAST_VISIBLE = 0.2  # a piece is ignored below this share of both its object and the view
-_LEAST_SIDE = 2
+_LEAST_VISIBLE = 0.2  # a piece is ignored below this share of what the view has room for
+_LEAST_SIDE = 2  # of such a piece, below which it is not even worth ignoring
+_MOST_EMPTY = 0.25  # the share of the added views that show an image without objects
 
 
 class _Objects(NamedTuple):
@@ -83,7 +83,12 @@ def _odds_in(labels: Sequence[np.ndarray], balance: float) -> _Odds:
     """
     objects = np.bincount(np.concatenate(labels), minlength=1).clip(min=1)
     images = np.bincount(np.concatenate(list(map(np.unique, labels))), minlength=1).clip(min=1)
-    totals = np.cumsum([float(images[x].min(initial=images.max())) ** -balance for x in labels])
+    weights = np.array([float(images[x].min(initial=images.max())) ** -balance for x in labels])
+    is_empty = np.array([not len(x) for x in labels])
+    if is_empty.any() and not is_empty.all():  # each is still the first view of a canvas
+        allowed = weights[~is_empty].sum() * _MOST_EMPTY / (1 - _MOST_EMPTY)
+        weights[is_empty] *= min(1, allowed / weights[is_empty].sum())
+    totals = np.cumsum(weights)
     return _Odds(objects.astype(float) ** -balance, totals / totals[-1])
 
 
@@ -91,19 +96,23 @@ def _shown(objects: _Objects, view: View, side: int) -> tuple[np.ndarray, ...]:
     """Returns the boxes, labels, ignore flags and masks in a view, in canvas coordinates."""
     boxes = (objects.corners - view.start) * view.size / view.taken
     seen = boxes.clip(0, view.size)
-    rows = np.flatnonzero((seen[:, 1] - seen[:, 0]).min(axis=1) >= _LEAST_SIDE)
+    is_thick = (seen[:, 1] - seen[:, 0]).min(axis=1) >= _LEAST_SIDE
+    rows = np.flatnonzero(is_thick | ~_is_sliver(seen, boxes, view))
     mask_count = 0 if objects.masks is None else len(rows)
     masks = np.zeros((mask_count, side, side), np.uint8)
     for mask, row in zip(masks, rows, strict=False):
         assert objects.masks is not None
         inside = objects.masks[row].within((*view.start, *(view.start + view.taken)))
-        mask[view.target] = shown = cv2.resize(inside.view(np.uint8) * 255, tuple(view.size)) > 127
+        mask[view.target] = shown = resized_mask(inside, view.size)
         if not np.array_equal(seen[row], boxes[row]):  # a cut object may end before the cut
             seen[row] = np.reshape(Patch.of(shown).box, (2, 2))
-    visible, area = ((each[:, 1] - each[:, 0]).prod(axis=1) for each in (seen, boxes))
-    is_sliver = visible < _LEAST_VISIBLE * np.minimum(area, view.size.prod())
-    flags = (objects.is_ignored | is_sliver)[rows]
+    flags = (objects.is_ignored | _is_sliver(seen, boxes, view))[rows]
     return (seen[rows] + view.place).reshape(-1, 4), objects.labels[rows], flags, masks
+
+
+def _is_sliver(seen: np.ndarray, boxes: np.ndarray, view: View) -> np.ndarray:
+    most = np.minimum(boxes[:, 1] - boxes[:, 0], view.size).prod(axis=1)
+    return (seen[:, 1] - seen[:, 0]).prod(axis=1) < _LEAST_VISIBLE * most
 
 
 def _quarters(side: int) -> list[tuple[int, int, int, int]]:

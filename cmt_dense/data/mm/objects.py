@@ -10,6 +10,7 @@ import numpy as np
 from mmdet import datasets
 from mmengine.logging import MMLogger
 
+from cmt_dense.data.labels.collector import turned_box
 from cmt_dense.data.labels.objects import CocoFile
 from cmt_dense.data.mm.jitter import WithJitter
 from cmt_dense.data.mm.load_image import WithOurImageReader
@@ -18,7 +19,7 @@ from cmt_dense.data.names import match_class
 from cmt_dense.data.problems import summarise
 from cmt_dense.data.split import ObjectSplit
 from cmt_dense.errors import UserError
-from cmt_dense.structures import Sample
+from cmt_dense.structures import Record, Sample
 
 
 class CocoDataset(WithJitter, WithOurImageReader, datasets.CocoDataset):
@@ -71,6 +72,13 @@ class CocoDataset(WithJitter, WithOurImageReader, datasets.CocoDataset):
             | {"img_path": str(file)}
             for image, file in zip(coco.images, files, strict=True)
         ]
+
+    def parse_data_info(self, raw_data_info: dict[str, Any]) -> Any:
+        """Keeps the objects under a pixel thick, which mmdet drops, unless there is a filter."""
+        annotations = raw_data_info["raw_ann_info"]
+        if not self.filter_cfg:
+            annotations = list(map(_at_least_a_pixel, annotations))
+        return super().parse_data_info(raw_data_info | {"raw_ann_info": annotations})
 
     def filter_data(self) -> list[dict[str, Any]]:
         kept = super().filter_data()
@@ -127,3 +135,14 @@ class CocoDataset(WithJitter, WithOurImageReader, datasets.CocoDataset):
                 f"such as {', '.join(missing[:3])}"
             )
         return [file for file in files if file]
+
+
+def _at_least_a_pixel(annotation: Record) -> Record:
+    x, y, width, height = annotation["bbox"]
+    if min(width, height) >= 1:
+        return annotation
+    across, down = max(width, 1), max(height, 1)
+    x, y = x + (width - across) / 2, y + (height - down) / 2
+    is_outlined = annotation.get("segmentation") and isinstance(annotation["segmentation"], list)
+    outline = {"segmentation": [turned_box(x, y, x + across, y + down)]} if is_outlined else {}
+    return annotation | {"bbox": [x, y, across, down]} | outline

@@ -23,8 +23,8 @@ _REMEDY = "--tile keeps each image there, uncompressed, until the training ends"
 
 Cell = tuple[int, int]  # column, row
 
-_LEAST_VISIBLE = 0.25  # a piece is ignored below this share of both its object and the window
-_LEAST_SIDE = 2
+_LEAST_VISIBLE = 0.25  # a piece is ignored below this share of what the window has room for
+_LEAST_SIDE = 2  # of such a piece, below which it is not even worth ignoring
 _BACKGROUND_SHARE = 0.25  # the share of a mostly empty image's samples that are empty cells
 
 
@@ -156,7 +156,10 @@ def _piece(instance: Record, window: Window) -> Iterator[Record]:
     box = np.reshape(instance["bbox"], (2, 2)) - offset
     seen = box.clip(0, size)
     piece = dict(instance)
-    if (seen[1] - seen[0]).min() < _LEAST_SIDE and not np.array_equal(seen, box):
+    most = np.minimum(box[1] - box[0], size).prod()
+    if (seen[1] - seen[0]).min() < _LEAST_SIDE and np.prod(
+        seen[1] - seen[0]
+    ) < _LEAST_VISIBLE * most:
         return
     mask = instance.get("mask")
     if isinstance(mask, Patch):
@@ -169,7 +172,6 @@ def _piece(instance: Record, window: Window) -> Iterator[Record]:
         if not patch.bitmap.any():
             return
         seen = np.reshape(patch.box, (2, 2))
-    visible, area = (np.prod(each[1] - each[0]) for each in (seen, box))
-    is_sliver = visible < _LEAST_VISIBLE * min(area, np.prod(size))
+    is_sliver = np.prod(seen[1] - seen[0]) < _LEAST_VISIBLE * most
     piece["ignore_flag"] = int(instance["ignore_flag"] or is_sliver)
     yield piece | {"bbox": seen.ravel().astype(float).tolist()}

@@ -1,5 +1,6 @@
 """Lists the model families that export to ONNX, each with traceable heads and post-processing."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,8 @@ Objects = tuple[Tensor, Tensor, Tensor]  # boxes, scores and labels
 class Frame:
     """An image's sizes, as tensors, so that a trace does not take them for constants."""
 
-    def __init__(self, image: Tensor, resized: Tensor) -> None:
+    def __init__(self, image: Tensor, resized: Tensor, sure: float) -> None:
+        self.sure = sure  # objects of this score are kept beyond the config's limits
         self.shapes = resized.shape[2:], image.shape[:2]
         self.seen = sides(resized)  # (height, width), without the padding
         self.original = torch._shape_as_tensor(image)[:2]
@@ -36,8 +38,8 @@ def nms_obstacle(model: Any) -> str | None:
 
 
 def one_stage(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Tensor, ...]:
-    boxes, scores, labels, _ = _candidates(model.bbox_head, model.bbox_head(features), frame)
-    return _best(boxes * frame.to_original, scores, labels, model.test_cfg)
+    boxes, scores, labels, _ = _candidates(model.bbox_head, features, frame, frame.sure)
+    return _best(boxes * frame.to_original, scores, labels, model.test_cfg, frame.sure)
 
 
 def one_stage_with_masks(
@@ -78,26 +80,28 @@ def anchors_of(found: Arrays, sample: Any) -> Arrays:
 
 
 def two_stage(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Tensor, ...]:
-    boxes, scores, _, levels = _candidates(model.rpn_head, model.rpn_head(features), frame)
+    boxes, scores, _, levels = _candidates(model.rpn_head, features, frame)
     proposals = _best(boxes, scores, levels, model.test_cfg.rpn)[0]
     boxes, scores, labels = _refined(model.roi_head, features, proposals, frame)
-    found = _best(boxes * frame.to_original, scores, labels, model.test_cfg.rcnn)
+    found = _best(boxes * frame.to_original, scores, labels, model.test_cfg.rcnn, frame.sure)
     if not model.roi_head.with_mask:
         return found
     return *found, _masks(model.roi_head, features, found[0], found[2], frame)
 
 
-def _candidates(head: Any, outputs: Sequence[Any], frame: Frame) -> list[Tensor]:
+def _candidates(
+    head: Any, features: Sequence[Tensor], frame: Frame, sure: float = math.inf
+) -> list[Tensor]:
     """Returns the decoded boxes, scores, labels and levels of each level's best anchors."""
     found = []
     classes = head.cls_out_channels
-    for level, (logits, deltas) in enumerate(zip(*outputs, strict=True)):
+    for level, (logits, deltas) in enumerate(zip(*head(features), strict=True)):
         anchors = head.prior_generator.single_level_grid_priors(
             logits.shape[2:], level, device="cpu"
         )
         logits, deltas = (each.permute(0, 2, 3, 1).flatten() for each in (logits, deltas))
         count: Any = torch._shape_as_tensor(logits)[0].clamp(max=head.test_cfg.nms_pre)
-        logits, places = logits.topk(count)
+        logits, places = logits.topk(count.maximum((logits.sigmoid() >= sure).sum()))
         rows = places // classes
         labels = places % classes
         boxes = _decoded(head.bbox_coder, anchors[rows], deltas.view(-1, 4)[rows], frame)
@@ -110,13 +114,16 @@ def _decoded(coder: Any, priors: Tensor, deltas: Tensor, frame: Frame) -> Tensor
     return frame.clipped(boxes) if coder.clip_border else boxes
 
 
-def _best(boxes: Tensor, scores: Tensor, groups: Tensor, cfg: Any) -> tuple[Tensor, ...]:
+def _best(
+    boxes: Tensor, scores: Tensor, groups: Tensor, cfg: Any, sure: float = math.inf
+) -> tuple[Tensor, ...]:
     """Applies NMS within each group, and returns the boxes, scores and groups that it keeps."""
     if (least := cfg.get("min_bbox_size", -1)) >= 0:
         scores = torch.where((boxes[:, 2:] - boxes[:, :2]).amin(dim=1) > least, scores, -1.0)
     apart = boxes + (groups * (boxes.max() + 1))[:, None]
-    limits = cfg.max_per_img, cfg.nms.iou_threshold, cfg.get("score_thr", 0)
-    kept = Suppress.apply(apart, scores, *limits)
+    most = (scores >= sure).sum().clamp(min=cfg.max_per_img).reshape(1)
+    kept = Suppress.apply(apart, scores, most, cfg.nms.iou_threshold, cfg.get("score_thr", 0))
+    kept = kept[: (scores[kept] >= sure).sum().clamp(min=cfg.max_per_img)]
     return boxes[kept], scores[kept], groups[kept]
 
 
@@ -224,7 +231,9 @@ FAMILIES = {
     "RetinaNet": Family(
         "RetinaNet", {"bbox_head": "RetinaHead"}, one_stage, nms_obstacle, _ANCHORS
     ),
-    "RTMDet": Family("RTMDet", {"bbox_head": "RTMDetSepBNHead"}, one_stage, nms_obstacle, _ANCHORS),
+    "RTMDet": Family(
+        "RTMDet for boxes", {"bbox_head": "RTMDetSepBNHead"}, one_stage, nms_obstacle, _ANCHORS
+    ),
     "RTMDet light": Family(
         "our light detector", {"bbox_head": "LightHead"}, one_stage, nms_obstacle, _ANCHORS
     ),
@@ -251,7 +260,10 @@ def family_of(model: Any, source: object) -> Family:
     )
     if (family := next(fitting, None)) is None:
         titles = ", ".join(each.title for each in FAMILIES.values())
-        raise UserError(f"{source}: ONNX export takes {titles}, and not this {kind}")
+        heads = (type(part).__name__ for name, part in model.named_children() if "head" in name)
+        raise UserError(
+            f"{source}: ONNX export takes {titles}. This is a {kind} with {' and '.join(heads)}"
+        )
     if reason := family.obstacle(model):
         raise UserError(f"{source}: {reason}")
     return family

@@ -1,5 +1,6 @@
 """Wraps a model with its pre- and post-processing, as one module to trace."""
 
+import math
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from cmt_dense.media.pixels import PixelRule, low_and_gain
 from cmt_dense.models.layers import padded
 from cmt_dense.models.normalization import Normalization
 from cmt_dense.runs.config_tree import type_name
+from cmt_dense.structures import LEAST_THRESHOLD
 from cmt_dense.tasks.base import Axes
 
 INPUTS: Axes = {"image": {0: "height", 1: "width"}}
@@ -102,11 +104,15 @@ class WholeModel(nn.Module):
         self.model = trained.model
         self.family = family_of(trained.model, trained.cfg.filename)
         self.intake = Preprocess(trained, resize)
+        # Half the threshold, so that a program may lower it and still count everything.
+        self.sure = max((trained.threshold or 0) / 2, LEAST_THRESHOLD)
+        if trained.setup.record.max_objects:
+            self.sure = math.inf
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         pixels = self.intake.resized(image)
         features = self.model.extract_feat(self.intake.normalized(pixels))
-        answer = self.family.answer(self.model, features, Frame(image, pixels))
+        answer = self.family.answer(self.model, features, Frame(image, pixels, self.sure))
         return *answer, pixels + 0, flattened(features)
 
 

@@ -117,20 +117,20 @@ class Suppress(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        _: Any, boxes: Tensor, scores: Tensor, most: int, iou: float, least: float
+        _: Any, boxes: Tensor, scores: Tensor, most: Tensor, iou: float, least: float
     ) -> Tensor:
-        kept = torchvision.ops.nms(boxes, scores, iou)[:most]
+        kept = torchvision.ops.nms(boxes, scores, iou)[: int(most)]
         return kept[scores[kept] > least]
 
     @staticmethod
-    def symbolic(g: Any, boxes: Any, scores: Any, most: int, iou: float, least: float) -> Any:
+    def symbolic(g: Any, boxes: Any, scores: Any, most: Any, iou: float, least: float) -> Any:
         def constant(value: Any) -> Any:
             return g.op("Constant", value_t=torch.tensor(value))
 
         boxes = g.op("Unsqueeze", boxes, constant([0]))
         scores = g.op("Unsqueeze", scores, constant([0, 1]))
-        limits = (constant([value]) for value in (most, float(iou), float(least)))
-        rows = g.op("NonMaxSuppression", boxes, scores, *limits)
+        limits = (constant([float(value)]) for value in (iou, least))
+        rows = g.op("NonMaxSuppression", boxes, scores, most, *limits)
         return g.op("Gather", rows, constant(2), axis_i=1)
 
 

@@ -17,6 +17,7 @@ from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
 from cmt_dense.media.images import read_header
 from cmt_dense.runs.record import Note, Setup
+from cmt_dense.structures import Sample
 from cmt_dense.tasks.base import AnyTask, Identities
 from cmt_dense.tasks.image_size import (
     SAMPLED_IMAGES,
@@ -37,6 +38,7 @@ class Extent(NamedTuple):
     example: Path | None = None  # an image of the typical size
     needed_side: float = math.inf  # the longer side beyond which a larger image gains little
     sides: tuple[int, int] = (256, 1024)  # the smallest and largest side worth training at
+    least_side: float = 0  # the longer side below which the thinnest labels vanish
     large_share: float = math.inf  # the share of the longer side that a large object spans
 
     @classmethod
@@ -97,6 +99,13 @@ class TaskData(ABC, Generic[AnySplit]):
             return []
         return [Note(text) for text in _shrinking_warnings(split.files(), size)]
 
+    @abstractmethod
+    def training_samples(self, cfg: Config) -> tuple[Sequence[str], list[Sample]]:
+        """Returns the classes and the samples of the training split, which `split_of` knows."""
+
+    def lift_filters(self, cfg: Config) -> None:
+        """Removes the inherited filters that would keep images or labels from the loss."""
+
     def fit_to_data(self, setup: Setup, is_resumed: bool) -> None:
         """Adapts the model to the checked training set, and notes what it will miss."""
 
@@ -111,6 +120,15 @@ class TaskData(ABC, Generic[AnySplit]):
         if data is not None:
             raise UserError("--data gives a detector's results their ids; this model needs none")
         return Identities(self.task.category_ids(setup.record, len(classes)))
+
+
+def is_benchmark(cfg: Config) -> bool:
+    """Whether a benchmark's config has that benchmark's classes, and so keeps its conventions."""
+    if not (benchmark := cfg.get("benchmark")):
+        return False
+    phase = "train" if cfg.get("train_dataloader") else "test"
+    classes = (only_dataset(cfg, phase).get("metainfo") or {}).get("classes")
+    return not classes or (len(classes), classes[0]) == (benchmark["classes"], benchmark["first"])
 
 
 def _shrinking_warnings(files: Sequence[Path], size: Sequence[int]) -> Iterator[str]:

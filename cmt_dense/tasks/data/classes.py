@@ -19,8 +19,9 @@ from cmt_dense.data.split import ListedSplit
 from cmt_dense.errors import UserError
 from cmt_dense.runs.config_tree import datasets_in, type_name
 from cmt_dense.runs.record import Note, Setup
+from cmt_dense.structures import Sample
 from cmt_dense.tasks.data.base import Extent, TaskData
-from cmt_dense.tasks.wiring import Metainfo, replace_datasets, retype, size_heads
+from cmt_dense.tasks.wiring import Metainfo, only_dataset, replace_datasets, retype, size_heads
 
 _SIDES = (64, 224)
 _CIFAR_IMAGES = 50_000
@@ -63,6 +64,12 @@ class ClassData(TaskData[ListedSplit[Example]]):
         extent = Extent(_CIFAR_IMAGES, (32, 32)) if is_cifar else super().extent(dataset)
         side = max(_SIDES[0], min(extent.typical))
         return extent._replace(typical=(side, side), sides=_SIDES)
+
+    def training_samples(self, cfg: Config) -> tuple[Sequence[str], list[Sample]]:
+        examples = self._split_read_by(only_dataset(cfg, "train")).read()
+        labels = {folder: n for n, folder in enumerate(in_label_order(examples))}
+        # A size of 0 fits no stored image, so each is read as displayed.
+        return list(labels), [Sample(file, (0, 0), label=labels[name]) for file, name in examples]
 
     def size_warnings(self, setup: Setup) -> list[Note]:
         return []

@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +22,31 @@ from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
 from cmt_dense.runs.config_tree import LOADERS, datasets_in, dicts_in, type_name
 from cmt_dense.runs.record import Note, Setup
-from cmt_dense.structures import COCO_MOST_OBJECTS, Record
+from cmt_dense.structures import Record, Sample
 from cmt_dense.tasks import anchors
 from cmt_dense.tasks.base import Identities
-from cmt_dense.tasks.data.base import Extent, TaskData
+from cmt_dense.tasks.data.base import Extent, TaskData, is_benchmark
 from cmt_dense.tasks.data.identities import identify
 from cmt_dense.tasks.image_size import resize_step
-from cmt_dense.tasks.objects import COCO_METRIC, most_kept, reads_masks
+from cmt_dense.tasks.object_limits import (
+    COCO_METRIC,
+    add_queries,
+    has_limit,
+    keep_up_to,
+    lift_filters,
+    loosen_nms,
+    most_kept,
+    nms_iou_for,
+    room_for,
+)
+from cmt_dense.tasks.objects import reads_masks
 from cmt_dense.tasks.wiring import Metainfo, only_dataset, size_heads, takes_weights
 
 _SMALL_OBJECTS = 10  # the percentile of the objects that should be `_AMPLE_SIDE` pixels across
 _AMPLE_SIDE = 24
+_LEAST_SIDE = 4  # half a cell of the finest map: a thinner box mostly lies between its points
+_FEWEST_OF_CLASS = 5
+_FULL = 2 / 3  # of the limit, since false objects take some of the room
 IOU_TYPES = ("bbox", "segm")  # what our COCO metric can score
 _KEPT_METRIC_FIELDS = (
     "metric",
@@ -84,20 +99,39 @@ class ObjectData(TaskData[ObjectSplit]):
         parsed = [split.parse() for split in splits.values()]
         if setup.record.tile:
             count_whole_images(cfg, parsed[-1])
-        if crowd := crowd_warning(cfg, phases[-1], parsed, setup.record.tile):
-            setup.notes.append(Note(crowd))
+        _make_room(setup, parsed, is_training="train" in splits)
         return problems
 
     def extent(self, dataset: Dataset[ObjectSplit]) -> Extent:
         split = dataset.splits["train"]
         coco = split.read()
-        extent = Extent.of(split.files(labelled=True), len(dataset.splits["val"].parse().images))
+        extent = Extent.of(split.files(), len(dataset.splits["val"].parse().images))
         sides = {image["id"]: max(image["width"], image["height"]) for image in coco.images}
         shares = [math.prod(a["bbox"][2:]) ** 0.5 / sides[a["image_id"]] for a in coco.annotations]
         small = float(np.percentile(shares, _SMALL_OBJECTS)) if shares else 1
         spans = [max(a["bbox"][2:]) / sides[a["image_id"]] for a in coco.annotations]
         large = float(np.percentile(spans, _LARGE_OBJECTS)) if spans else 1
-        return extent._replace(needed_side=_AMPLE_SIDE / small, large_share=large)
+        thin = defaultdict(list)
+        for each in (each for each in coco.annotations if not each["iscrowd"]):
+            thin[each["category_id"]].append(min(each["bbox"][2:]) / sides[each["image_id"]])
+        every = [share for shares in thin.values() for share in shares] or [1]
+        usual = (np.median(shares) for shares in thin.values() if len(shares) >= _FEWEST_OF_CLASS)
+        least = _LEAST_SIDE / float(min([np.percentile(every, _SMALL_OBJECTS), *usual]))
+        needed = max(_AMPLE_SIDE / small, 2 * least)
+        return extent._replace(needed_side=needed, least_side=least, large_share=large)
+
+    def training_samples(self, cfg: Config) -> tuple[Sequence[str], list[Sample]]:
+        split = self.split_of(cfg, "train")
+        assert split is not None
+        classes = list(split.parse().category_ids)
+        return classes, split.parse().samples(classes, split.files())
+
+    def lift_filters(self, cfg: Config) -> None:
+        split = self.split_of(cfg, "train")
+        assert split is not None
+        lift_filters(
+            cfg, has_thin=bool((_object_sizes(cfg, split.parse()) < _LEAST_SIDE / 2).any())
+        )
 
     def fit_to_data(self, setup: Setup, is_resumed: bool) -> None:
         if (split := self.split_of(setup.cfg, "train")) is None:
@@ -109,9 +143,16 @@ class ObjectData(TaskData[ObjectSplit]):
         ):
             setup.notes.append(_SEEN_COCO)
         sizes = _object_sizes(setup.cfg, split.read(), setup.record.tile)
-        should_fit = setup.cfg.get("fit_anchors") and not is_resumed
+        is_free = not (is_resumed or is_benchmark(setup.cfg))
+        should_fit = setup.cfg.get("fit_anchors", is_free) and not is_resumed
         if should_fit and (text := anchors.fit_anchors(setup, sizes)):
             setup.notes.append(Note(text, logging.INFO))
+        if is_free and setup.cfg.get("fit_nms", True):
+            iou = nms_iou_for(split.read().annotations)
+            if loosen_nms(setup.cfg, iou):
+                setup.record.nms_iou = iou
+                text = f"Many objects of one class overlap, so NMS allows an IoU of {iou:g}"
+                setup.notes.append(Note(text, logging.INFO, is_shown=True))
         setup.notes += map(Note, anchors.size_warnings(setup.cfg, sizes))
 
     def record_facts(self, setup: Setup, dataset: Any) -> None:
@@ -201,36 +242,33 @@ def _set_subset(part: Any, split: Split) -> None:
 
 def count_whole_images(cfg: Config, coco: CocoFile) -> None:
     """Raises the metric's object limit to cover a whole image, since the model's is per tile."""
-    fullest = max(Counter(each["image_id"] for each in coco.annotations).values(), default=1)
+    fullest = max(1, coco.fullest(itemgetter("image_id")))
     for metric in dicts_in([cfg.get("val_evaluator"), cfg.get("test_evaluator")]):
         if metric.get("type") == COCO_METRIC:
             metric["max_objects"] = max(most_kept(cfg), 10 ** math.ceil(math.log10(10 * fullest)))
 
 
-def crowd_warning(cfg: Config, phase: str, cocos: list[CocoFile], tile: Size | None) -> str | None:
+def _make_room(setup: Setup, cocos: Sequence[CocoFile], is_training: bool) -> None:
+    """Raises the model's limit to suit the fullest image or tile, unless the user has set it."""
+    cfg = setup.cfg
+    tile = setup.record.tile
+
     def view(annotation: Record) -> tuple[Any, ...]:
         x, y = annotation["bbox"][:2]
         return annotation["image_id"], tile and (x // tile[0], y // tile[1])
 
-    metrics = dicts_in(cfg.get(f"{phase}_evaluator"))
-    counted = min(
-        (m.get("max_objects", COCO_MOST_OBJECTS) for m in metrics), default=COCO_MOST_OBJECTS
-    )
-    limit = min(most_kept(cfg), counted)
-    counts = [
-        count
-        for coco in cocos
-        for count in Counter(view(a) for a in coco.annotations if not a["iscrowd"]).values()
-        if count > limit
-    ]
-    if not counts:
-        return None
-    return (
-        f"{len(counts)} {'tile' if tile else 'image'}(s) hold more than {limit} objects, and "
-        f"up to {max(counts)}. The model keeps {most_kept(cfg)} in each, and COCO's AP counts "
-        f"{counted} a class, so the rest score as missed. "
-        f"Pass --max-objects {-(-2 * max(counts) // 100) * 100} to raise both"
-    )
+    fullest = max(coco.fullest(view) for coco in cocos)
+    is_tight = fullest > most_kept(cfg) * (1 if is_benchmark(cfg) else _FULL)
+    if has_limit(cfg) and is_tight and not setup.record.max_objects:
+        if is_training and not (cfg.get("load_from") or setup.record.run_size):
+            add_queries(cfg, room_for(fullest))
+        keep_up_to(cfg, room_for(fullest))
+    if has_limit(cfg) and fullest > most_kept(cfg):
+        text = (
+            f"One {'tile' if tile else 'image'} holds {fullest} objects, and the model is set to "
+            f"keep {most_kept(cfg)}, so the rest score as missed"
+        )
+        setup.notes.append(Note(text))
 
 
 def _object_sizes(cfg: Config, coco: CocoFile, tile: Size | None = None) -> np.ndarray:

@@ -1,11 +1,13 @@
 """Points a segmenter's config at a folder of images and masks."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from mmengine.config import Config
 
 from cmt_dense.data.checks.masks import check_masks
@@ -15,16 +17,18 @@ from cmt_dense.data.formats import mask_folders
 from cmt_dense.data.formats.mask_folders import Pair
 from cmt_dense.data.labels.class_table import Classes, find_table, read_classes
 from cmt_dense.data.labels.mask_classes import Survey, decide_labels, published_for, survey
-from cmt_dense.data.labels.mask_labels import MaskCoding
-from cmt_dense.data.labels.named_masks import size_of
+from cmt_dense.data.labels.mask_labels import MOST_GUESSED_CLASSES, MaskCoding
+from cmt_dense.data.labels.named_masks import NamedMask, size_of
 from cmt_dense.data.names import match_class
 from cmt_dense.data.problems import Problem, require_none_fatal
 from cmt_dense.data.split import ListedSplit
 from cmt_dense.errors import UserError
+from cmt_dense.media.masks import IGNORED, read_contents, read_mask
 from cmt_dense.runs.config_tree import datasets_in, dicts_in, type_name
 from cmt_dense.runs.record import Setup
+from cmt_dense.structures import Sample
 from cmt_dense.tasks.base import Identities
-from cmt_dense.tasks.data.base import TaskData
+from cmt_dense.tasks.data.base import Extent, TaskData
 from cmt_dense.tasks.semantic import MASK_DATASET
 from cmt_dense.tasks.wiring import (
     Metainfo,
@@ -33,6 +37,11 @@ from cmt_dense.tasks.wiring import (
     retype,
     size_heads,
 )
+
+_SAMPLED_MASKS = 24
+_MOST_PAIRS = 1000
+_LEAST_THICKNESS = 2  # pixels
+_LEAST_PIXELS = 32  # fewer of one value are a stray, or a smoothed edge
 
 
 class MaskData(TaskData[ListedSplit[Pair]]):
@@ -53,6 +62,23 @@ class MaskData(TaskData[ListedSplit[Pair]]):
         labels = MaskCoding.from_metainfo(metainfo) if "classes" in metainfo else None
         return check_masks(splits, labels, images)
 
+    def extent(self, dataset: Dataset[ListedSplit[Pair]]) -> Extent:
+        pairs = dataset.splits["train"].read()
+        thicknesses = defaultdict(list)
+        for _, mask in pairs[:: len(pairs) // _SAMPLED_MASKS + 1]:
+            with suppress(UserError):  # the checks report an unreadable mask
+                for value, share in _thicknesses(mask).items():
+                    thicknesses[value].append(share)
+        usual = [np.median(shares) for shares in thicknesses.values() if len(shares) > 1]
+        return super().extent(dataset)._replace(least_side=_LEAST_THICKNESS / min(usual, default=1))
+
+    def training_samples(self, cfg: Config) -> tuple[Sequence[str], list[Sample]]:
+        dataset = only_dataset(cfg, "train")
+        coding = MaskCoding.from_metainfo(dataset["metainfo"])
+        pairs = self._split_read_by(dataset).read()
+        pairs = pairs[:: len(pairs) // _MOST_PAIRS + 1]
+        return coding.classes, [coding.sample(pair, size_of(pair.mask)) for pair in pairs]
+
     def identify(
         self, setup: Setup, classes: Sequence[str], files: Sequence[Path], data: Path | None
     ) -> Identities:
@@ -67,6 +93,25 @@ class MaskData(TaskData[ListedSplit[Pair]]):
                         width, height = size_of(mask)
                         identities.known[file] = {"width": width, "height": height}
         return identities
+
+
+def _thicknesses(mask: Path | NamedMask) -> dict[int, float]:
+    """Returns how thick the regions of each value are, as a share of the mask's longer side."""
+    if isinstance(mask, NamedMask):
+        values = mask.numbers()
+    else:
+        values = read_mask(mask, as_colours=read_contents(mask).indices is None)
+    found, numbers, areas = np.unique(values, return_inverse=True, return_counts=True)
+    if len(found) > MOST_GUESSED_CLASSES:  # smoothed, so that every edge would count as thin
+        return {}
+    numbers = numbers.reshape(values.shape)
+    edges = np.ones(len(found))
+    for one, other in ((numbers[1:], numbers[:-1]), (numbers[:, 1:], numbers[:, :-1])):
+        differs = one != other
+        edges += np.bincount(np.concatenate([one[differs], other[differs]]), minlength=len(found))
+    shares = 2 * areas / edges / max(values.shape)
+    is_class = (areas >= _LEAST_PIXELS) & ((found != IGNORED) | (len(found) == 2))
+    return dict(zip(found[is_class].tolist(), shares[is_class].tolist(), strict=True))
 
 
 def use_masks(cfg: Config, dataset: Dataset[ListedSplit[Pair]], trained_on: Metainfo) -> None:
