@@ -165,5 +165,6 @@ def _join_openmmlab() -> None:
 
 restore_find_loader()
 environment.silence_idle_warnings()
+environment.turn_off_telemetry()
 # PyTorch takes seconds to import, which `--help` and `check` have no use for.
 deferred.with_mmengine(_join_openmmlab)

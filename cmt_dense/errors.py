@@ -101,6 +101,8 @@ def _settings_of(built: Any) -> list[str]:
 
 class MissingOperatorError(UserError, NotImplementedError):
     def __str__(self) -> str:
+        if "cmt-dense supplies" in self.args[0]:  # mmengine raises it anew, with its own message
+            return self.args[0][self.args[0].index("the mmcv operator") :]
         return (
             f"the mmcv operator {self.args[0]!r} is not among those that cmt-dense supplies. "
             "It needs a compiled mmcv 2.1.0 in place of mmcv-lite: see "

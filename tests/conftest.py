@@ -8,6 +8,8 @@ import pytest
 import torch
 from mmengine.device import utils as device_utils
 from mmengine.logging import MMLogger
+from PIL import Image
+from pillow_heif.as_plugin import _save as save_heif
 
 from cmt_dense.data.shapes import write_shape_masks, write_shapes
 from tests import shortcuts
@@ -20,6 +22,9 @@ from tests.helpers import (
     using_kernels,
     write_cells,
 )
+
+# The package only reads HEIC, and the tests must write it.
+Image.register_save("HEIF", save_heif)
 
 
 def pytest_addoption(parser):

@@ -13,6 +13,7 @@ from cmt_dense.cli.commands import with_data_apart
 from cmt_dense.compat.environment import require_opencv, require_torchvision, require_working
 from cmt_dense.errors import Interrupted, UserError, explain
 from cmt_dense.kernels import library
+from cmt_dense.options.commands import NOTHING_TO_TRAIN
 from cmt_dense.options.wording import on_command_line
 
 # For each command, the function that adds its arguments, and the one that runs it. The second
@@ -31,6 +32,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], Callable[..., None]]] = {
     "benchmark": (benchmark.add_arguments, benchmark.run),
     "analyze": (analyze.add_arguments, analyze.run),
 }
+_TRAINABLE = ("config", "data", "resume")
 
 
 class _Version(argparse.Action):
@@ -58,6 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         name = f"cmt-dense {command}"
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # for names that a locale lacks
+        if command == "train" and not any(map(arguments.get, _TRAINABLE)):
+            raise UserError(NOTHING_TO_TRAIN)  # before the seconds that importing PyTorch takes
         require_opencv()
         if command not in ("check", "convert"):
             require_working()

@@ -1,7 +1,11 @@
 """Lets a run choose its device, and spares a GPU the waits that OpenMMLab causes."""
 
+import os
+import re
+import subprocess
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -30,6 +34,32 @@ def running_on(device: torch.device) -> Iterator[None]:
             yield
     finally:
         utils.DEVICE = before
+
+
+def obstacle_to_cuda() -> str | None:
+    """Returns why this PyTorch cannot use the machine's NVIDIA card, if there is one."""
+    remedy = "Install a build that suits it, from https://pytorch.org/get-started/locally/"
+    if torch.cuda.is_available():
+        major, minor = torch.cuda.get_device_capability()
+        built = [int(n) for n in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+        if built and 10 * major + minor < min(built):
+            card = torch.cuda.get_device_name()
+            return f"the {card} is older than any card that this PyTorch was built for. {remedy}"
+        return None
+    if "CUDA_VISIBLE_DEVICES" in os.environ or not _has_nvidia_card():
+        return None
+    if torch.version.cuda is None:
+        return f"there is an NVIDIA card, but this PyTorch was built without CUDA. {remedy}"
+    return (
+        f"the NVIDIA driver does not work with this PyTorch's CUDA {torch.version.cuda}. {remedy}"
+    )
+
+
+@cache
+def _has_nvidia_card() -> bool:
+    with suppress(OSError, subprocess.SubprocessError):
+        return b"GPU 0" in subprocess.check_output(["nvidia-smi", "-L"], timeout=10)
+    return False
 
 
 def send_without_waiting(preprocessor: Any) -> None:

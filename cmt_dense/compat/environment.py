@@ -4,6 +4,7 @@ The checks of mmcv and OpenCV can go when mmcv has one distribution that works w
 OpenCV. The filter for pkg_resources can go when mmengine has dropped it.
 """
 
+import os
 import pkgutil
 import shlex
 import warnings
@@ -154,3 +155,8 @@ def restore_find_loader() -> None:
     mmengine and mmcv look for `mmcv._ext` with it. Can go when both use `importlib.util.find_spec`.
     """
     vars(pkgutil).setdefault("find_loader", lambda name: getattr(find_spec(name), "loader", None))
+
+
+def turn_off_telemetry() -> None:
+    """ONNX Runtime reports its use to Microsoft, unless this is set before it starts."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -2,7 +2,8 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import singledispatch
 from pathlib import Path
@@ -17,8 +18,10 @@ from cmt_dense.data.checks.masks import check_masks
 from cmt_dense.data.dataset import load_dataset
 from cmt_dense.data.discovery import CLASSES, MASKS, OBJECTS, LabelKind
 from cmt_dense.data.files import Unused
+from cmt_dense.data.formats.base import NoLabelsFound
 from cmt_dense.data.formats.mask_folders import Pair
 from cmt_dense.data.formats.rasterize import drawing
+from cmt_dense.data.guesses import guesses_in, write_guesses
 from cmt_dense.data.labels.class_table import read_classes
 from cmt_dense.data.labels.mask_classes import Survey, decide_labels, published_for, survey
 from cmt_dense.data.labels.objects import CocoFile, extras_of
@@ -147,6 +150,13 @@ def regions(
     return objects
 
 
+def mark_as_guesses(folder: Path, form: str, stems: Collection[str] = ()) -> None:
+    """Reads back a data set that was just written in `form`, and records its labels as guesses."""
+    kind: LabelKind = MASKS if form == "masks" else OBJECTS
+    with suppress(NoLabelsFound):  # YOLO's files are all empty if nothing was found
+        write_guesses(folder, kind.find(folder).values(), stems)
+
+
 @singledispatch
 def sample_of(found: Prediction, file: Path, classes: Sequence[str], lost: Lost) -> Sample:
     """Turns a prediction into labels, for a person to correct."""
@@ -235,10 +245,13 @@ def convert(options: ConvertOptions) -> Converted:
     with reading_once():
         dataset = load_dataset(options)
         splits, problems = dataset.all_splits()
+        require_none_fatal(problems)
         classes, samples, flaws = _READERS[dataset.kind](splits, options, lost)
         unused, leftovers = dataset.unused_files()
         with output.new_data_set() as folder:
             WRITERS[options.to](folder, classes, samples, lost)
+            if guessed := {file.stem for split in splits.values() for file in guesses_in(split)}:
+                mark_as_guesses(folder, options.to, guessed)
     counts = {name: len(listed) for name, listed in samples.items()}
     return Converted(
         output.path, classes, counts, dict(+lost), unused, [*problems, *flaws, *leftovers]

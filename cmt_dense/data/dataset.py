@@ -1,15 +1,16 @@
 """A user's data, as one command reads it: its splits, and the files that they leave out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic
 
-from cmt_dense.data.discovery import AnySplit, Discovery, LabelKind, data_for, kind_of
+from cmt_dense.data.discovery import TWO_READINGS, AnySplit, Discovery, LabelKind, data_for, kind_of
 from cmt_dense.data.files import DataSource, Unused
 from cmt_dense.data.holdout import Holdout
-from cmt_dense.data.names import SPLIT_NAMES
+from cmt_dense.data.names import SPLIT_NAMES, WHOLE
 from cmt_dense.data.problems import Problem
+from cmt_dense.data.split import Split
 from cmt_dense.data.splitting import HoldoutOptions, choose_splits
 from cmt_dense.data.unused_files import unused_files
 from cmt_dense.errors import UserError
@@ -42,6 +43,9 @@ class Dataset(Generic[AnySplit]):
         """The splits by name. Where the data has no val split, images are held out to make one."""
         found = self.discovery.splits
         is_training = "train" in self.phases
+        wanted = {*self.phases.values(), WHOLE}
+        if self.source.unlabelled is None:
+            _require_mostly_labelled(split for name, split in found.items() if name in wanted)
         return choose_splits(self.source, found, self.phases.values(), self.holdout, is_training)
 
     @property
@@ -59,12 +63,30 @@ class Dataset(Generic[AnySplit]):
         """Returns the splits that training would use or, if that fails, those found and why."""
         try:
             return {name: self.splits[name] for name in SPLIT_NAMES if name in self.splits}, []
+        except _MostlyUnlabelled as error:
+            return self.discovery.splits, [Problem(TWO_READINGS, str(error), fatal=True)]
         except UserError as error:
             return self.discovery.splits, [Problem("Splits that train could not use", str(error))]
 
     def unused_files(self) -> tuple[list[Unused], list[Problem]]:
         """Returns each image and label file that no split uses, and the warnings about them."""
         return unused_files(self.kind, self.discovery)
+
+
+class _MostlyUnlabelled(UserError):
+    pass
+
+
+def _require_mostly_labelled(splits: Iterable[Split]) -> None:
+    """A few images without a label file are usual, as backgrounds. Many may be work to do."""
+    for split in splits:
+        for batch in (type(split)((each,)) for each in split.batches):
+            if 2 * len(bare := batch.unlabelled()) > len(batch.files()):
+                raise _MostlyUnlabelled(
+                    f"{batch}: {len(bare)} of its {len(batch.files())} images have no label file, "
+                    f"such as {bare[0].name}. If they show nothing, pass --unlabelled empty. If "
+                    "nobody has labelled them yet, pass --unlabelled skip"
+                )
 
 
 def load_dataset(options: DataOptions, task: str | None = None) -> Dataset[Any]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import combinations
 from pathlib import Path
 from typing import Generic, TypeVar, cast
 
@@ -16,6 +17,7 @@ from cmt_dense.data.formats.base import Format, NoLabelsFound
 from cmt_dense.data.formats.class_folders import Example
 from cmt_dense.data.formats.mask_folders import EXPECTED, Pair
 from cmt_dense.data.formats.unsupported import format_of
+from cmt_dense.data.holdout import identical
 from cmt_dense.data.labels.class_table import ClassTable, read_classes
 from cmt_dense.data.names import WHOLE, folded, split_called
 from cmt_dense.data.problems import Problem
@@ -104,6 +106,33 @@ def without_duplicates(
     return [batches[number] for number in sorted(kept)], passed_over, problems
 
 
+def _require_no_contradiction(batches: Sequence[Batch], kind: type[Split]) -> None:
+    """Raises if one batch is mostly a copy of another's images, with other labels."""
+    if len({batch.export for batch in batches}) < 2:
+        return
+    owners: dict[Path, Batch] = {}
+    for batch in batches:
+        with suppress(UserError):  # reading the batch later raises the error
+            owners |= dict.fromkeys(kind((batch,)).files(), batch)
+    sizes = Counter(owners.values())
+    shared = defaultdict(list)
+    for copies in identical(owners):
+        for one, other in combinations({owners[file]: file for file in copies}.values(), 2):
+            shared[owners[one], owners[other]].append((one, other))
+    for (first, second), pairs in shared.items():
+        is_copy = (
+            2 * len(pairs) > min(sizes[first], sizes[second]) and first.export != second.export
+        )
+        if is_copy and {first.split, second.split} <= {first.split, WHOLE, "train"}:
+            digests = kind((first,)).digests() | kind((second,)).digests()
+            if differing := [pair for pair in pairs if digests[pair[0]] != digests[pair[1]]]:
+                raise UserError(
+                    f"{first} and {second} hold the same {len(pairs)} images, and label "
+                    f"{len(differing)} of them differently, such as {differing[0][0].name}. Remove "
+                    "the outdated one, or name only the right folders in --data"
+                )
+
+
 def _is_stale(broken: Batch, whole: Batch) -> bool:
     """Whether an unreadable label file was superseded, as a data.yaml is after a conversion."""
     is_above = whole.place.path.is_relative_to(broken.place.path.parent)
@@ -181,6 +210,7 @@ class LabelKind(Generic[AnySplit]):
             raise UserError(f"--format {data.format}: found no such labels in {data}, only {names}")
         by_split = defaultdict(list)
         kept, passed_over, problems = without_duplicates(batches, self.split, data.format)
+        _require_no_contradiction(kept, self.split)
         found.passed_over |= passed_over
         found.problems += problems
         by_name = self is MASKS and len({batch.place.path for batch in kept}) > 1
@@ -213,6 +243,7 @@ class LabelKind(Generic[AnySplit]):
                         each,
                         found.place,
                         names=data.classes,
+                        skips_unlabelled=data.unlabelled == "skip",
                         split=str(name),
                         export=export,
                         root=tree.root,
@@ -292,7 +323,7 @@ def _holds_labels(path: Path) -> bool:
 
 
 def kind_of(paths: Sequence[Path], options: LabelOptions, task: str | None) -> LabelKind:
-    data = DataSource(tuple(paths), options.format)
+    data = DataSource(tuple(paths), options.format, (), options.unlabelled)
     if task is not None:
         return find_any(data, [KINDS[task]])
     if options.format == MASKS.formats[0].key or options.ignore_index is not None:
@@ -304,7 +335,7 @@ def kind_of(paths: Sequence[Path], options: LabelOptions, task: str | None) -> L
 
 def data_for(kind: LabelKind, paths: Sequence[Path], options: LabelOptions) -> DataSource:
     """Returns the data source. --classes names objects' classes only if their labels do not."""
-    data = DataSource(tuple(paths), options.format)
+    data = DataSource(tuple(paths), options.format, (), options.unlabelled)
     if kind is MASKS or (options.classes, options.ignore_index) == (None, None):
         return data
     if kind is not OBJECTS or options.ignore_index is not None or not _is_nameless(data):

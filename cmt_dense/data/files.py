@@ -217,6 +217,7 @@ class DataSource(NamedTuple):
     paths: tuple[Path, ...]
     format: str | None = None
     classes: tuple[str, ...] = ()  # for objects whose labels only number them
+    unlabelled: str | None = None  # "empty" or "skip": what an image without a label file means
 
     def __str__(self) -> str:
         return " + ".join(map(str, self.paths))

@@ -88,9 +88,9 @@ class Things(NamedTuple):
         if name == "scale":
             # The sharpness of a crop would give its size away.
             pairs = zip(self.crops, random.uniform(0.1, 1.5, count), strict=True)
-            crops = [[cv2.GaussianBlur(x, (0, 0), blur) for x in views] for views, blur in pairs]
+            blurred = [[cv2.GaussianBlur(x, (0, 0), blur) for x in views] for views, blur in pairs]
             sizes = self.sizes + random.normal(0, 0.4, (count, 1))
-            return self._replace(crops=np.array(crops), sizes=sizes)
+            return self._replace(crops=np.array(blurred), sizes=sizes)
         if name == "position":
             # Surroundings that reach the image's edge would give the place away.
             reach = abs(self.places) + _VIEWS[-1] / 2 * np.exp(self.sizes)

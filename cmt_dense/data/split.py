@@ -1,25 +1,30 @@
 """One split of a data set, which joins batches of any format."""
 
+import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
+
 from cmt_dense.data.cache import once
-from cmt_dense.data.files import locate
+from cmt_dense.data.files import MAX_COCO_BYTES, locate, read_bytes
 from cmt_dense.data.formats import CLASS_FORMATS, MASK_FORMATS, OBJECT_FORMATS, coco, voc, yolo
 from cmt_dense.data.formats.base import Format, Listing, Place
 from cmt_dense.data.formats.class_folders import Example
 from cmt_dense.data.formats.mask_folders import Pair
 from cmt_dense.data.holdout import Holdout
 from cmt_dense.data.labels.class_table import find_table
-from cmt_dense.data.labels.named_masks import TabledMask
-from cmt_dense.data.labels.objects import CocoFile
-from cmt_dense.data.names import WHOLE, common_spellings
+from cmt_dense.data.labels.named_masks import DrawnMask, TabledMask
+from cmt_dense.data.labels.objects import UNLABELLED, CocoFile
+from cmt_dense.data.names import WHOLE, common_spellings, folded
 from cmt_dense.data.problems import MISSING, Problem, require_none_fatal
 from cmt_dense.errors import UserError
+from cmt_dense.structures import Record
 
 _TWICE = "Images that two batches label, of which the first is read"
 _NAMELESS = "Batches that only number their classes, which cannot be matched by name"
@@ -38,6 +43,7 @@ class Batch:
     side: str | None = None  # "train" or "val": the side of the holdout to read
     names: tuple[str, ...] = ()  # from --classes, for labels that only number their classes
     by_name: bool = False  # match its masks to classes by its own class table, not by value
+    skips_unlabelled: bool = False  # from --unlabelled skip
     # The search sets the fields below. A batch restored from a config has the defaults.
     split: str = field(default=WHOLE, compare=False)
     export: Path | None = field(default=None, compare=False)  # shared by an export's splits
@@ -59,6 +65,7 @@ class Batch:
         values: dict[str, Any] = {} if self.format.is_implied else {"format": self.format.name}
         values |= {"names": self.names} if self.names else {}
         values |= {"by_name": True} if self.by_name else {}
+        values |= {"skips_unlabelled": True} if self.skips_unlabelled else {}
         if self.holdout is None:
             return values
         return {**values, "side": self.side, "holdout": self.holdout.to_config()}
@@ -82,6 +89,7 @@ class Batch:
             subset.get("side"),
             tuple(subset.get("names", ())),
             "by_name" in subset,
+            "skips_unlabelled" in subset,
         )
 
     @classmethod
@@ -186,12 +194,28 @@ class Split(ABC):
         return [batch.holdout for batch in self.batches if batch.holdout]
 
     @abstractmethod
+    def parse(self) -> CocoFile | Listing[Any]:
+        """Returns the labels, with their problems listed for the caller to report."""
+
+    @abstractmethod
     def files(self, labelled: bool = False) -> list[Path]:
         """Returns the images. With `labelled`, returns only those that have labels."""
 
     @abstractmethod
     def sources(self) -> list[Path]:
         """Returns the label files."""
+
+    @abstractmethod
+    def digests(self) -> dict[Path, str]:
+        """Returns for each image a digest of its labels, which changes if a person edits them."""
+
+    @abstractmethod
+    def classes_by_file(self) -> dict[Path, set[str]]:
+        """Returns each image's classes, as far as they are known without decoding a mask."""
+
+    def unlabelled(self) -> list[Path]:
+        """Returns the images that may be empty, or that nobody may have labelled yet."""
+        return []
 
     def subset(self) -> dict[str, Any]:
         """Returns what a config must hold, besides the paths, to read this split again."""
@@ -219,7 +243,6 @@ class ObjectSplit(Split):
         return super().subset() if others else part | first.subset()
 
     def parse(self) -> CocoFile:
-        """Returns the labels, with their problems listed for the caller to report."""
         return once(self, self._parse)
 
     def _parse(self) -> CocoFile:
@@ -251,6 +274,40 @@ class ObjectSplit(Split):
     def sources(self) -> list[Path]:
         return list(self.parse().sources)
 
+    def digests(self) -> dict[Path, str]:
+        return {
+            file: _digest((name, each["bbox"], each.get("segmentation")) for name, each in objects)
+            for file, objects in self._objects_by_file().items()
+        }
+
+    def classes_by_file(self) -> dict[Path, set[str]]:
+        return {file: {x[0] for x in objects} for file, objects in self._objects_by_file().items()}
+
+    def unlabelled(self) -> list[Path]:
+        pairs = zip(self.parse().images, self.files(), strict=True)
+        return [file for image, file in pairs if UNLABELLED in image]
+
+    def _objects_by_file(self) -> dict[Path, list[tuple[str, Record]]]:
+        coco = self.parse()
+        names = {key: name for name, key in coco.category_ids.items()}
+        by_image = defaultdict(list)
+        for each in coco.annotations:
+            by_image[each["image_id"]].append((names[each["category_id"]], each))
+        return {f: by_image[x["id"]] for x, f in zip(coco.images, self.files(), strict=True)}
+
+
+def _digest(shapes: Iterable[tuple[str, Sequence[float], Any]]) -> str:
+    """Digests names, boxes and masks to the pixel, since formats round them differently."""
+
+    def whole(values: Any) -> list[int]:
+        return np.floor(np.round(values, 2)).astype(int).tolist()
+
+    rows = (
+        (folded(name), whole(box), mask if isinstance(mask, dict) else list(map(whole, mask or ())))
+        for name, box, mask in shapes
+    )
+    return hashlib.sha256(ascii(sorted(map(ascii, rows))).encode()).hexdigest()
+
 
 def _objects_of(batch: Batch) -> CocoFile:
     whole: CocoFile = batch.parse()
@@ -260,6 +317,10 @@ def _objects_of(batch: Batch) -> CocoFile:
                 f"{whole.path}: has class {most}, and --classes names {len(batch.names)}"
             )
         whole = replace(whole, category_ids={name: n for n, name in enumerate(batch.names)})
+    if batch.skips_unlabelled:
+        whole = whole.only(
+            {x["file_name"] for x in whole.images if UNLABELLED not in x}.__contains__
+        )
     if batch.holdout is None:
         return whole
     folder = batch.place.images
@@ -296,7 +357,9 @@ class ListedSplit(Split, Generic[Entry]):
             whole = (
                 with_own_table(batch.parse(), batch.place.path) if batch.by_name else batch.parse()
             )
-            parts.append(replace(whole, items=[x for x in whole.items if batch.has(x.image)]))
+            skipped = set(whole.unlabelled if batch.skips_unlabelled else ())
+            items = [x for x in whole.items if batch.has(x.image) and x.image not in skipped]
+            parts.append(replace(whole, items=items))
         return merge_listings(parts) if len(parts) > 1 else parts[0]
 
     def read(self) -> list[Entry]:
@@ -316,6 +379,26 @@ class ListedSplit(Split, Generic[Entry]):
 
     def sources(self) -> list[Path]:
         return [*self.parse().sources, *_mask_files(self.parse().items)]
+
+    def digests(self) -> dict[Path, str]:
+        return {each.image: _digest_of_entry(each) for each in self.parse().items}
+
+    def classes_by_file(self) -> dict[Path, set[str]]:
+        items: list[Any] = self.parse().items
+        return {x.image: {x.folder} for x in items if isinstance(x, Example)}
+
+    def unlabelled(self) -> list[Path]:
+        own = set(self.files())
+        return [x for batch in self.batches for x in batch.parse().unlabelled if x in own]
+
+
+def _digest_of_entry(entry: Pair | Example) -> str:
+    if not isinstance(entry, Pair):
+        return folded(entry.folder)
+    if isinstance(mask := entry.mask, DrawnMask):
+        shapes = (shape for shape in mask.shapes if shape.number < len(mask.classes))
+        return _digest((mask.classes[number], box, outline) for number, box, outline in shapes)
+    return hashlib.sha256(read_bytes(Path(str(mask)), MAX_COCO_BYTES)).hexdigest()
 
 
 def _mask_files(items: Sequence[object]) -> list[Path]:

@@ -1,14 +1,21 @@
 """Chooses what a command reads as each split, and draws holdouts where val is missing."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from scipy.cluster.hierarchy import DisjointSet
+
 from cmt_dense.data.discovery import AnySplit
-from cmt_dense.data.holdout import BY_VIDEO, VAL_SHARE, Holdout, group_of, identical
+from cmt_dense.data.guesses import advice, guesses_in
+from cmt_dense.data.holdout import BY_VIDEO, VAL_SHARE, Holdout, group_of
 from cmt_dense.data.names import WHOLE
+from cmt_dense.data.near_copies import bundles_of
 from cmt_dense.data.split import Batch, Split
 from cmt_dense.errors import UserError
+
+_SLACK = 0.25  # by which val's share of the images may exceed the one that was asked for
 
 
 @dataclass(frozen=True)
@@ -35,8 +42,10 @@ def draw_holdouts(
 
     `named` holds the train and val splits that the data already has.
     """
+    guessed = {file: record for batch in batches for file, record in guesses_in(batch).items()}
+    unscored = dict.fromkeys(guessed, "train")
     if all(known):
-        return list(known)
+        return [holdout and holdout.giving(unscored) for holdout in known]
     first = next(filter(None, known), None)
     seed = first.seed if first else options.seed or 0
     share = options.share or VAL_SHARE
@@ -48,36 +57,63 @@ def draw_holdouts(
     sides = {file: side for side, split in named.items() for file in split.files()}
     for holdout, listed in zip(known, files, strict=True):
         sides |= {file: holdout.side_of(file) for file in listed} if holdout else {}
-    twins = {file: copies for copies in identical([*sides, *everything]) for file in copies}
+    classes = {file: names for batch in batches for file, names in batch.classes_by_file().items()}
+    groups, needed = bundles_of([*sides, *everything], classes)
+    twins = _leaders(groups)
+    forced = dict.fromkeys(needed, "train") | unscored
 
     def one_by_one(group: str | None) -> list[Holdout]:
         drawn = []
         settled = _Settled(sides, twins, group)
         for holdout, own, used in zip(known, files, labelled, strict=True):
-            drawn.append(holdout or Holdout.draw(own, used, seed, share, group, settled.among(own)))
-            settled.add({file: drawn[-1].side_of(file) for file in own})
+            given = settled.among(own) | {file: forced[file] for file in own if file in forced}
+            drawn.append(holdout or Holdout.draw(own, used, seed, share, group, given, twins))
+            if len(drawn) < len(known):
+                settled.add({file: drawn[-1].side_of(file) for file in own})
         return drawn
 
     def pooled(group: str | None) -> list[Holdout]:
-        shared = Holdout.draw(everything, all_labelled, seed, share, group)
+        given = {file: forced[file] for file in everything if file in forced}
+        shared = Holdout.draw(everything, all_labelled, seed, share, group, given, twins)
         return [holdout or shared for holdout in known]
 
     # Without --group, fall back to no grouping: the frames of a single video must be split.
     for group in (pattern,) if options.group else (pattern, None):
         for draw in (one_by_one, pooled):
-            drawn = draw(group)
-            filled = {h.side_of(f) for h, used in zip(drawn, labelled, strict=True) for f in used}
-            if {*filled, *named} == {"train", "val"}:
+            drawn = [holdout.giving(unscored) for holdout in draw(group)]
+            pairs = zip(drawn, labelled, strict=True)
+            counts = Counter(holdout.side_of(file) for holdout, used in pairs for file in used)
+            # Batches that are each one group take their sides by chance, so too many may be val.
+            is_fair = (
+                draw is pooled
+                or len(known) == 1
+                or counts["val"] <= (share + _SLACK) * counts.total()
+            )
+            if {*counts, *named} == {"train", "val"} and (is_fair or named or any(known)):
                 return list(drawn)
+    if guessed:
+        raise UserError(
+            f"{batches[0].images}: has a model's guesses as labels, which cannot serve as val. "
+            + advice(min(guessed.values()))
+        )
     units = f"groups of --group {pattern}" if options.group else "labelled images"
     raise UserError(f"{batches[0].images}: too few distinct {units} to set some aside as val")
+
+
+def _leaders(groups: Sequence[Sequence[Path]]) -> dict[Path, Path]:
+    """Maps each image to one that stands for all the groups that share images with its own."""
+    joined = DisjointSet(file for group in groups for file in group)
+    for first, *others in groups:
+        for other in others:
+            joined.merge(first, other)
+    return {file: joined[file] for file in joined}
 
 
 class _Settled:
     """The sides given to images so far. Their copies and their groups must take the same side."""
 
     def __init__(
-        self, sides: Mapping[Path, str], twins: Mapping[Path, list[Path]], pattern: str | None
+        self, sides: Mapping[Path, str], twins: Mapping[Path, Path], pattern: str | None
     ) -> None:
         self._twins = twins
         self._pattern = pattern
@@ -94,7 +130,7 @@ class _Settled:
 
     def _keys(self, file: Path) -> list[Path | str]:
         group = None if self._pattern is None else group_of(file, self._pattern)
-        return [self._twins.get(file, [file])[0], *filter(None, [group])]
+        return [self._twins.get(file, file), *filter(None, [group])]
 
 
 def choose_splits(

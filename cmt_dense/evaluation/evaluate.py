@@ -40,6 +40,7 @@ from cmt_dense.tasks.data import (
     set_test_data,
     set_workers,
 )
+from cmt_dense.tasks.data.lineage import check_unseen
 from cmt_dense.tasks.setup import fit_to_weights, load_for_inference
 from cmt_dense.tasks.wiring import use_pixels
 
@@ -58,8 +59,10 @@ def evaluate(options: EvaluateOptions) -> dict[str, float]:
         scope.join(setup.cfg)
         scores = MetricsFileHook(is_test=True)
         with reading_once():
-            setup, threshold = from_rank_zero(lambda: _prepare(setup, run, options))
-            runner = _build(setup, options, scope, threshold, exported)
+            setup, threshold, steps = from_rank_zero(lambda: _prepare(setup, run, options))
+            runner = _build(
+                setup, options, scope, ReportHook(setup.notes, threshold, steps), exported
+            )
         runner.register_hook(scores, priority="LOWEST")
         scope.report(runner, setup.notes)
         runner.test()
@@ -92,8 +95,11 @@ def _next_steps(runner: Runner, options: EvaluateOptions) -> Iterator[str]:
     yield f"Next: {invocation('predict', model, image, checkpoint=checkpoint)}"
 
 
-def _prepare(setup: Setup, run: Run, options: EvaluateOptions) -> tuple[Setup, float | None]:
-    """Applies the options and checks the data. Returns the setup and the validated threshold."""
+def _prepare(setup: Setup, run: Run, options: EvaluateOptions) -> tuple[Setup, float | None, int]:
+    """Applies the options and checks the data.
+
+    Returns the setup, the validated threshold, and the steps that the model was trained for.
+    """
     cfg = setup.cfg
     folder = _output_folder(cfg, Path(run.checkpoint), options.work_dir)
     OutputFolder(folder, "--work-dir").require_replaceable(METRICS_FILE, REPORT_FILE)
@@ -115,6 +121,8 @@ def _prepare(setup: Setup, run: Run, options: EvaluateOptions) -> tuple[Setup, f
         set_workers(cfg, options.workers)
     check_config_data(setup, ["test"], images=not options.skip_image_check)
     check_pixels(setup, ["test"], images=not options.skip_image_check)
+    if not options.skip_image_check:
+        setup.notes += check_unseen(cfg, facts)
     if (left_out := facts.progress.get("left_out")) and not facts.record.fills_time:
         setup.notes.append(Note(describe_left_out(left_out, facts.meta["iter"])))
     if facts.progress.get("finished") is False:
@@ -127,14 +135,14 @@ def _prepare(setup: Setup, run: Run, options: EvaluateOptions) -> tuple[Setup, f
         hook.update(show=options.show, wait_time=options.wait_time)
     if options.tta:
         enable_tta(cfg)
-    return setup, facts.threshold
+    return setup, facts.threshold, facts.meta.get("iter", 0) if facts.cfg else 0
 
 
 def _build(
     setup: Setup,
     options: EvaluateOptions,
     scope: RunScope,
-    threshold: float | None,
+    report: ReportHook,
     exported: Model | None,
 ) -> Runner:
     cfg = setup.cfg
@@ -151,7 +159,7 @@ def _build(
         runner.cfg.load_from = exported.checkpoint  # which the report names
     if exported is not None or setup.record.tile:
         runner.score_whole_images("test", setup.record.tile, exported)
-    for hook in (_StrictLoadHook(cfg.load_from), _FuseHook(), ReportHook(setup.notes, threshold)):
+    for hook in (_StrictLoadHook(cfg.load_from), _FuseHook(), report):
         runner.register_hook(hook, priority="LOWEST")
     pictures = None
     if options.show_dir:
@@ -161,7 +169,7 @@ def _build(
         task.show_with(runner, next(x for x in runner.hooks if type(x).__name__ == kind), pictures)
     elif pictures is not None:
         stock = cfg.get("default_hooks", {}).get("visualization") or {}
-        least = stock.get("score_thr", threshold or USUAL_THRESHOLD)
+        least = stock.get("score_thr", report.threshold or USUAL_THRESHOLD)
         runner.register_hook(PicturesHook(pictures, least))
     return runner
 

@@ -112,7 +112,7 @@ def _add_advice(page: Page, scorer: ObjectScorer, threshold: float) -> None:
     verdicts = mistakes.verdicts_on(results, known, sizes, scorer.with_masks)
     sure = [each for each in verdicts if each.score >= threshold]
     shape = "mask" if scorer.with_masks else "box"
-    page.tables.append(_error_table(mistakes.gains(verdicts, objects), shape))
+    page.tables.append(_error_table(mistakes.gains(verdicts, objects), shape, page.is_undertrained))
     page.tables.append(_count_table(sure, objects, list(sizes), names, threshold))
     counts = mistakes.confusions(sure, objects, list(names))
     add_matrix(page, [*scorer.classes, "background"], counts, "objects")
@@ -124,9 +124,10 @@ def _add_advice(page: Page, scorer: ObjectScorer, threshold: float) -> None:
     page.confusion = page.confusion._replace(note=page.confusion.note + note)
 
 
-def _error_table(gains: Mapping[str, float], shape: str) -> Table:
+def _error_table(gains: Mapping[str, float], shape: str, is_undertrained: bool) -> Table:
     kinds = sorted(gains, key=lambda kind: -gains[kind])
-    rows = [[mistakes.KINDS[kind], f"{gains[kind]:.3f}", _REMEDIES[kind]] for kind in kinds]
+    remedies = dict.fromkeys(kinds, _REMEDIES["both"]) if is_undertrained else _REMEDIES
+    rows = [[mistakes.KINDS[kind], f"{gains[kind]:.3f}", remedies[kind]] for kind in kinds]
     note = (
         f"The {shape} AP50 that the model would gain if it made no mistake of that kind. The "
         "figures do not add up to the whole loss."

@@ -60,6 +60,7 @@ class ObjectScorer(Scorer[Detections, ObjectRow]):
     """
 
     digits = 3
+    best = 1
 
     def __init__(
         self,

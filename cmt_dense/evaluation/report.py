@@ -17,6 +17,7 @@ from cmt_dense.evaluation.evaluator import SCORERS
 from cmt_dense.evaluation.scorer import Scorer, ScorerMetric
 from cmt_dense.files import OutputFolder
 from cmt_dense.media.images import read_image
+from cmt_dense.runner.time_budget import describe_if_short
 from cmt_dense.runs.record import Note
 from cmt_dense.structures import Sample
 from cmt_dense.tasks import task_of
@@ -32,12 +33,14 @@ _SIDES = (400, 1600)  # the least and most of an image's longer side
 class ReportHook(Hook):
     """Writes report.html after a test.
 
-    `threshold` is the score that did best on validation, if the run knows it.
+    `threshold` is the score that did best on validation, if the run knows it. `steps` is the
+    length of its training, or 0.
     """
 
-    def __init__(self, notes: Sequence[Note], threshold: float | None) -> None:
+    def __init__(self, notes: list[Note], threshold: float | None, steps: int) -> None:
         self.notes = notes
         self.threshold = threshold
+        self.steps = steps
 
     def before_test(self, runner: Any) -> None:
         metrics = runner.test_evaluator.metrics
@@ -54,6 +57,9 @@ class ReportHook(Hook):
             output.remove(REPORT_FILE)  # an earlier test's
             return
         page = Page(f"Evaluation of {Path(runner.cfg.filename).stem}", _facts(runner))
+        if short := describe_if_short(self.steps, task_of(runner.cfg).is_weak(metrics)):
+            self.notes.insert(0, Note(short, is_caveat=True))
+            page.is_undertrained = True
         page.notes = [note.text for note in self.notes if note.level >= logging.WARNING]
         figures = task_of(runner.cfg).figures_in(metrics)
         page.headlines = {figure.title: figure.text(metrics) for figure in figures}

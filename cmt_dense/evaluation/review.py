@@ -12,12 +12,14 @@ from PIL import Image, ImageDraw
 
 from cmt_dense.console import LibraryWarnings, progress, warn
 from cmt_dense.evaluation.evaluator import SCORERS, Evaluator
-from cmt_dense.evaluation.scorer import KINDS, Suspect
+from cmt_dense.evaluation.scorer import KINDS, Scorer, Suspect
 from cmt_dense.files import OutputFolder
 from cmt_dense.options.commands import ReviewOptions
 from cmt_dense.options.wording import takes
 from cmt_dense.runs import work_dir
-from cmt_dense.structures import backdrop
+from cmt_dense.structures import Sample, backdrop
+from cmt_dense.tasks.base import WEAK
+from cmt_dense.tasks.data.lineage import knows_its_images
 from cmt_dense.viz.pages import rendered
 from cmt_dense.viz.tables import write_csv
 
@@ -46,6 +48,7 @@ class Review:
     folder: Path
     suspects: list[Row]
     images: list[Row]
+    warning: str | None = None  # given if the model is too weak to judge
 
     def __repr__(self) -> str:
         counts = Counter(row["kind"] for row in self.suspects if row["score"] >= 0.5)
@@ -53,6 +56,7 @@ class Review:
         if counts:
             lines[0] += ". These score 0.5 or more:"
         lines += [f"  {count:,} {kind}: {KINDS[kind].lower()}" for kind, count in counts.items()]
+        lines += [f"Warning: {self.warning}"] if self.warning else []
         return "\n".join([*lines, f"Open {self.folder / PAGE}, or {self.folder / SUSPECTS}"])
 
 
@@ -76,13 +80,21 @@ def review(options: ReviewOptions) -> Review:
                 f"The model was trained on {evaluator.seen:,} of these {len(evaluator):,} "
                 "images. It has learned their wrong labels too, so it will miss some of them"
             )
-            warn(notes[0])
+        elif not knows_its_images(evaluator.trained.facts):
+            notes.append(
+                f"{model.name} does not record what it was trained on. If that was these images, "
+                "it has learned their wrong labels too, and will miss some of them"
+            )
+        for text in notes:
+            warn(text)
         output = OutputFolder(folder)
         old_crops = [f"{CROPS}/{file.name}" for file in folder.glob(f"{CROPS}/[0-9]*.jpg")]
         with output.staging(PAGE, SUSPECTS, IMAGES, *old_crops) as scratch:
             scorer = SCORERS[evaluator.task.name](evaluator.classes)
-            by_image = enumerate(scorer.suspects(evaluator.pairs()))
+            by_image = enumerate(scorer.suspects(_scored(evaluator, scorer)))
             found = [(n, x) for n, listed in by_image for x in listed if x.score >= _LEAST_SCORE]
+            if weakness := _weakness(scorer, evaluator, len(found)):
+                notes.insert(0, weakness)
             found.sort(key=lambda pair: -pair[1].score)
             suspects = list(_suspect_rows(found, evaluator.names))
             images = _image_rows(suspects, evaluator.names)
@@ -91,7 +103,25 @@ def review(options: ReviewOptions) -> Review:
             _write_crops(scratch / CROPS, evaluator, found)
             (scratch / PAGE).write_bytes(_page(evaluator, suspects, notes))
             output.remove(*old_crops)
-    return Review(folder, suspects, images)
+    return Review(folder, suspects, images, weakness)
+
+
+def _scored(evaluator: Evaluator, scorer: Scorer[Any, Any]) -> Iterator[tuple[Sample, Any]]:
+    for sample, found in evaluator.pairs():
+        scorer.add(sample, found)
+        yield sample, found
+
+
+def _weakness(scorer: Scorer[Any, Any], evaluator: Evaluator, suspects: int) -> str | None:
+    """Says so if the model is so often wrong that its disagreement means little."""
+    score = scorer.weighted_score()(np.ones(len(scorer.rows)))[0]
+    objects = sum(len(sample.objects()) for sample in evaluator.samples)
+    if not (score < WEAK * scorer.best or 0 < objects < suspects):
+        return None
+    return (
+        f"The model is too weak to judge these labels: its {scorer.title} on them is "
+        f"{score:.{scorer.digits}f}. Most suspects are its own mistakes. Train it for longer"
+    )
 
 
 def _suspect_rows(found: Sequence[tuple[int, Suspect]], names: Sequence[str]) -> Iterator[Row]:

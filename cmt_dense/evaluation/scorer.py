@@ -55,6 +55,7 @@ class Scorer(ABC, Generic[Found, Row]):
 
     title: str  # of the headline figure
     digits = 2
+    best = 100  # of the headline figure
 
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes = tuple(map(str, classes))

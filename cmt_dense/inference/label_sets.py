@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from cmt_dense.data.convert import sample_of
+from cmt_dense.data.cache import reading_once
+from cmt_dense.data.convert import mark_as_guesses, sample_of
 from cmt_dense.data.names import folded
 from cmt_dense.data.writers import WRITERS, Lost, save_pixels
 from cmt_dense.errors import UserError
@@ -46,6 +47,8 @@ def write_label_set(
             summary.images.append({"file_name": stem + image.suffix, "uncertainty": uncertainty})
         WRITERS[form](folder, classes, {_SPLIT: samples}, lost)
         shutil.rmtree(frames)
+        with reading_once():
+            mark_as_guesses(folder, form)
         summary.to_label = ranking(summary.images)
         summary.lost = dict(+lost)
         write_ranking(folder / RANKING_FILE, summary.to_label)

@@ -10,7 +10,7 @@ from typing import Any
 
 import cv2
 import numpy as np
-import pillow_heif
+import pi_heif
 from PIL import ExifTags, Image
 
 from cmt_dense.compat.pillow_limit import allowing_pixels
@@ -31,7 +31,7 @@ _BY_OPENCV = ("JPEG", "MPO", "PNG", "BMP", "WEBP")
 _TO_RGB = {3: cv2.COLOR_BGR2RGB, 4: cv2.COLOR_BGRA2RGBA}
 
 
-pillow_heif.register_heif_opener()
+pi_heif.register_heif_opener()
 
 
 def embedded_image(path: Path) -> bytes | None:

@@ -15,6 +15,7 @@ _ROWS = 1024  # scaled at a time, since an image may be huge
 
 _SAMPLED_PIXELS = 2**20
 _STRAY_SHARE = 1e-4  # of the pixels at each end, which may be hot or dead ones
+_SMALL_SHARE = 0.02
 _NO_DATA = (-9999, -32767, -32768)  # values that mark a gap in a raster, as do NaN and huge ones
 _VAST = 1e30
 _NEARLY_ALL = 0.95
@@ -150,16 +151,17 @@ def as_picture(image: np.ndarray) -> np.ndarray:
 
 
 class Levels(NamedTuple):
-    """The lowest and highest value of each band, without outliers. NaN means it has no data."""
+    """Three ranges of an image, each as [lowest or highest, bands]. NaN means it has no data."""
 
-    lows: np.ndarray
-    highs: np.ndarray
+    whole: np.ndarray  # without stray pixels
+    varying: np.ndarray  # also without zeros or saturated pixels, if those lie far from the rest
+    bulk: np.ndarray  # also without small things
 
     @classmethod
     def of(cls, pixels: np.ndarray, no_data: float | None = None) -> Self:
         step = max(1, round((pixels.shape[0] * pixels.shape[1] / _SAMPLED_PIXELS) ** 0.5))
-        ends = [_ends(pixels[::step, ::step, n], no_data) for n in range(pixels.shape[2])]
-        return cls(*np.array(ends, float).T)
+        bands = [_ranges(pixels[::step, ::step, n], no_data) for n in range(pixels.shape[2])]
+        return cls(*np.array(bands, float).transpose(1, 2, 0))
 
 
 def is_transparency(band: np.ndarray) -> bool:
@@ -169,11 +171,29 @@ def is_transparency(band: np.ndarray) -> bool:
     return bool(opaque > 0.5 and opaque + np.count_nonzero(band == 0) / band.size > _NEARLY_ALL)
 
 
-def _ends(band: np.ndarray, no_data: float | None) -> tuple[float, float]:
+def _ranges(band: np.ndarray, no_data: float | None) -> list[Range]:
     values = band.astype(np.float64)
     values[~(abs(values) < _VAST) | np.isin(values, _NO_DATA) | (values == no_data)] = np.nan
-    if not (known := values[~np.isnan(values)]).size:
-        return np.nan, np.nan
+    if np.isnan(values).all():
+        return [(np.nan, np.nan)] * 3
+    whole = varying = low, high = _ends(values)
+    for cut_low, cut_high in ((low, high), (-np.inf, high), (low, np.inf)):
+        rest = np.where((values > cut_low) & (values < cut_high), values, np.nan)
+        start, end = (low, low) if np.isnan(rest).all() else _ends(rest)
+        is_limit = cut_low in (0, -np.inf) and (cut_high == np.inf or _is_full_scale(cut_high))
+        if is_limit and 0 < end - start < min(start - cut_low, cut_high - end):
+            values, varying = rest, (start, end)
+            break
+    first, last = np.nanquantile(values, (_SMALL_SHARE, 1 - _SMALL_SHARE))
+    return [whole, varying, (first, last)]
+
+
+def _is_full_scale(value: float) -> bool:
+    return any(0.998 <= value / 2**bits <= 1 for bits in range(10, 17))
+
+
+def _ends(values: np.ndarray) -> Range:
+    known = values[~np.isnan(values)]
     low = np.quantile(known, _STRAY_SHARE, method="higher")
     high = np.quantile(known, 1 - _STRAY_SHARE, method="lower")
     # An extreme value that fills 2×2 pixels is a small object, and not an outlier.

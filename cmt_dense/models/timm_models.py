@@ -16,6 +16,7 @@ from cmt_dense.models.normalization import PUBLISHED
 from cmt_dense.models.variants import STRIDES
 
 LOCAL_DIR = "local-dir:"
+_ODD_SIDE = 96  # no multiple of the usual attention windows
 
 
 class TimmBackbone(nn.Module):
@@ -98,8 +99,19 @@ class Teacher:
         self._multiple = patch[0] if patch else 1
         self._fitted_to: tuple[Any, ...] = ()
 
+        self._only_size: tuple[int, ...] = ()
+
         probe = torch.zeros(1, *settings["input_size"])
-        maps = self._maps(probe, None)
+        try:
+            maps = self._maps(probe, None)
+        except (AssertionError, RuntimeError, TypeError) as error:
+            raise UserError(
+                f"--teacher {name}: timm gives no feature maps for it ({first_line(error)[:200]})"
+            ) from error
+        try:
+            self._maps(probe[..., :_ODD_SIDE, : 2 * _ODD_SIDE], None)
+        except (AssertionError, RuntimeError):  # Hiera and MaxViT take only their own size
+            self._only_size = tuple(probe.shape[2:])
         own_strides = [probe.shape[2] / level.shape[2] for level in maps]
         chosen = [_nearest(stride, own_strides) for stride in strides]
         self._indices = sorted(set(chosen))
@@ -114,6 +126,7 @@ class Teacher:
 
     def _maps(self, images: Tensor, indices: list[int] | None) -> list[Tensor]:
         size = tuple(round(side / self._multiple) * self._multiple for side in images.shape[2:])
+        size = self._only_size or size
         if (size, images.device) != self._fitted_to:
             self._fitted_to = (size, images.device)
             if hasattr(self._model, "set_input_size"):  # a transformer takes one size at a time

@@ -40,6 +40,7 @@ FORMATS = [
     "masks",
 ]
 PREDICTION_FORMATS = ["coco", "yolo", "voc", "labelme", "labelstudio", "masks", "csv"]
+NOTHING_TO_TRAIN = "there is nothing to train on. Pass --data DIR, a config, or both"
 _VARIANTS = ["n", "micro", "ti", "xs", "s", "b"]
 _TASKS = ["detection", "instance", "semantic", "classification"]
 
@@ -95,6 +96,10 @@ class ModelOptions(ConfigOptions):
 class LabelOptions(Options):
     format: str | None = flag(
         "for images that are labelled in more than one format: the one to read", choices=FORMATS
+    )
+    unlabelled: str | None = flag(
+        "for images without a label file: they show nothing, or are to be left out",
+        choices=["empty", "skip"],
     )
     classes: Sequence[str] | int | StrPath | None = flag(
         "for masks, or YOLO without names: the names in order, their number, or a file of them",

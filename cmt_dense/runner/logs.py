@@ -11,6 +11,7 @@ _NOISE = re.compile(
     r"Config:\n|\n-+\nSystem environment|Hooks will be executed|paramwise_options|Exp name:"
     r'|Distributed training is not used|"FileClient" will|"HardDiskBackend" is'
     r"|\S+ is skipped since its requires_grad=False"  # once for each tensor of a frozen stage
+    r"|\S+ is duplicate. It is skipped"  # once for each layer that a head's levels share
     r"|The prefix is not set in metric|`save_param_scheduler` is True"
     # The metric has just logged these as tables.
     r"|(Epoch|Iter)\((val|test)\).* (coco/bbox_AR@1:|IoU/|accuracy/class/)"

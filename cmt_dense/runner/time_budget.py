@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+_FEW_STEPS = 300
 _EVALUATION_SHARE = 0.1  # the largest share of the time for evaluations before the last
 _SMALL_SHARE = 0.03  # an evaluation under this share of the budget is not timed again
 _TIMED_BATCHES = 6
@@ -124,4 +125,14 @@ def describe_left_out(left_out: int, steps: int) -> str:
     return (
         f"To keep to --max-time, {left_out:,} of {steps:,} steps were left out, so the model has "
         f"had {1 - left_out / steps:.0%} of its training"
+    )
+
+
+def describe_if_short(steps: int, is_weak: bool) -> str | None:
+    """Names the likeliest cause of a weak model that has had few steps."""
+    if not (is_weak and 0 < steps < _FEW_STEPS):
+        return None
+    return (
+        f"The run was too short: {steps} step(s), where a model needs several hundred. That, and "
+        "not the labels, is the likely cause of its low scores. Raise --max-time or --epochs"
     )

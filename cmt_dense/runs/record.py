@@ -31,6 +31,7 @@ class RunRecord:
     more_data: list[str] | None = None
     data_format: str | None = None  # --format
     data_classes: list[str] | None = None  # --classes, for objects
+    data_unlabelled: str | None = None  # --unlabelled
     holdout: Holdout | None = None  # of the first batch of data that has one
     more_holdouts: list[Holdout] | None = None
     pixels: PixelRule = PLAIN
@@ -80,7 +81,11 @@ class RunRecord:
             else ()
         )
         return (
-            DataSource(paths, self.data_format, tuple(self.data_classes or ())) if paths else None
+            DataSource(
+                paths, self.data_format, tuple(self.data_classes or ()), self.data_unlabelled
+            )
+            if paths
+            else None
         )
 
     def set_data(self, data: DataSource | None, holdouts: Sequence[Holdout]) -> None:
@@ -89,6 +94,7 @@ class RunRecord:
         self.more_data = list(filter(None, others)) or None
         self.data_format = data.format if data else None
         self.data_classes = list(data.classes) if data and data.classes else None
+        self.data_unlabelled = data.unlabelled if data else None
         self.holdout = next(iter(holdouts), None)
         self.more_holdouts = list(holdouts[1:]) or None
 

@@ -1,5 +1,6 @@
 """Defines the interface of a task. Code outside this package never branches on the task."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,9 @@ from cmt_dense.runs.config_tree import dicts_in
 from cmt_dense.runs.record import RunRecord, Setup
 from cmt_dense.structures import Prediction, Tile
 from cmt_dense.tasks.image_size import resize_step, scale_pipelines
+
+WEAK = 0.25  # of the best possible score
+_NEVER = 0.02
 
 Found = TypeVar("Found", bound=Prediction)
 Arrays = Mapping[str, np.ndarray]  # an exported file's outputs, by name
@@ -128,6 +132,14 @@ class Task(ABC, Generic[Found]):
     def summary(self, metrics: Mapping[str, Any]) -> list[str]:
         said = ([f for f in line if f.said and f.key in metrics] for line in self.headlines)
         return [", ".join(f"{f.said} {f.text(metrics)}" for f in line) for line in said if line]
+
+    def is_weak(self, metrics: Mapping[str, Any]) -> bool:
+        """Whether the headline figure is low, or some class is all but never found."""
+        if not (figures := self.figures_in(metrics)):
+            return False
+        best = 1 if figures[0].digits > 2 else 100  # the others are percentages
+        by_class = [x for key, x in metrics.items() if re.search(r"(AP|IoU|class)/.", key)]
+        return metrics[figures[0].key] < WEAK * best or min(by_class, default=best) < _NEVER * best
 
     def output_files(self, out: str, images: Sequence[Path]) -> tuple[Path, list[str]]:
         """Returns the folder that `test --out` writes into, and the names of its files."""

@@ -13,6 +13,7 @@ from mmengine.device import get_device
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 
+from cmt_dense.compat.devices import obstacle_to_cuda
 from cmt_dense.console import warn
 from cmt_dense.errors import UserError, first_line
 from cmt_dense.tasks import task_of
@@ -61,7 +62,7 @@ def forget_pretrained(cfg: Config) -> None:
 
 def device_for_run(name: str | None, cfg: Config, launcher: str) -> torch.device:
     """Returns the device for `train` and `test`: by default, any accelerator mmengine finds."""
-    name = name or get_device()
+    name = name or _usual_device(get_device())
     if launcher != "none" and name.startswith("mps"):  # mps has no distributed operations
         name = "cpu"
     if launcher != "none" and ":" in name:
@@ -72,6 +73,13 @@ def device_for_run(name: str | None, cfg: Config, launcher: str) -> torch.device
     return usable_device(name, cfg, is_tried=launcher == "none")
 
 
+def _usual_device(found: str) -> str:
+    if found in ("cpu", "cuda") and (obstacle := obstacle_to_cuda()):
+        warn(f"running on the CPU, since {obstacle}")
+        return "cpu"
+    return found
+
+
 def usable_device(
     name: str | None, cfg: Config | None = None, is_tried: bool = True
 ) -> torch.device:
@@ -79,10 +87,12 @@ def usable_device(
 
     A model that cannot run on `mps` gets the CPU instead.
     """
-    name = name or ("cuda" if get_device() == "cuda" else "cpu")
+    name = name or _usual_device("cuda" if get_device() == "cuda" else "cpu")
     if name.startswith("mps") and cfg and (obstacle := task_of(cfg).obstacle_on_mps(cfg)):
         warn(f"running on the CPU, since {obstacle}")
         return torch.device("cpu")
+    if name.startswith("cuda") and (obstacle := obstacle_to_cuda()):
+        raise UserError(f"--device {name}: {obstacle}")
     try:
         device = torch.device(name)
         # Under a launcher, a trial allocation would open the first GPU besides the process's own.

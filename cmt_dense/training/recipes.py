@@ -7,7 +7,7 @@ from cmt_dense import shipped
 from cmt_dense.data.discovery import data_for, kind_of
 from cmt_dense.errors import UserError
 from cmt_dense.models.weights import DEFAULT_WEIGHTS
-from cmt_dense.options.commands import TrainOptions
+from cmt_dense.options.commands import NOTHING_TO_TRAIN, TrainOptions
 from cmt_dense.options.declaring import StrPath
 from cmt_dense.options.wording import has_command_line
 from cmt_dense.run_files import RUN_FILE
@@ -34,7 +34,7 @@ def choose_recipe(options: TrainOptions) -> Setup:
     if stored := _stored_run(options, options.work_dir):
         return stored
     if options.data is None:
-        raise UserError("there is nothing to train on. Pass --data DIR, a config, or both")
+        raise UserError(NOTHING_TO_TRAIN)
     if options.finetune is None:
         task = _task_for(options)
         recipe = task.recipe if starts_from_scratch(options) else task.pretrained_recipe

@@ -4,7 +4,7 @@ import errno
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,11 +23,12 @@ from cmt_dense.runner.loops import ResumableLoop
 from cmt_dense.runner.runner import Runner, has_stock_loop
 from cmt_dense.runner.scope import RunScope, conclude
 from cmt_dense.runner.steps import keeping_freed_memory
-from cmt_dense.runner.time_budget import TimeBudget, describe_left_out
+from cmt_dense.runner.time_budget import TimeBudget, describe_if_short, describe_left_out
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.record import Facts, Progress, RunSize, Setup
 from cmt_dense.runs.run import Run, read_facts
 from cmt_dense.runs.stored_config import dump_config
+from cmt_dense.tasks import task_of
 from cmt_dense.tasks.building import forget_pretrained
 from cmt_dense.tasks.data import check_config_data, check_pixels, data_of, write_split
 from cmt_dense.tasks.data.lineage import check_lineage, write_lineage
@@ -62,6 +63,7 @@ class _Prepared(NamedTuple):
     stock_length: dict[str, Any]  # the train_cfg that the config's schedule was written for
     start: Facts
     is_resumed: bool
+    split_to_test: str | None  # val has chosen best.pth and the threshold, so test is the fairer
 
 
 @takes(TrainOptions)
@@ -103,15 +105,20 @@ def run_training(options: TrainOptions, started: float, next_step: str | None = 
                 runner.train()
         finally:
             plot.draw(runner)
-        return _finish(runner, prepared.setup, metrics.latest, next_step)
+        return _finish(runner, prepared, metrics.latest, next_step)
 
 
-def _finish(runner: Runner, setup: Setup, metrics: dict[str, Any], next_step: str | None) -> Run:
+def _finish(
+    runner: Runner, prepared: _Prepared, metrics: dict[str, Any], next_step: str | None
+) -> Run:
+    setup = prepared.setup
     loop = runner.train_loop
     lines = []
     caveats = [note.text for note in dict.fromkeys(setup.notes) if note.is_caveat]
     if (left_out := getattr(loop, "left_out", 0)) and not setup.record.fills_time:
         caveats.append(describe_left_out(left_out, runner.max_iters))
+    if short := describe_if_short(runner.iter, task_of(setup.cfg).is_weak(metrics)):
+        caveats.append(short)
     run = Run(Path(setup.cfg.work_dir), metrics=metrics, warnings=list(map(worded, caveats)))
     if isinstance(loop, ResumableLoop) and loop.is_out_of_patience():
         lines.append(f"Stopped early, after {loop.patience} evaluation(s) without a better score")
@@ -122,7 +129,7 @@ def _finish(runner: Runner, setup: Setup, metrics: dict[str, Any], next_step: st
         lines.append(f"An earlier evaluation scored better, {max(scores):.3f}: see {best}")
     lines += [
         f"Results are in {run.work_dir}",
-        f"Next: {next_step or invocation('test', best or run)}",
+        f"Next: {next_step or invocation('test', best or run, split=prepared.split_to_test)}",
     ]
     conclude(setup.cfg, metrics, caveats, lines)
     return run
@@ -171,11 +178,21 @@ def _prepare(setup: Setup, options: TrainOptions, held: ExitStack, started: floa
     if checkpoint_to_resume(cfg, options.resume) != checkpoint:
         raise UserError(f"{cfg.work_dir}: another training has just written there")
     held.enter_context(holding_windows(setup))
-    return _Prepared(setup, options, stock_length, start, checkpoint is not None)
+    return _Prepared(
+        setup, options, stock_length, start, checkpoint is not None, _test_split(setup)
+    )
+
+
+def _test_split(setup: Setup) -> str | None:
+    if data := setup.record.data:
+        with suppress(UserError):  # `test` will say what is wrong with it
+            split = data_of(setup.cfg).labels.find(data).get("test")
+            return "test" if split and split.files(labelled=True) else None
+    return None
 
 
 def _build(prepared: _Prepared, scope: RunScope, started: float) -> Runner:
-    setup, options, stock_length, start, is_resumed = prepared
+    setup, options, stock_length, start, is_resumed, _ = prepared
     cfg = setup.cfg
     record = setup.record
     folder = Path(setup.cfg.work_dir)

@@ -78,6 +78,7 @@ class Page:
     facts: dict[str, str]
     headlines: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    is_undertrained: bool = False
     tables: list[Table] = field(default_factory=list)
     curves: list[Curves] = field(default_factory=list)
     confusion: Confusion | None = None

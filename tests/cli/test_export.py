@@ -200,7 +200,8 @@ def test_the_manuals_portable_example_finds_what_the_predictor_does(detector, sh
     Path(run, "metrics.json").write_text('{"coco/bbox_threshold": 0}')
     assert cli("export", run, "--out", "model.onnx", "--portable", "--image-size", 64, 64) == 0
     example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[1]
-    script = f"import sys; sys.modules.update(torch=None, openvino_telemetry=None)\n{example}"
+    script = f"import sys; sys.modules.update(torch=None)\n{example}"
+    assert example.index('["openvino_telemetry"] = None') < example.index("import openvino")
     image = shapes / "val/0001.png"
     printed = subprocess.check_output([sys.executable, "-c", script, image], text=True)
     name, score, *box = re.sub(r"[][]", "", printed.splitlines()[0]).split()

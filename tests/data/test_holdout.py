@@ -38,13 +38,12 @@ def test_roboflows_augmented_copies_stay_together():
     assert (len(val), len({name.split("_")[0] for name in val})) == (6, 2)
 
 
-def test_identical_files_stay_together():
-    names = [f"{number}.jpg" for number in range(40)]
-    for number, name in enumerate(names):
-        Path(name).write_text(str(number % 20))
-    val = held_out(draw(names, share=0.5), names)
-    assert val
-    assert not {Path(n).read_text() for n in val} & {Path(n).read_text() for n in {*names} - val}
+def test_bundles_stay_together():
+    files = [Path(f"{number}.jpg") for number in range(40)]
+    bundles = {file: files[number % 20] for number, file in enumerate(files)}
+    holdout = Holdout.draw(files, files, 0, 0.5, bundles=bundles)
+    val = held_out(Holdout.from_config(holdout.to_config()), files)
+    assert (len(val), len({bundles[file] for file in val})) == (20, 10)
 
 
 @pytest.mark.parametrize(

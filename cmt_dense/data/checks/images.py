@@ -8,11 +8,13 @@ from scipy.ndimage import morphological_gradient
 
 from cmt_dense.data.checks.scans import Scan, scan_images
 from cmt_dense.data.holdout import BY_VIDEO, group_of
+from cmt_dense.data.near_copies import near_copies_among
 from cmt_dense.data.problems import Problem
 from cmt_dense.media.header import Size
 
 LEAK = "Images that are also in train, and so flatter the score"
-_SHARED_GROUP = "Videos or groups with images in train too, which flatter the score"
+NEAR_COPY = "Images that are much like one in train, or its mirror image"
+SHARED_GROUP = "Videos or groups with images in train too, which flatter the score"
 
 _ALIKE = 6  # the most grey levels by which a copy may differ, at any cell of the thumbnail
 _SHIFT = 0.15  # how far resizing may move an edge, as a share of a cell
@@ -36,12 +38,15 @@ def leaks(
     widths = [np.array([scans[f].header.stored[0] for f in files]) for files in (train, others)]
     same = set(train)
     alike = look_alikes(known, asked, widths)
+    near = near_copies_among(known, asked)
     problems = []
     for row, file in enumerate(others):
         if file in same:
             problems.append(Problem(LEAK, f"{file}: is listed in both splits"))
         elif row in alike:
             problems.append(Problem(LEAK, f"{file}: looks the same as {train[alike[row]]}"))
+        elif row in near:
+            problems.append(Problem(NEAR_COPY, f"{file}: is much like {train[near[row]]}"))
     return problems
 
 
@@ -49,7 +54,7 @@ def shared_groups(train: Iterable[Path], val: Iterable[Path], pattern: str | Non
     trained = {group_of(file, pattern or BY_VIDEO): file for file in train}
     held = {group_of(file, pattern or BY_VIDEO): file for file in val}
     return [
-        Problem(_SHARED_GROUP, f"{file}: belongs to {group}, as {trained[group]} does")
+        Problem(SHARED_GROUP, f"{file}: belongs to {group}, as {trained[group]} does")
         for group, file in held.items()
         if group and group in trained
     ]

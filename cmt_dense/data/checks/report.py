@@ -18,6 +18,7 @@ from cmt_dense.data.checks.scans import measure_pixels, pixel_problems
 from cmt_dense.data.dataset import load_dataset
 from cmt_dense.data.discovery import CLASSES, MASKS, OBJECTS, LabelKind
 from cmt_dense.data.files import Unused
+from cmt_dense.data.guesses import scored_guesses
 from cmt_dense.data.labels.class_table import read_classes
 from cmt_dense.data.problems import Problem, printable, summarise
 from cmt_dense.data.split import Split
@@ -118,6 +119,8 @@ def _report(options: CheckOptions) -> Report:
     found = _describer(dataset.kind, options)(splits, rule)
     unused, leftovers = dataset.unused_files()
     problems += found.problems + leftovers
+    for name in files.keys() & {"val", "test"}:
+        problems += scored_guesses(splits[name])
     problems += shared_groups(files.get("train", ()), files.get("val", ()), options.group)
     formats = list(dict.fromkeys(b.format.name for s in splits.values() for b in s.batches))
     heading = f"{printable(str(dataset.source))}: {' and '.join(formats)}{found.contents}."

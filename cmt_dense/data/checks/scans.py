@@ -25,6 +25,7 @@ _one_large_image = Lock()
 
 _SAMPLED = 32  # about how many images are measured when `thoroughly` is off
 _ODD_IMAGES = 1  # the percentage of images, at each end, that the intensity range may clip
+_HEADROOM = 1.5  # how far the range may go past the usual values at each end, in spans of those
 _FEWEST_LEVELS = 16  # a band gets its own range if the shared one would leave it fewer levels
 
 _OTHER_BANDS = "Images with other bands than the model takes"
@@ -73,7 +74,7 @@ def _scan(path: Path) -> Scan:
         is_measured = header.alpha is not None and not is_transparency(pixels[..., header.alpha])
         shown = pixels[..., : 3 if header.bands >= 3 else 1]
         if levels is not None:
-            lows, highs = (np.nan_to_num(ends[: shown.shape[2]]) for ends in levels)
+            lows, highs = (np.nan_to_num(ends[: shown.shape[2]]) for ends in levels.varying)
             shown = scaled(shown, [(lows.min(), highs.max())])
         grey = cv2.cvtColor(shown, cv2.COLOR_RGB2GRAY) if shown.shape[2] == 3 else shown[..., 0]
         return Scan(header, _thumbnail(grey), levels, is_measured)
@@ -135,20 +136,33 @@ def _ranges(rule: PixelRule, scans: Iterable[Scan]) -> tuple[Range, ...]:
     for scan in scans:
         count = _bands_read(rule, scan)
         if scan.levels is not None and not rule.fault(count):
-            ends.append(np.array(scan.levels)[:, rule.picked(count)])
+            ends.append(np.array(scan.levels)[..., rule.picked(count)])
     if not ends:
         return ()
-    own = []
-    for lows, highs in np.transpose(ends, (2, 1, 0)):
-        lows, highs = (each[~np.isnan(each)] for each in (lows, highs))
-        low = np.percentile(lows, _ODD_IMAGES, method="nearest") if len(lows) else np.nan
-        high = np.percentile(highs, 100 - _ODD_IMAGES, method="nearest") if len(highs) else np.nan
-        own.append((float(low), float(high)))
+    own = [_range_of(band) for band in np.moveaxis(np.array(ends), -1, 0)]
     known = [each for each in own if not np.isnan(each[0])] or [(0.0, 1.0)]
     shared = min(low for low, _ in known), max(high for _, high in known)
     least = (shared[1] - shared[0]) * _FEWEST_LEVELS / 256
     ranges = [(low, high) if 0 < high - low < least else shared for low, high in own]
     return tuple(ranges) if len({*ranges}) > 1 else (ranges[0],)
+
+
+def _range_of(levels: np.ndarray) -> Range:
+    """Returns one band's range, from each image's `Levels`.
+
+    It holds what is usual in the images, and reaches towards their extremes only so far. A glare
+    in one image is then clipped, and does not squeeze all the others into one grey.
+    """
+    levels = levels[~np.isnan(levels).any(axis=(1, 2))]
+    if not len(levels):
+        return np.nan, np.nan
+    whole, varying, bulk = np.moveaxis(levels, 1, 0) * (-1, 1)  # so that higher is further out
+    reach, usual = (
+        np.percentile(each, 100 - _ODD_IMAGES, axis=0, method="nearest") for each in (whole, bulk)
+    )
+    usual = np.maximum(usual, np.median(varying, axis=0))
+    low, high = np.minimum(reach, usual + _HEADROOM * usual.sum()) if usual.sum() else reach
+    return float(-low), float(high)
 
 
 def _bands_read(rule: PixelRule, scan: Scan) -> int:

@@ -53,6 +53,7 @@ class Listing(Generic[Item]):
     items: list[Item]
     problems: list[Problem]
     sources: tuple[Path, ...] = ()  # the other files that were read
+    unlabelled: tuple[Path, ...] = ()  # the images whose empty mask nobody may have drawn
 
 
 class NoLabelsFound(UserError):

@@ -12,7 +12,13 @@ from cmt_dense.data.formats import labelme
 from cmt_dense.data.formats.base import Format, Found, Place, found_in, read_json
 from cmt_dense.data.formats.unsupported import format_of, resembles_coco
 from cmt_dense.data.labels.collector import box_around, turned_box
-from cmt_dense.data.labels.objects import EDGE_TOLERANCE, CocoFile, from_document, number
+from cmt_dense.data.labels.objects import (
+    EDGE_TOLERANCE,
+    UNLABELLED,
+    CocoFile,
+    from_document,
+    number,
+)
 from cmt_dense.data.names import WHOLE
 from cmt_dense.data.problems import Problem
 from cmt_dense.data.tree import Tree
@@ -100,6 +106,8 @@ def _read(place: Place) -> CocoFile:
 
 def _fill_sizes(place: Place, document: Record) -> None:
     """Reads missing sizes from the images. Label Studio writes null for those nobody opened."""
+    used = {str(each.get("image_id")) for each in _dicts(document, "annotations")}
+    has_sizes = any(image.get("width") for image in _dicts(document, "images"))
     for image, name in zip(_dicts(document, "images"), _names(document), strict=True):
         if not (image.get("width") and image.get("height")) and image.get("file_name"):
             if (file := locate([name], place.images)[0]) is None:
@@ -108,6 +116,8 @@ def _fill_sizes(place: Place, document: Record) -> None:
                     f"{place.images}"
                 )
             image["width"], image["height"] = read_header(file).displayed
+            if has_sizes and str(image.get("id")) not in used:
+                image[UNLABELLED] = True
 
 
 def _turn_sizes(place: Place, document: Record) -> None:

@@ -10,7 +10,7 @@ from cmt_dense.data.files import locate
 from cmt_dense.data.formats.base import Format, Found, Listing, Place
 from cmt_dense.data.formats.mask_folders import Pair
 from cmt_dense.data.labels.named_masks import DrawnMask, Shape
-from cmt_dense.data.labels.objects import CocoFile
+from cmt_dense.data.labels.objects import UNLABELLED, CocoFile
 from cmt_dense.data.names import BACKGROUND, folded
 from cmt_dense.data.problems import MISSING, Problem
 from cmt_dense.data.tree import Tree
@@ -46,6 +46,7 @@ def _read(objects: Format[CocoFile], place: Place) -> Listing[Pair]:
     for each in coco.annotations:
         by_image[each["image_id"]].append(each)
     pairs = []
+    unlabelled = []
     problems = list(coco.problems)
     names = [image["file_name"] for image in coco.images]
     for image, name, file in zip(coco.images, names, locate(names, place.images), strict=True):
@@ -55,9 +56,10 @@ def _read(objects: Format[CocoFile], place: Place) -> Listing[Pair]:
             continue
         mask = drawing(classes, by_image[image["id"]], (image["width"], image["height"]), coco.path)
         pairs.append(Pair(file, mask))
+        unlabelled += [file] if UNLABELLED in image else []
         if any(not shape.mask and shape.number != IGNORED for shape in mask.shapes):
             problems.append(Problem(_BOXES, str(file)))
-    return Listing(pairs, problems, coco.sources)
+    return Listing(pairs, problems, coco.sources, tuple(unlabelled))
 
 
 def drawing(

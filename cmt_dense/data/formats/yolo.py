@@ -37,7 +37,7 @@ from cmt_dense.data.formats.unsupported import format_of
 from cmt_dense.data.labels.collector import Collector
 from cmt_dense.data.labels.objects import CocoFile, number
 from cmt_dense.data.names import WHOLE, folded, split_called, split_named_in
-from cmt_dense.data.problems import MISSING, Problem
+from cmt_dense.data.problems import MISSING
 from cmt_dense.data.tree import Tree, split_below
 from cmt_dense.errors import UserError
 from cmt_dense.files import head
@@ -55,7 +55,6 @@ _LINE = re.compile(r"(#.*\s+)*\d+(\.0*)?\s+[-+.\d]")
 
 _MOST_NUMBERED_CLASSES = 10_000
 _SLACK = 0.02  # how far a keypoint may lie outside its box, as a share of the image
-_NO_FILE = "Images without a label file, taken to show nothing"
 
 
 @dataclass(frozen=True)
@@ -328,12 +327,11 @@ def read(place: Place, long_lines: str | None = None) -> CocoFile:
     for image, listed in labelled.items():
         with collector.reading(image):
             collector.add_image(image)
+            if not (listed or label_file(image)):
+                collector.mark_unlabelled()
             for line in listed:
                 with collector.reading_object(line.origin):
                     _add(collector, line, long_lines == "pose", is_tracked)
-    bare = [image for image, listed in labelled.items() if not (listed or label_file(image))]
-    if 2 * len(bare) > len(labelled):  # a few are usual, as backgrounds
-        collector.problems += [Problem(_NO_FILE, str(x), image=collector.name_of(x)) for x in bare]
     return collector.finish()
 
 

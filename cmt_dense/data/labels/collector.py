@@ -17,7 +17,7 @@ import numpy as np
 from pycocotools import mask as rle
 
 from cmt_dense.data.files import locate
-from cmt_dense.data.labels.objects import UNUSABLE, CocoFile, from_document
+from cmt_dense.data.labels.objects import UNLABELLED, UNUSABLE, CocoFile, from_document
 from cmt_dense.data.names import class_name, folded, is_respelling
 from cmt_dense.data.problems import MISSING, UNREADABLE, Problem
 from cmt_dense.errors import UserError
@@ -143,6 +143,9 @@ class Collector:
         record = {"id": len(self._images) + 1, "file_name": self.name_of(image)}
         self._images.append({**record, "width": self.size[0], "height": self.size[1]})
         self._groups.clear()
+
+    def mark_unlabelled(self) -> None:
+        self._images[-1][UNLABELLED] = True
 
     def add_named_image(
         self, name: str, size: tuple[Any, Any] = (None, None), where: str = ""

@@ -15,6 +15,8 @@ from cmt_dense.data.problems import Problem
 from cmt_dense.errors import UserError
 from cmt_dense.structures import Record, Sample, compressed
 
+UNLABELLED = "is_unlabelled"  # marks an image that has no objects, and may never have been opened
+NO_LABELS = "Images that nobody may have labelled, taken to show nothing"
 ZERO_SIZE = "Boxes of zero size, skipped"
 OUTSIDE = "Boxes outside their image, skipped"
 CLIPPED = "Boxes that cross their image's edge, clipped"
@@ -272,6 +274,8 @@ def from_document(path: Path, document: Record, problems: Iterable[Problem] = ()
         # pycocotools reads an id of 0 as "not matched".
         annotation.update(id=len(annotations), image_id=image["id"], category_id=category)
 
+    bare = (image["file_name"] for image in images.values() if UNLABELLED in image)
+    problems += [Problem(NO_LABELS, f"{path}: {name}", image=name) for name in bare]
     if scored := [each for each in annotations if "score" in extras_of(each)]:
         place = scored[0].get("origin") or f"{path}: an annotation"
         problems.append(Problem(SCORED, f"{place}, and {len(scored) - 1} more"))

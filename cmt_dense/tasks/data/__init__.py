@@ -9,11 +9,13 @@ from typing import Any
 
 from mmengine.config import Config
 
-from cmt_dense.data.checks.images import LEAK, shared_groups
+from cmt_dense.data.checks.images import LEAK, NEAR_COPY, SHARED_GROUP, shared_groups
 from cmt_dense.data.checks.scans import pixel_problems
 from cmt_dense.data.dataset import Dataset
 from cmt_dense.data.discovery import data_for
 from cmt_dense.data.files import DataSource
+from cmt_dense.data.guesses import scored_guesses
+from cmt_dense.data.labels.objects import SCORED
 from cmt_dense.data.problems import Problem, require_none_fatal, summarise
 from cmt_dense.data.splitting import HoldoutOptions
 from cmt_dense.errors import UserError
@@ -34,7 +36,14 @@ from cmt_dense.tasks.wiring import Metainfo
 LEAKED = Note(
     "The model was trained on some val images, so these figures are too good", is_caveat=True
 )
-
+NEARLY_LEAKED = Note(
+    "Some scored images are much like training images, so new scenes will score lower",
+    is_caveat=True,
+)
+_SCORED_BY_A_MODEL = Note(
+    "Some labels carry a model's score, so these figures show agreement with that model",
+    is_caveat=True,
+)
 
 _DATA: dict[str, Callable[[AnyTask], TaskData[Any]]] = {
     "detection": ObjectData,
@@ -104,11 +113,15 @@ def _data_to_read(
     stored = setup.record.data
     kind = data_of(setup.cfg).labels
     if options.paths:
-        return data_for(kind, options.paths, options)
+        given = data_for(kind, options.paths, options)
+        is_same = stored and stored.paths == tuple(path.resolve() for path in given.paths)
+        earlier = stored.unlabelled if stored and is_same else None
+        return given._replace(unlabelled=given.unlabelled or earlier)
     flags = {
         "--classes or --ignore-index": (options.classes, options.ignore_index) != (None, None),
         "--split-seed, --val-share or --group": holdout.is_asked_for,
         "--format": options.format is not None,
+        "--unlabelled": options.unlabelled is not None,
         needs_data: needs_data is not None,
     }
     if (flag := next((name for name, is_given in flags.items() if is_given), None)) is None:
@@ -116,7 +129,7 @@ def _data_to_read(
     if stored is None:
         raise UserError(f"{flag} needs --data")
     asked = data_for(kind, stored.paths, options)
-    return DataSource(stored.paths, asked.format or stored.format, asked.classes or stored.classes)
+    return stored._replace(**{name: value for name, value in asked._asdict().items() if value})
 
 
 def forget_classes(setup: Setup) -> None:
@@ -143,14 +156,19 @@ def check_config_data(setup: Setup, phases: Sequence[str], images: bool = True) 
         phase: split for phase in phases if (split := data_side(task).split_of(setup.cfg, phase))
     }
     problems = data_side(task).check(setup, splits, images) if splits else []
+    scored = [split for phase, split in splits.items() if phase != "train"]
+    problems += [x for split in scored if split.name != "train" for x in scored_guesses(split)]
     require_none_fatal(problems)
     holdouts = [each for split in splits.values() for each in split.holdouts]
     if splits.keys() >= {"train", "val"}:
         pattern = holdouts[0].group if holdouts else None
         problems += shared_groups(splits["train"].files(), splits["val"].files(), pattern)
     _note(setup, problems)
-    if any(problem.kind == LEAK for problem in problems):
-        setup.notes.append(LEAKED)
+    kinds = {problem.kind for problem in problems}
+    if kinds & {LEAK, NEAR_COPY, SHARED_GROUP}:
+        setup.notes.append(LEAKED if LEAK in kinds else NEARLY_LEAKED)
+    if any(problem.kind == SCORED for split in scored for problem in split.parse().problems):
+        setup.notes.append(_SCORED_BY_A_MODEL)
     if holdouts:
         text = (
             "The data has no val split, so some images are set aside for it, by seed "

@@ -10,11 +10,12 @@ from mmengine.config import Config
 
 from cmt_dense.data.checks.images import look_alikes
 from cmt_dense.data.checks.scans import thumbnails_of
+from cmt_dense.data.near_copies import near_copies_among
 from cmt_dense.data.problems import Problem, summarise
 from cmt_dense.files import write_atomically
 from cmt_dense.run_files import SEEN_FILE
 from cmt_dense.runs.record import Facts, Note
-from cmt_dense.tasks.data import LEAKED, data_of
+from cmt_dense.tasks.data import LEAKED, NEARLY_LEAKED, data_of
 
 _INHERITED_LEAK = "Val images that the starting weights were trained on, which flatter the score"
 
@@ -29,6 +30,22 @@ def check_lineage(cfg: Config, start: Facts) -> list[Note]:
     files, asked = _thumbnails(cfg, "val")
     seen = [Problem(_INHERITED_LEAK, str(files[n])) for n in look_alikes(inherited, asked)]
     return [Note(summarise(seen)), LEAKED] if seen else []
+
+
+def check_unseen(cfg: Config, model: Facts) -> list[Note]:
+    """Returns a caveat if the images to test are, or are much like, those that the model saw."""
+    split = data_of(cfg).split_of(cfg, "test")
+    if split is None or (seen := _inherited(model)) is None or not len(seen):
+        return []
+    asked = thumbnails_of(split.files())[1]
+    if same := len(look_alikes(seen, asked)):
+        text = f"The model was trained on {same} of these images, so these figures are too good"
+        return [Note(text, is_caveat=True)]
+    return [NEARLY_LEAKED] if near_copies_among(seen, asked) else []
+
+
+def knows_its_images(model: Facts) -> bool:
+    return _inherited(model) is not None
 
 
 def seen_among(model: Facts, files: Sequence[Path]) -> int:

@@ -44,7 +44,8 @@ from cmt_dense.tasks.wiring import Metainfo, only_dataset, size_heads, takes_wei
 
 _SMALL_OBJECTS = 10  # the percentile of the objects that should be `_AMPLE_SIDE` pixels across
 _AMPLE_SIDE = 24
-_LEAST_SIDE = 4  # half a cell of the finest map: a thinner box mostly lies between its points
+_LEAST_SIDE = 3  # a thinner box mostly lies between the points of the finest map
+_THIN = 2
 _FEWEST_OF_CLASS = 5
 _FULL = 2 / 3  # of the limit, since false objects take some of the room
 IOU_TYPES = ("bbox", "segm")  # what our COCO metric can score
@@ -129,9 +130,7 @@ class ObjectData(TaskData[ObjectSplit]):
     def lift_filters(self, cfg: Config) -> None:
         split = self.split_of(cfg, "train")
         assert split is not None
-        lift_filters(
-            cfg, has_thin=bool((_object_sizes(cfg, split.parse()) < _LEAST_SIDE / 2).any())
-        )
+        lift_filters(cfg, has_thin=bool((_object_sizes(cfg, split.parse()) < _THIN).any()))
 
     def fit_to_data(self, setup: Setup, is_resumed: bool) -> None:
         if (split := self.split_of(setup.cfg, "train")) is None:
