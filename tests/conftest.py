@@ -9,7 +9,7 @@ import torch
 from mmengine.device import utils as device_utils
 from mmengine.logging import MMLogger
 from PIL import Image
-from pillow_heif.as_plugin import _save as save_heif
+from pillow_heif import as_plugin as heif_plugin
 
 from cmt_dense.data.shapes import write_shape_masks, write_shapes
 from tests import shortcuts
@@ -24,7 +24,7 @@ from tests.helpers import (
 )
 
 # The package only reads HEIC, and the tests must write it.
-Image.register_save("HEIF", save_heif)
+Image.register_save("HEIF", heif_plugin._save_heif)
 
 
 def pytest_addoption(parser):
