@@ -1,4 +1,4 @@
-"""Times the annotation checks beside pycocotools' load, on generated sets up to COCO's size.
+"""Times `check` on generated sets: its annotations beside pycocotools' load, and then all of it.
 
 Run it with `python tools/check_benchmark.py`.
 """
@@ -14,16 +14,20 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+from PIL import Image
 from pycocotools.coco import COCO
 
+from cmt_dense import check
 from cmt_dense.analysis.speed.memory import PeakMemory
 from cmt_dense.data.cache import reading_once
+from cmt_dense.data.checks.images import LEAK, NEAR_COPY
 from cmt_dense.data.checks.objects import check_objects, object_tables
 from cmt_dense.data.discovery import OBJECTS
 from cmt_dense.viz.tables import table
 
 _COCO_IMAGES = 118_000
 _COCO_ANNOTATIONS = 860_000
+_FRAMES = 10
 _POINTS = 24  # of a polygon, which gives about the bytes of COCO's own file
 
 
@@ -91,5 +95,36 @@ def compare(shares: tuple[float, ...] = (0.1, 1), repeats: int = 3) -> str:
     return table(rows)
 
 
+def write_videos(folder: Path, count: int) -> None:
+    """Small JPEGs with one box each and no split. Each ten show one scene, under shuffled names."""
+    random = np.random.default_rng(0)
+    folder.mkdir()
+    rows = ["image,class,xmin,ymin,xmax,ymax"]
+    for position, number in enumerate(random.permutation(count)):
+        if position % _FRAMES == 0:
+            cells = random.integers(0, 256, (6, 8, 3), np.uint8)
+            scene = np.array(Image.fromarray(cells).resize((160, 120)))
+        frame = (scene + random.normal(0, 8, (120, 160, 1))).clip(0, 255).astype(np.uint8)
+        Image.fromarray(frame).save(folder / f"{number}.jpg")
+        rows.append(f"{number}.jpg,scene {position // _FRAMES % 5},10,10,{20 + position % 99},90")
+    (folder / "labels.csv").write_text("\n".join(rows))
+
+
+def scaling(counts: tuple[int, ...] = (5000, 50_000)) -> str:
+    """Times the whole check, with the search for near copies, and counts those that it missed."""
+    rows = [["images", "check s", "ms per image", "val images", "of them like one in train"]]
+    for count in counts:
+        with tempfile.TemporaryDirectory() as temporary:
+            write_videos(folder := Path(temporary, "data"), count)
+            started = time.perf_counter()
+            report = check(folder)
+            seconds = time.perf_counter() - started
+        leaked = sum(problem.kind in (LEAK, NEAR_COPY) for problem in report.problems)
+        figures = f"{seconds:.1f}", f"{1000 * seconds / count:.2f}", str(len(report.files["val"]))
+        rows.append([f"{count:,}", *figures, str(leaked)])
+    return table(rows)
+
+
 if __name__ == "__main__":
     print(compare())
+    print(scaling())

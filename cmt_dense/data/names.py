@@ -64,7 +64,8 @@ def split_named_in(text: str) -> str | None:
 
 def is_only_split(name: str) -> bool:
     """Whether a name says nothing but its split, as "val2017" does and "blood_test" does not."""
-    words = set(re.findall("[a-z]+", name.lower()))
+    stem = name.rpartition(".")[0]
+    words = set(re.findall("[a-z]+", (stem if split_named_in(stem) else name).lower()))
     return len(words - _FILLERS) == 1
 
 

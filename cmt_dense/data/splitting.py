@@ -1,7 +1,7 @@
 """Chooses what a command reads as each split, and draws holdouts where val is missing."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from cmt_dense.data.discovery import AnySplit
 from cmt_dense.data.guesses import advice, guesses_in
-from cmt_dense.data.holdout import BY_VIDEO, VAL_SHARE, Holdout, group_of
+from cmt_dense.data.holdout import BY_VIDEO, VAL_SHARE, Holdout, group_of, identical
 from cmt_dense.data.names import WHOLE
 from cmt_dense.data.near_copies import bundles_of
 from cmt_dense.data.split import Batch, Split
@@ -59,10 +59,9 @@ def draw_holdouts(
         sides |= {file: holdout.side_of(file) for file in listed} if holdout else {}
     classes = {file: names for batch in batches for file, names in batch.classes_by_file().items()}
     groups, needed = bundles_of([*sides, *everything], classes)
-    twins = _leaders(groups)
     forced = dict.fromkeys(needed, "train") | unscored
 
-    def one_by_one(group: str | None) -> list[Holdout]:
+    def one_by_one(group: str | None, twins: Mapping[Path, Path]) -> list[Holdout]:
         drawn = []
         settled = _Settled(sides, twins, group)
         for holdout, own, used in zip(known, files, labelled, strict=True):
@@ -72,15 +71,21 @@ def draw_holdouts(
                 settled.add({file: drawn[-1].side_of(file) for file in own})
         return drawn
 
-    def pooled(group: str | None) -> list[Holdout]:
+    def pooled(group: str | None, twins: Mapping[Path, Path]) -> list[Holdout]:
         given = {file: forced[file] for file in everything if file in forced}
         shared = Holdout.draw(everything, all_labelled, seed, share, group, given, twins)
         return [holdout or shared for holdout in known]
 
-    # Without --group, fall back to no grouping: the frames of a single video must be split.
-    for group in (pattern,) if options.group else (pattern, None):
+    def groupings() -> Iterator[tuple[str | None, dict[Path, Path]]]:
+        """Yields ever looser ones, since a single video or two like images must be split too."""
+        last = pattern if options.group else None
+        near = _leaders(groups)
+        yield from ((group, near) for group in dict.fromkeys((pattern, last)))
+        yield last, _leaders(identical([*sides, *everything]))
+
+    for group, twins in groupings():
         for draw in (one_by_one, pooled):
-            drawn = [holdout.giving(unscored) for holdout in draw(group)]
+            drawn = [holdout.giving(unscored) for holdout in draw(group, twins)]
             pairs = zip(drawn, labelled, strict=True)
             counts = Counter(holdout.side_of(file) for holdout, used in pairs for file in used)
             # Batches that are each one group take their sides by chance, so too many may be val.

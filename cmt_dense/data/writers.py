@@ -15,7 +15,7 @@ import cv2
 import numpy as np
 import tifffile
 import yaml
-from PIL import Image
+from PIL import Image, ImageColor
 from scipy.spatial import KDTree
 
 from cmt_dense.console import progress
@@ -24,6 +24,7 @@ from cmt_dense.data.names import folded
 from cmt_dense.media.header import Size
 from cmt_dense.media.images import embedded_image, read_header, read_pages
 from cmt_dense.structures import Patch, Record, Sample
+from cmt_dense.viz.drawing import colour_of
 
 Lost = Counter[str]
 
@@ -317,6 +318,10 @@ def _voc(out: Path, classes: Sequence[str], samples: SamplesBySplit, lost: Lost)
         (out / "Annotations").mkdir(exist_ok=True)
         ElementTree(root).write(out / "Annotations" / f"{file.stem}.xml", "utf-8")
         names[split].append(file.stem)
+    # CVAT's importer would know only VOC's own twenty classes.
+    colours = (",".join(map(str, ImageColor.getrgb(colour_of(n)))) for n in range(len(classes)))
+    rows = (f"{name}:{colour}::\n" for name, colour in zip(classes, colours, strict=True))
+    write_text(out / "labelmap.txt", "".join(rows))
     lost["VOC has no list of classes, so those without objects are left out"] += len(
         {*classes} - used
     )

@@ -82,7 +82,7 @@ def review(options: ReviewOptions) -> Review:
             )
         elif not knows_its_images(evaluator.trained.facts):
             notes.append(
-                f"{model.name} does not record what it was trained on. If that was these images, "
+                f"{model.name} does not record its training images. If these are among them, "
                 "it has learned their wrong labels too, and will miss some of them"
             )
         for text in notes:

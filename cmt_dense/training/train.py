@@ -118,7 +118,7 @@ def _finish(
     if (left_out := getattr(loop, "left_out", 0)) and not setup.record.fills_time:
         caveats.append(describe_left_out(left_out, runner.max_iters))
     if short := describe_if_short(runner.iter, task_of(setup.cfg).is_weak(metrics)):
-        caveats.append(short)
+        caveats.insert(0, short)
     run = Run(Path(setup.cfg.work_dir), metrics=metrics, warnings=list(map(worded, caveats)))
     if isinstance(loop, ResumableLoop) and loop.is_out_of_patience():
         lines.append(f"Stopped early, after {loop.patience} evaluation(s) without a better score")

@@ -25,3 +25,8 @@ def test_each_side_of_the_comparison_reads_the_file_to_its_end(is_ours, error):
     file.write_text(file.read_text()[:-1])
     with pytest.raises(error, match="Expecting"):
         check_benchmark.measure(is_ours, Path("data"))
+
+
+def test_the_generated_scenes_are_kept_on_one_side():
+    row = check_benchmark.scaling((100,)).splitlines()[-2]
+    assert [cell.strip() for cell in row.split("|")[-3:-1]] == ["20", "0"]

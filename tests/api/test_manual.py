@@ -13,6 +13,7 @@ import torch
 import cmt_dense
 from cmt_dense.data.discovery import OBJECTS
 from cmt_dense.data.formats import OBJECT_FORMATS
+from cmt_dense.data.shapes import write_shapes
 from cmt_dense.data.split import ObjectSplit
 from tests import exports, published
 from tests.helpers import ROOT, cli, metrics_of, read
@@ -24,7 +25,8 @@ def blocks(page, language):
 
 def test_the_tutorial_goes_from_labels_to_an_exported_model(shapes, capsys):
     exports.ultralytics(shapes, Path("my_data"))
-    shutil.copytree(shapes / "val", "photos")
+    write_shapes(Path("later"), train=1, val=3, side=64, seed=1)
+    Path("later/val").rename("photos")
     lines = [line for block in blocks("tutorial.md", "sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True) for line in lines]
     assert [words[1] for words in commands][:3] == ["check", "train", "test"]

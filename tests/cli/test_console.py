@@ -58,13 +58,14 @@ def test_a_log_file_gets_a_line_an_evaluation_and_patience_ends_the_run(scripted
         (3, 20, False),
         (4, 30, False),
     ]
-    assert lines[-4].startswith("mIoU 30.00, pixel accuracy")
+    assert lines[-5].startswith("mIoU 30.00, pixel accuracy")
+    assert lines[-4].startswith("Warning: The run was too short: 8 step(s)")
     assert lines[-3:] == [
         "Stopped early, after 2 evaluation(s) without a better score",
         "Results are in run",
         "Next: cmt-dense test run",
     ]
-    assert len(lines) <= 12
+    assert len(lines) <= 14
 
     assert cli(*shlex.split(lines[-1])[2:]) == 0
     out = capsys.readouterr().out

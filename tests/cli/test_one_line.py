@@ -101,7 +101,7 @@ def test_a_score_on_cocos_val_split_comes_with_a_warning(shapes):
         )
     flags = dict(data="coco", task="detection", epochs=1, max_time="5m")
     assert "half of COCO's val2017" in "".join(cmt_dense.train(**flags).warnings)
-    assert cmt_dense.train(pretrained="none", **flags).warnings == []
+    assert "val2017" not in "".join(cmt_dense.train(pretrained="none", **flags).warnings)
 
 
 def test_larger_weights_that_cannot_be_fetched_give_way_to_ours(

@@ -9,11 +9,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import cmt_dense
 from cmt_dense.evaluation.objects import ObjectScorer
 from cmt_dense.evaluation.scorer import add_confusions
 from cmt_dense.structures import Detections, Sample
 from cmt_dense.viz.pages import Page
 from tests.helpers import cli, edited_copy, metrics_of, quick_train, tiny_config
+from tests.label_sets import shots, write_set
 
 MARKUP = '"><i id=name>R&D {{ 7 * 7 }} $x_'
 
@@ -111,3 +113,23 @@ def test_no_other_threshold_has_a_better_f1():
     scorer.add(Sample(Path(), found.size, objects.copy), found)
     threshold, best = scorer.best_threshold("bbox")
     assert best == f1(threshold) == max(map(f1, scores))
+
+
+def test_a_short_run_is_named_as_the_cause_by_the_report_and_by_review(detector, shapes):
+    cmt_dense.evaluate(detector, work_dir="tested")
+    page = Path("tested/report.html").read_text(encoding="utf-8")
+    assert "The run was too short" in page
+    assert "Look for missing labels" not in page
+    file = cmt_dense.export(detector, "model.safetensors")
+    assert "too weak to judge" in repr(cmt_dense.review(file, data=shapes, out="reviewed"))
+    assert "does not record its training images" in Path("reviewed/review.html").read_text("utf-8")
+
+
+def test_the_next_step_scores_the_test_split_and_a_seen_image_is_named(capsys):
+    splits = {name: shots(2, 2 * n) for n, name in enumerate(("train", "val", "test"))}
+    write_set("data", splits)
+    shutil.copy("data/train/s0.png", "data/test/s4.png")
+    assert quick_train(tiny_config("."), "data", "run") == 0
+    assert capsys.readouterr().out.endswith("Next: cmt-dense test run --split test\n")
+    assert cli("test", "run", "--split", "test") == 0
+    assert "was trained on 1 of these images" in capsys.readouterr().out

@@ -241,7 +241,7 @@ def test_a_run_without_the_optional_records_resumes_and_evaluates(runs):
     torch.save(checkpoint, run / "epoch_2.pth")
     document = json.loads((run / "run.json").read_text())
     del document["folder"]
-    for key in ("run_size", "randomness", "fit_anchors"):
+    for key in ("run_size", "randomness", "benchmark"):
         del document["config"][key]
     (run / "run.json").write_text(json.dumps(document))
     assert cli("test", run) == cli("train", run, "--resume") == 0

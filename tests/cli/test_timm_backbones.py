@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import cmt_dense
+from cmt_dense.models.timm_models import Teacher
 from cmt_dense.runs.safety import first_unlisted
 from tests.helpers import cli, configured, last_weights, save_timm_model
 
@@ -67,3 +68,13 @@ def test_a_stored_model_cannot_name_a_place_to_fetch_from(name):
     assert first_unlisted({"type": "cmt_dense.TimmBackbone", "model_name": name})
     with pytest.raises(cmt_dense.UserError, match="timm's own names"):
         cmt_dense.TimmBackbone(name)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["hiera_tiny_224", "maxvit_pico_rw_256"])
+def test_a_teacher_that_takes_only_its_own_size(name):
+    teacher = Teacher(save_timm_model(name, "teacher"), (8, 16, 32))
+    maps = teacher(torch.zeros(1, 3, 128, 160), [(16, 20), (8, 10), (4, 5)])
+    assert [tuple(each.shape[1:]) for each in maps] == list(
+        zip(teacher.widths, (16, 8, 4), (20, 10, 5), strict=True)
+    )

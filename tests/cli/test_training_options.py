@@ -94,7 +94,7 @@ def test_fine_tuning_a_segmenter_from_its_work_directory(masks, tmp_path):
     flags = ("--data", "data", "--work-dir", "second", *STILL)
     assert cli("train", "first", "--finetune", "first/best.pth", *flags) == 0
     assert changed_layers("first", "second") == {"decode_head.conv_seg"}
-    assert "(a, b, c, d) are not this data's (background, foreground)" in log_of("second")
+    assert "these start anew: background, foreground" in log_of("second")
 
 
 @pytest.mark.parametrize("flag", ["--finetune", "--cfg-options"])
@@ -188,18 +188,16 @@ def test_durations():
             duration(text)
 
 
-def test_a_crowded_image_gets_a_warning_and_one_option_raises_both_limits(shapes, tmp_path):
+def test_a_crowded_image_raises_both_limits(shapes, tmp_path):
     def crowd(document):
         boxes = ([x, y, 12, 12] for x in range(0, 45, 3) for y in range(0, 50, 5))
         document["annotations"] = [dict(image_id=1, category_id=1, bbox=box) for box in boxes]
 
     config = tiny_config(tmp_path, extra="model['test_cfg'] = dict(score_thr=0)")
     assert quick_train(config, edited_copy(shapes, "data", crowd, ["val"]), "run") == 0
-    assert "up to 150. The model keeps 100 in each, and COCO's AP counts 100" in log_of("run")
-    assert "--max-objects 300" in log_of("run")
     written = ("--cfg-options", "test_evaluator.outfile_prefix=found")
-    assert cli("test", "run", "--max-objects", 300, *written) == 0
-    assert "--max-objects" not in log_of("run/test")
+    assert cli("test", "run", *written) == 0
+    assert "score as missed" not in log_of("run") + log_of("run/test")
     found = json.loads(Path("found.bbox.json").read_text())
     assert sum(row["image_id"] == 1 for row in found) > 100
     # At a limit other than 100, pycocotools' own summary gives -1 for mAP.
@@ -265,7 +263,8 @@ def test_the_held_out_images_stay_held_out(shapes, tmp_path):
 def test_fine_tuning_from_a_work_directory_refits_its_schedule_to_the_new_data(segmenter):
     write_shape_masks(Path("more"), train=24, val=2, side=64)
     often = ("--cfg-options", "default_hooks.logger.interval=1")
-    assert cli("train", "--finetune", segmenter, "--data", "more", *often) == 0
+    assert cli("train", "--finetune", segmenter, "--data", "more", "--epochs", 1, *often) == 0
+    assert "An image size of 64 by 64" in read("work_dirs/finetuned/run.json")["config"]["plan"][0]
     rates = [row["lr"] for row in logged_steps("work_dirs/finetuned")]
     assert len(rates) == 3 * read_checkpoint(last_checkpoint(segmenter))["meta"]["iter"]
     assert rates[-3] > rates[-2] > rates[-1]

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from cmt_dense.compat.roi_extractor import Float32RoIExtractor
+from cmt_dense.errors import MissingOperatorError
 
 
 def random_boxes(count):
@@ -163,3 +164,8 @@ def test_a_spawned_worker_has_the_operators_without_importing_us():
         [0.4], batch_size=None, collate_fn=suppress, num_workers=1, multiprocessing_context="spawn"
     )
     assert_close(list(loader), [suppress(0.4)])
+
+
+def test_the_message_for_a_missing_operator_is_not_nested_when_raised_anew():
+    first = MissingOperatorError("carafe")
+    assert str(MissingOperatorError(f"class `FPN` in fpn.py: {first}")) == str(first)

@@ -48,7 +48,8 @@ def test_unusable_annotations_are_skipped_and_listed():
     contents["annotations"] = [good, *(good | fault for fault in faults)]
     assert len(read(contents).annotations) == 2
     coco = read(contents, masks=True)
-    assert [a["segmentation"] for a in coco.annotations] == [[[1, 2, 11, 2, 11, 7]]]
+    outlined, boxed = (each["segmentation"] for each in coco.annotations)
+    assert (outlined, boxed) == ([[1, 2, 11, 2, 11, 7]], [[1, 2, 11, 2, 11, 7, 1, 7]])
     assert len(coco.problems) == 5  # two bad polygons, and the three objects
     assert all("a.jpg" in problem.message for problem in coco.problems)
 

@@ -159,3 +159,18 @@ def test_a_trimmed_video_is_whole_and_a_truncated_one_is_not():
     Path("b.mp4").write_bytes((whole := Path("a.mp4").read_bytes())[: len(whole) * 4 // 5])
     with pytest.raises(UserError, match=r"b\.mp4: .*damaged"):
         list(read_frames(Path("b.mp4")))
+
+
+@pytest.mark.parametrize(
+    ("spoiled", "patch", "value"),
+    [(1, np.s_[:3, :3], 52_000), (12, np.s_[:3, :3], 65_535), (12, np.s_[:, 30:], 0)],
+)
+def test_a_glare_or_a_border_leaves_the_objects_visible(spoiled, patch, value):
+    random = np.random.default_rng(0)
+    files = []
+    for number in range(12):
+        pixels = scene(30_000, 30_060, np.uint16) + random.integers(0, 12, (24, 40, 1), np.uint16)
+        pixels[patch] = value if number < spoiled else pixels[patch]
+        files.append(save(f"{number}.tif", pixels))
+    image = read_image(files[-1], None, measure_pixels(files))
+    assert int(image[6, 6, 0]) - int(image[15, 15, 0]) > 50

@@ -108,9 +108,9 @@ def test_max_objects_lets_a_crowd_score_in_full(shapes):
     ]
     data = edited_copy(shapes, "copy", lambda document: document.update(annotations=crowd))
     path = data / "annotations/val.json"
-    assert score(path, crowd)["coco/bbox_AR@100"] == pytest.approx(100 / 150)
-    raised = score(path, crowd, max_objects=200)
-    assert raised["coco/bbox_mAP"] == raised["coco/bbox_AR@200"] == pytest.approx(1)
+    assert score(path, crowd, max_objects=100)["coco/bbox_AR@100"] == pytest.approx(100 / 150)
+    raised = score(path, crowd)
+    assert raised["coco/bbox_mAP"] == raised["coco/bbox_AR@300"] == pytest.approx(1)
 
 
 @pytest.mark.parametrize("seed", range(5))

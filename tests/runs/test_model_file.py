@@ -139,7 +139,7 @@ def test_keys_beside_the_model_and_the_pipeline_are_never_read(file, monkeypatch
     monkeypatch.syspath_prepend(Path.cwd())
     more = dict(custom_imports=dict(imports=["trap"]), default_scope="trap", recipe="trap.py")
     theirs = tampered(file, lambda details: details.update(more, record=dict(data_folder="/")))
-    assert Predictor(theirs).trained.setup.record == RunRecord()
+    assert Predictor(theirs).trained.setup.record == RunRecord(max_objects=20)  # by its model
     chosen = choose_recipe(TrainOptions(finetune=theirs, data="."))
     assert Path(chosen.cfg.filename).stem == "retinanet_cmt_ti_small"
     assert not Path("ran").exists()

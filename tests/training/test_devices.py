@@ -231,3 +231,20 @@ def test_a_run_from_a_cpu_scores_and_predicts_on_cuda(run, shapes, request):
     assert cli("test", run, "--device", "cuda") == 0
     assert metrics_of(run / "test").keys() == metrics_of(run).keys()
     assert cli("predict", run, shapes / "val", "--device", "cuda") == 0
+
+
+def test_the_reason_that_a_card_is_unused(monkeypatch):
+    from cmt_dense.compat import devices
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(devices, "_has_nvidia_card", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert "built without CUDA" in devices.obstacle_to_cuda()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_120", "compute_120"])
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "GTX 1080")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (6, 1))
+    assert "GTX 1080 is older" in devices.obstacle_to_cuda()
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 9))
+    assert devices.obstacle_to_cuda() is None

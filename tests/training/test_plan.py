@@ -100,3 +100,18 @@ def test_the_users_own_options_stay_and_each_choice_has_a_reason():
     assert plan(**flags).applied_to(TrainOptions(**flags)) == TrainOptions(**flags)
     assert plan(**flags).reasons == ()
     assert len(plan().reasons) == 4
+
+
+def test_thin_labels_keep_the_images_large_whatever_the_time():
+    lines = PHOTOS._replace(least_side=900, needed_side=1800, large_share=0.9)
+    assert plan(PHOTOS, minutes=1).image_size[0] == 256
+    assert plan(lines, minutes=1).image_size == (896, 672)
+    slides = lines._replace(typical=(8000, 6000), least_side=4000)
+    assert (plan(slides).tile, plan(slides, image_size=640).tile) == ([512], None)
+
+
+def test_fine_tuning_is_planned_for_its_own_time():
+    device = Device("cpu", {"trained": Speed(1e6)})
+    short, long = (plan(device=device, minutes=n, finetune="run") for n in (60, 600))
+    assert (short.arch, short.pretrained) == (None, None)
+    assert long.image_size > short.image_size

@@ -61,6 +61,7 @@ _WITHOUT_HEADING = ("image", *CORNERS, "class")  # as keras-retinanet and Robofl
 _SEPARATORS = ",;\t| "
 _HEADING_WITHIN = 10
 
+_MACHINE_ID = re.compile(r"/[mg]/\w", re.IGNORECASE)
 _DESCRIPTIONS = ("*class-descriptions*.csv", "metadata/classes.csv")
 _ONLY_CLASS = "object"
 _EMPTY = ("", "na", "n/a", "nan", "null", "none", "-")
@@ -252,7 +253,7 @@ def _shape_of_boxes(path: Path, boxes: Sequence[tuple[Path | None, list[float]]]
 
 
 def _has_machine_ids(rows: Iterable[Row]) -> bool:
-    return any(re.match(r"/[mg]/\w", row.get("class", "")) for row in rows)
+    return any(_MACHINE_ID.match(row.get("class", "")) for row in rows)
 
 
 def _descriptions(collector: Collector) -> dict[str, str]:
@@ -261,7 +262,13 @@ def _descriptions(collector: Collector) -> dict[str, str]:
     for home, pattern in product((folder, folder.parent), _DESCRIPTIONS):
         for file in sorted(home.glob(pattern)):
             collector.sources.append(file)
-            return {row[0]: row[1] for row in csv.reader(read_lines(file)) if len(row) > 1}
+            lines = read_lines(file)
+            separator = max(",;\t", key="".join(lines).count)
+            rows = (
+                [cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator)
+            )
+            pairs = (sorted(row[:2], key=lambda cell: not _MACHINE_ID.match(cell)) for row in rows)
+            return {pair[0].lower(): pair[1] for pair in pairs if len(pair) == 2}
     return {}
 
 
