@@ -102,6 +102,8 @@ class Teacher:
         self._only_size: tuple[int, ...] = ()
 
         probe = torch.zeros(1, *settings["input_size"])
+        # timm's Hiera refuses to normalise its last map.
+        self._norm = type(self._model).__name__ != "Hiera"
         try:
             maps = self._maps(probe, None)
         except (AssertionError, RuntimeError, TypeError) as error:
@@ -134,7 +136,7 @@ class Teacher:
             self._model.to(images.device, memory_format=torch.channels_last)
         images = _resized(images, size).contiguous(memory_format=torch.channels_last)
         return self._model.forward_intermediates(
-            images, indices=indices, norm=True, intermediates_only=True
+            images, indices=indices, norm=self._norm, intermediates_only=True
         )
 
 
