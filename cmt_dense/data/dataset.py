@@ -43,7 +43,7 @@ class Dataset(Generic[AnySplit]):
         """The splits by name. Where the data has no val split, images are held out to make one."""
         found = self.discovery.splits
         is_training = "train" in self.phases
-        wanted = {*self.phases.values(), WHOLE}
+        wanted = {*self.phases.values(), WHOLE, *(() if "val" in found else ["train"])}
         if self.source.unlabelled is None:
             _require_mostly_labelled(split for name, split in found.items() if name in wanted)
         return choose_splits(self.source, found, self.phases.values(), self.holdout, is_training)

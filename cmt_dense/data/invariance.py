@@ -5,6 +5,7 @@ two classes apart, each from one cue such as shape or place. If one can on the d
 and none can once it is augmented, the augmentation destroys the difference between those classes.
 """
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -46,6 +47,8 @@ _THINGS = 2000  # for all classes together, within these limits for each
 _PER_CLASS = (12, 60)
 _MOST_IMAGES = 3000
 _MOST_MASKS = 200
+_MOST_PIXELS = 2e9  # which take some seconds to decode
+_MASK_COST = 8
 _FEWEST = 4  # things of a class, which is also the number of folds
 _NEIGHBOURS = 2  # the likest classes that each is compared with
 _RIDGE = 0.1
@@ -73,7 +76,7 @@ class Things(NamedTuple):
 
     @classmethod
     def of(cls, samples: Sequence[Sample], classes: int, rule: PixelRule) -> Self:
-        quota = int(np.clip(_THINGS // classes, *_PER_CLASS))
+        quota = int(np.clip(_THINGS // max(1, classes), *_PER_CLASS))
         chosen = sorted(_chosen(samples, quota), key=lambda pair: pair[0].image)
         read = each(lambda pair: _cut(*pair, rule), chosen, "Trying augmentations")
         rows = [row for _, found in read if not isinstance(found, UserError) for row in found]
@@ -147,17 +150,19 @@ def _chosen(
     random = np.random.default_rng(0)
     counts = Counter[int]()
     per_image = max(3, 2 * quota // max(1, len(samples)))
-    taken = 0
+    taken = pixels = 0
     for sample in (samples[n] for n in random.permutation(len(samples))):
         things = []
         for label, boxes in _things_in(sample).items():
             order = random.permutation(len(boxes))[: min(per_image, quota - counts[label])]
             things += [(label, boxes[n]) for n in order]
             counts[label] += len(order)
-        taken += bool(things or sample.has_mask)  # a mask has been read, whether or not it is used
+        if things or sample.has_mask:  # a mask has been read, whether or not it is used
+            taken += 1
+            pixels += math.prod(sample.size) * (_MASK_COST if sample.has_mask else 1)
         if things:
             yield sample, things
-        if taken >= (_MOST_MASKS if sample.has_mask else _MOST_IMAGES):
+        if taken >= (_MOST_MASKS if sample.has_mask else _MOST_IMAGES) or pixels > _MOST_PIXELS:
             return
 
 
@@ -180,6 +185,8 @@ def _things_in(sample: Sample) -> dict[int, list[Box]]:
 def _cut(sample: Sample, things: Sequence[tuple[int, Box]], rule: PixelRule) -> list[tuple]:
     image = as_picture(read_image(sample.image, sample.size, rule))
     whole = np.array(image.shape[1::-1])
+    if any(sample.size) and tuple(whole) != sample.size:  # which the checks report
+        return []
     rows = []
     for label, box in things:
         corner, sides = np.reshape(box if any(box) else _subject(image), (2, 2))
@@ -205,7 +212,10 @@ def _subject(image: np.ndarray) -> Box:
 def _crop(image: np.ndarray, centre: np.ndarray, sides: np.ndarray) -> np.ndarray:
     fine = 2 * _SIDE  # then halved, which takes the edge off the aliasing
     steps = sides / fine
-    matrix = np.c_[np.diag(steps), centre - sides / 2 + steps / 2 - 0.5]
+    left, top = start = np.maximum(centre - sides / 2 - 1, 0).astype(int)
+    right, bottom = np.ceil(centre + sides / 2 + 1).astype(int)
+    image = image[top:bottom, left:right]  # OpenCV cannot warp a huge one
+    matrix = np.c_[np.diag(steps), centre - start - sides / 2 + steps / 2 - 0.5]
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     crop = cv2.warpAffine(image, matrix, (fine, fine), None, flags, cv2.BORDER_REFLECT)
     return cv2.resize(crop, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)

@@ -108,17 +108,18 @@ def _links(files: Sequence[Path], thumbnails: np.ndarray) -> np.ndarray:
     alike = np.concatenate(list(nearest(details, details, _NEIGHBOURS + 1)))
     mirrored = np.concatenate(list(nearest(details, details_of(thumbnails[:, :, ::-1]))))
     mirrored = mirrored[mirrored[:, 2] >= NEAR]
+    found = np.pad(np.concatenate([alike, mirrored]), ((0, 0), (0, 1)))
     series = [re.sub(r"\d+(?=\D*$)", "", str(file.with_suffix(""))) for file in files]
-    rows = np.flatnonzero(np.equal(series[1:], series[:-1]))
+    if not len(rows := np.flatnonzero(np.equal(series[1:], series[:-1]))):
+        return found
     # A camera that pans moves the whole picture, so the next frame may match a cell away.
+    inner = details_of(thumbnails[rows, 1:-1, 1:-1])
     shifted = (
         details_of(np.roll(thumbnails[rows + 1], shift, (1, 2))[:, 1:-1, 1:-1])
         for shift in ((0, 0), (0, 1), (0, -1), (1, 0), (-1, 0))
     )
-    inner = details_of(thumbnails[rows, 1:-1, 1:-1]) if len(rows) else None
-    following = [(inner * each).sum(axis=1) for each in shifted] if len(rows) else [[]]
-    beside = np.c_[rows, rows + 1, np.max(following, axis=0), np.ones(len(rows))]
-    return np.concatenate([np.pad(np.concatenate([alike, mirrored]), ((0, 0), (0, 1))), beside])
+    best = np.max([(inner * each).sum(axis=1) for each in shifted], axis=0)
+    return np.concatenate([found, np.c_[rows, rows + 1, best, np.ones(len(rows))]])
 
 
 def _components(pairs: np.ndarray, count: int) -> list[list[int]]:

@@ -8,6 +8,7 @@ from mmengine import dist
 from cmt_dense.data.invariance import AUGMENTATIONS, FLIPS, unsafe_augmentations
 from cmt_dense.errors import UserError
 from cmt_dense.options.commands import TrainOptions
+from cmt_dense.runner.runner import has_stock_loop
 from cmt_dense.runs.record import Facts, Note, Setup
 from cmt_dense.tasks.augmentation import augmentations_in, leave_out
 from cmt_dense.tasks.data import data_of
@@ -73,7 +74,11 @@ def _fit_batch(setup: Setup, options: TrainOptions) -> None:
     is_chosen = bool(options.batch_size or options.accumulate or scaling.get("enable"))
     is_chosen |= "train_dataloader.batch_size" in (options.cfg_options or ())
     is_chosen |= cfg.optim_wrapper.get("accumulative_counts", 1) > 1
-    if not (cfg.get("benchmark") and wanted) or is_chosen or setup.record.run_size:
+    if (
+        not (cfg.get("benchmark") and wanted and has_stock_loop(cfg))
+        or is_chosen
+        or setup.record.run_size
+    ):
         return
     at_once = cfg.train_dataloader.get("batch_size", 1)
     processes = dist.get_world_size()

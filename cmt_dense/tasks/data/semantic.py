@@ -39,6 +39,7 @@ from cmt_dense.tasks.wiring import (
 )
 
 _SAMPLED_MASKS = 24
+_MEASURED_SIDE = 1024
 _MOST_PAIRS = 1000
 _LEAST_THICKNESS = 2  # pixels
 _LEAST_PIXELS = 32  # fewer of one value are a stray, or a smoothed edge
@@ -74,6 +75,8 @@ class MaskData(TaskData[ListedSplit[Pair]]):
 
     def training_samples(self, cfg: Config) -> tuple[Sequence[str], list[Sample]]:
         dataset = only_dataset(cfg, "train")
+        if "classes" not in (dataset.get("metainfo") or {}):
+            return (), []
         coding = MaskCoding.from_metainfo(dataset["metainfo"])
         pairs = self._split_read_by(dataset).read()
         pairs = pairs[:: len(pairs) // _MOST_PAIRS + 1]
@@ -101,6 +104,9 @@ def _thicknesses(mask: Path | NamedMask) -> dict[int, float]:
         values = mask.numbers()
     else:
         values = read_mask(mask, as_colours=read_contents(mask).indices is None)
+    side = max(values.shape)
+    top, left = np.maximum(0, np.subtract(values.shape, _MEASURED_SIDE) // 2)
+    values = values[top : top + _MEASURED_SIDE, left : left + _MEASURED_SIDE]
     found, numbers, areas = np.unique(values, return_inverse=True, return_counts=True)
     if len(found) > MOST_GUESSED_CLASSES:  # smoothed, so that every edge would count as thin
         return {}
@@ -109,7 +115,7 @@ def _thicknesses(mask: Path | NamedMask) -> dict[int, float]:
     for one, other in ((numbers[1:], numbers[:-1]), (numbers[:, 1:], numbers[:, :-1])):
         differs = one != other
         edges += np.bincount(np.concatenate([one[differs], other[differs]]), minlength=len(found))
-    shares = 2 * areas / edges / max(values.shape)
+    shares = 2 * areas / edges / side
     is_class = (areas >= _LEAST_PIXELS) & ((found != IGNORED) | (len(found) == 2))
     return dict(zip(found[is_class].tolist(), shares[is_class].tolist(), strict=True))
 
