@@ -22,6 +22,8 @@ _ENOUGH = 0.4  # of the images, from which to draw a val split
 _FEWEST = 4  # images of a class, to be worth protecting
 _STRETCHES = 5
 _FAINT = 1.0  # grey levels of detail, below which an image is blank
+_NOISE = 2  # grey levels
+_STILL = 0.6  # of a thumbnail, not counting a plain black or white
 _BLOCK = 2048  # an image is compared with three blocks, so the time stays linear
 _NEIGHBOURS = 3
 _AXES = 2
@@ -119,6 +121,10 @@ def _links(files: Sequence[Path], thumbnails: np.ndarray) -> np.ndarray:
         for shift in ((0, 0), (0, 1), (0, -1), (1, 0), (-1, 0))
     )
     best = np.max([(inner * each).sum(axis=1) for each in shifted], axis=0)
+    # Before a camera that stands still, large things may move while the rest stays as it is.
+    this, following = thumbnails[rows].astype(int), thumbnails[rows + 1]
+    is_same = (abs(this - following) <= _NOISE) & (this > _NOISE) & (this < 255 - _NOISE)
+    best = np.where(is_same.mean(axis=(1, 2)) > _STILL, np.maximum(best, np.mean(_LEVELS[0])), best)
     return np.concatenate([found, np.c_[rows, rows + 1, best, np.ones(len(rows))]])
 
 

@@ -52,6 +52,20 @@ def test_a_video_stays_on_one_side_whatever_its_names(form, name, pace):
     assert len(found["val"]) in (12, 24)
 
 
+def test_frames_of_a_still_camera_stay_together_while_things_jump_about():
+    random = np.random.default_rng(0)
+    Path("data").mkdir()
+    listed = [Shot(f"{room}-{n:04}.png") for room in ROOMS for n in range(8)]
+    for number, shot in enumerate(listed):
+        view = np.random.default_rng(number // 8).integers(0, 200, (120, 160), np.uint8)
+        x, y = random.integers(0, 80, 2)
+        view[y : y + 40, x : x + 50] = 255
+        Image.fromarray(view).save(f"data/{shot.name}")
+    label_sets.coco(None, "data/labels", listed, ["thing"])
+    rooms = [{file.name[:3] for file in files} for files in sides("data").values()]
+    assert not rooms[0] & rooms[1]
+
+
 def test_copies_stay_together_though_resized_or_mirrored():
     listed = shots(40, name="{}.jpg")
     for number in range(20):
