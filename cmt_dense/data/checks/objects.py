@@ -151,7 +151,8 @@ def _object_tiles(split: ObjectSplit, labels: dict[str, int], rule: PixelRule) -
             scale = np.array([*picture.size] * 2) / [*size, *size]
             found = [(each, names[each["category_id"]]) for each in objects[image["id"]]]
             painted = np.full(picture.size[::-1], -1)
-            for shape, name in (row for row in found if row[0].get("segmentation")):
+            outlined = (row for row in found if row[0].get("segmentation"))
+            for shape, name in sorted(outlined, key=lambda row: -row[0]["area"]):  # small on top
                 patch = _patch(shape["segmentation"], size, scale[:2])
                 left, top, right, bottom = patch.box
                 under = painted[top:bottom, left:right]
