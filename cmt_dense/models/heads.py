@@ -202,7 +202,8 @@ class LightSegHead(DilatedConvHead):
     def __init__(self, *args: Any, loss_stride: int = 3, **options: Any) -> None:
         super().__init__(*args, **options)
         self.loss_stride = loss_stride
-        self.mixers[-1].largest_rate = 0  # no warning: the plan picks its crops, and not the user
+        context: Any = self.mixers[-1]
+        context.largest_rate = 0  # no warning: the plan picks its crops, and not the user
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         return super().forward([x.contiguous(memory_format=torch.channels_last) for x in inputs])
