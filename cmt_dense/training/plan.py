@@ -134,10 +134,10 @@ def plan_run(
             image_size = least
             reason = "keeps the thinnest labels visible"
             if steps:
-                # Long objects want larger crops, but steps count for more: on lines of 500 pixels,
-                # two minutes gave AP50 0.61 with crops of 256, and 0.28 with crops of 544.
+                # A crop must show half of a long object, and more costs too many steps. On lines
+                # of 500 pixels, crops of 128, 256 and the whole line gave AP50 0, 0.6 and 0.3.
                 span = least[0] * extent.large_share if extent.large_share <= 1 else 0
-                grown = min(span, least[1], _MOST_GROWTH * crop)
+                grown = np.clip(_MOST_GROWTH * crop, span / 2, span)
                 crop_size = options.crop_size or max(crop, 32 * round(grown / 32))
             sample_pixels = crop_size**2 if crop_size else math.prod(least)
             steps_of_one = min(steps_of_one, 2 * pixels / sample_pixels / _WANTED_STEPS)

@@ -105,7 +105,7 @@ def test_the_users_own_options_stay_and_each_choice_has_a_reason():
 def test_thin_labels_keep_the_images_large_whatever_the_time():
     lines = PHOTOS._replace(least_side=900, needed_side=1800, large_share=0.9)
     assert plan(PHOTOS, minutes=1).image_size[0] == 256
-    assert plan(lines, minutes=1).image_size == (896, 672)
+    assert sizes(plan(lines, minutes=1))[:2] == ((896, 672), 416)  # half of a line
     slides = lines._replace(typical=(8000, 6000), least_side=4000)
     assert (plan(slides).tile, plan(slides, image_size=640).tile) == ([512], None)
 
