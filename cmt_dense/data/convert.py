@@ -73,8 +73,8 @@ def _read_objects(
             samples[name] = [
                 _drawable(each, classes, lost) for each in coco.samples(classes, files)
             ]
+    kept = {"layer"} if options.to == "masks" else set()
     for each in (each for coco in cocos.values() for each in coco.annotations):
-        kept = {"layer"} if options.to == "masks" else set()
         lost.update(_EXTRA.format(printable(name)) for name in {*extras_of(each)} - kept)
     sizes = {name: {each.image: each.size for each in listed} for name, listed in samples.items()}
     problems = [problem for coco in cocos.values() for problem in coco.problems]

@@ -81,7 +81,7 @@ def _require_mostly_labelled(splits: Iterable[Split]) -> None:
     """A few images without a label file are usual, as backgrounds. Many may be work to do."""
     for split in splits:
         for batch in (type(split)((each,)) for each in split.batches):
-            if 2 * len(bare := batch.unlabelled()) > len(batch.files()):
+            if (bare := batch.unlabelled()) and 2 * len(bare) > len(batch.files()):
                 raise _MostlyUnlabelled(
                     f"{batch}: {len(bare)} of its {len(batch.files())} images have no label file, "
                     f"such as {bare[0].name}. If they show nothing, pass --unlabelled empty. If "

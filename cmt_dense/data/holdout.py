@@ -119,7 +119,7 @@ class Holdout:
             sides = {value: "val" if value in held else "train" for value in sizes} | sides
         else:  # a single group cannot be split, so its hash decides its side
             cut = f"{round(share * 16**_DIGITS):0{_DIGITS}x}"
-        marks = sorted({hashes[image] for image in images}, key=lambda value: (value > cut, value))
+        marks = sorted({*hashes.values()}, key=lambda value: (value > cut, value))
         drawn = cls(seed, cut, (), tuple(marks[-_MARKS:]), group, depth=depth)
         sides = {unit: "val" if unit <= cut else "train" for unit in units.values()} | sides
         return drawn.giving({image: sides[units[hashes[image]]] for image in images})

@@ -15,6 +15,7 @@ from typing import NamedTuple, Self
 
 import cv2
 import numpy as np
+from scipy.spatial.distance import cdist
 from scipy.special import ndtri
 
 from cmt_dense.data.files import each
@@ -275,7 +276,7 @@ def _likest_pairs(plain: Cues, changed: Cues, rows: Mapping[int, np.ndarray]) ->
         looks = np.c_[cues["shape"], cues["surroundings"], cues["pattern"] / 2]
         return np.array([looks[own].mean(axis=0) for own in rows.values()])
 
-    distances = _squared_distances(means(changed), means(plain))
+    distances = cdist(means(changed), means(plain), "sqeuclidean")
     np.fill_diagonal(distances, np.inf)
     nearest = distances.argsort(axis=1)[:, :_NEIGHBOURS]
     return sorted(
@@ -324,7 +325,7 @@ def _held_out(
     features: np.ndarray, targets: np.ndarray, folds: np.ndarray, *others: np.ndarray
 ) -> np.ndarray:
     """Predicts each row of `features`, and of `others`, by kernel ridge on the other folds."""
-    distances = np.array([_squared_distances(each, features) for each in (features, *others)])
+    distances = np.array([cdist(each, features, "sqeuclidean") for each in (features, *others)])
     kernels = np.exp(-distances / (distances[0].mean() + 1e-6)) + 1
     scores = np.zeros(kernels.shape[:2])
     for is_held in (folds == fold for fold in range(_FEWEST)):
@@ -332,13 +333,6 @@ def _held_out(
         weights = np.linalg.solve(known + _RIDGE * np.eye(len(known)), targets[~is_held])
         scores[:, is_held] = kernels[:, is_held][..., ~is_held] @ weights
     return scores
-
-
-def _squared_distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    first, second = first.astype(float), second.astype(float)
-    return ((first**2).sum(axis=1)[:, None] + (second**2).sum(axis=1) - 2 * first @ second.T).clip(
-        0
-    )
 
 
 def _named_as_opposites(classes: Sequence[str], flip: tuple[int, int]) -> tuple[str, str] | None:

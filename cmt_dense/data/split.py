@@ -213,9 +213,9 @@ class Split(ABC):
     def classes_by_file(self) -> dict[Path, set[str]]:
         """Returns each image's classes, as far as they are known without decoding a mask."""
 
+    @abstractmethod
     def unlabelled(self) -> list[Path]:
         """Returns the images that may be empty, or that nobody may have labelled yet."""
-        return []
 
     def subset(self) -> dict[str, Any]:
         """Returns what a config must hold, besides the paths, to read this split again."""

@@ -178,10 +178,11 @@ def _ranges(band: np.ndarray, no_data: float | None) -> list[Range]:
         return [(np.nan, np.nan)] * 3
     whole = varying = low, high = _ends(values)
     for cut_low, cut_high in ((low, high), (-np.inf, high), (low, np.inf)):
+        if cut_low not in (0, -np.inf) or not (cut_high == np.inf or _is_full_scale(cut_high)):
+            continue
         rest = np.where((values > cut_low) & (values < cut_high), values, np.nan)
         start, end = (low, low) if np.isnan(rest).all() else _ends(rest)
-        is_limit = cut_low in (0, -np.inf) and (cut_high == np.inf or _is_full_scale(cut_high))
-        if is_limit and 0 < end - start < min(start - cut_low, cut_high - end):
+        if 0 < end - start < min(start - cut_low, cut_high - end):
             values, varying = rest, (start, end)
             break
     first, last = np.nanquantile(values, (_SMALL_SHARE, 1 - _SMALL_SHARE))

@@ -106,6 +106,8 @@ def _read(place: Place) -> CocoFile:
 
 def _fill_sizes(place: Place, document: Record) -> None:
     """Reads missing sizes from the images. Label Studio writes null for those nobody opened."""
+    if all(image.get("width") and image.get("height") for image in _dicts(document, "images")):
+        return
     used = {str(each.get("image_id")) for each in _dicts(document, "annotations")}
     has_sizes = any(image.get("width") for image in _dicts(document, "images"))
     for image, name in zip(_dicts(document, "images"), _names(document), strict=True):

@@ -276,7 +276,8 @@ def from_document(path: Path, document: Record, problems: Iterable[Problem] = ()
 
     bare = (image["file_name"] for image in images.values() if UNLABELLED in image)
     problems += [Problem(NO_LABELS, f"{path}: {name}", image=name) for name in bare]
-    if scored := [each for each in annotations if "score" in extras_of(each)]:
+    with_more = (each for each in annotations if "score" in each or "attributes" in each)
+    if scored := [each for each in with_more if "score" in extras_of(each)]:
         place = scored[0].get("origin") or f"{path}: an annotation"
         problems.append(Problem(SCORED, f"{place}, and {len(scored) - 1} more"))
     if len(annotations) >= _FEWEST_TO_JUDGE and all(max(a["bbox"]) <= 1 for a in annotations):

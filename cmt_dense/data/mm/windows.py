@@ -156,10 +156,9 @@ def _piece(instance: Record, window: Window) -> Iterator[Record]:
     box = np.reshape(instance["bbox"], (2, 2)) - offset
     seen = box.clip(0, size)
     piece = dict(instance)
-    most = np.minimum(box[1] - box[0], size).prod()
-    if (seen[1] - seen[0]).min() < _LEAST_SIDE and np.prod(
-        seen[1] - seen[0]
-    ) < _LEAST_VISIBLE * most:
+    least_area = _LEAST_VISIBLE * np.minimum(box[1] - box[0], size).prod()
+    sides = seen[1] - seen[0]
+    if sides.min() < _LEAST_SIDE and sides.prod() < least_area:
         return
     mask = instance.get("mask")
     if isinstance(mask, Patch):
@@ -172,6 +171,6 @@ def _piece(instance: Record, window: Window) -> Iterator[Record]:
         if not patch.bitmap.any():
             return
         seen = np.reshape(patch.box, (2, 2))
-    is_sliver = np.prod(seen[1] - seen[0]) < _LEAST_VISIBLE * most
+    is_sliver = np.prod(seen[1] - seen[0]) < least_area
     piece["ignore_flag"] = int(instance["ignore_flag"] or is_sliver)
     yield piece | {"bbox": seen.ravel().astype(float).tolist()}
