@@ -10,6 +10,14 @@ from mmengine.config import Config
 _PACKAGES = ("mmdet", "mmseg", "mmpretrain")
 
 
+def stock_config(name: str) -> Path | None:
+    """Returns the path that a name such as "mmdet::atss/…" stands for, or None for another name."""
+    package, marker, rest = name.partition("::")
+    if marker and package in _PACKAGES and (spec := find_spec(package)) and spec.origin:
+        return Path(spec.origin).parent / ".mim" / "configs" / rest
+    return None
+
+
 def speed_up_bases() -> None:
     """Makes Config find a base such as "mmdet::_base_/default_runtime.py" directly.
 
@@ -19,11 +27,8 @@ def speed_up_bases() -> None:
     stock = Config._get_cfg_path
 
     def find_base(cfg_path: str, filename: str) -> tuple[str, str | None]:
-        package, _, name = cfg_path.partition("::")
-        if package in _PACKAGES and (spec := find_spec(package)) and spec.origin:
-            path = Path(spec.origin).parent / ".mim" / "configs" / name
-            if path.is_file():
-                return str(path), package
+        if (path := stock_config(cfg_path)) and path.is_file():
+            return str(path), cfg_path.partition("::")[0]
         return stock(cfg_path, filename)
 
     Config._get_cfg_path = staticmethod(find_base)

@@ -140,6 +140,8 @@ def silence_idle_warnings() -> None:
     warnings.filterwarnings("ignore", message="Multi-processing start method `fork`")
     # mmengine's AmpOptimWrapper uses this deprecated class.
     warnings.filterwarnings("ignore", message=r"`torch\.cuda\.amp\.GradScaler")
+    # mmcv's masked convolution calls it so.
+    warnings.filterwarnings("ignore", message="This overload of addmm is deprecated")
     for message in (
         "``build_loss`` would be",
         "Default ``avg_non_ignore``",

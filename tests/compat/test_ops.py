@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from mmcv import ops
 from mmcv.ops import multi_scale_deform_attn as deformable
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
+from torchvision.ops import box_iou
 
 from cmt_dense.compat.roi_extractor import Float32RoIExtractor
 from cmt_dense.errors import MissingOperatorError
@@ -93,6 +95,95 @@ def assert_same_with_gradients(found, expected, inputs):
     upstream = torch.randn_like(found)
     grads = [torch.autograd.grad(output, inputs, upstream) for output in (found, expected)]
     assert_close(*grads, atol=1e-4, rtol=1e-4)
+
+
+def test_nms_match_groups_each_box_under_the_first_that_suppresses_it():
+    boxes, scores = random_boxes(60)
+    groups = ops.nms_match(torch.cat([boxes, scores[:, None]], dim=1), 0.3)
+    kept = ops.nms(boxes, scores, 0.3)[1]
+    assert [group[0] for group in groups] == kept.tolist()
+    assert sorted(torch.cat(groups).tolist()) == list(range(60))
+    owners = (box_iou(boxes, boxes[kept]) >= 0.3).int().argmax(dim=1)
+    assert all((owners[group] == number).all() for number, group in enumerate(groups))
+
+
+def sampled(maps, x, y):
+    """Bilinear samples of [batch, channels, height, width], with zeros outside."""
+    height, width = maps.shape[2:]
+    grid = torch.stack([2 * x / (width - 1) - 1, 2 * y / (height - 1) - 1], dim=-1)
+    return F.grid_sample(maps, grid, align_corners=True)
+
+
+@pytest.mark.parametrize("version", ["first", "modulated", "with a finer level's offsets"])
+def test_deformable_convolution(device, version):
+    more = 2 if "finer" in version else 1
+    shapes = [(2, 4, 5, 6), (2, 18, 5 * more, 6), (3, 4, 3, 3), (2, 9, 5 * more, 6), (3,)]
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    x, offsets, weight, mask, bias = moved = [each.to(device) for each in inputs]
+    if version == "first":
+        found = ops.deform_conv2d(x, offsets, weight, 1, 1)
+        inputs, mask, bias = inputs[:3], torch.ones_like(mask), torch.zeros_like(bias)
+    else:
+        found = ops.modulated_deform_conv2d(x, offsets, mask, weight, bias, 1, 1)
+    offsets = moved[1].flatten(1)[:, : 18 * 30].view(2, 9, 2, 5, 6)
+    mask = mask.flatten(1)[:, : 9 * 30].view(2, 9, 1, 5, 6)
+    rows, columns = torch.arange(5, device=device)[:, None], torch.arange(6, device=device)
+    expected = bias[:, None, None]
+    for tap, (down, across) in enumerate(product(range(3), repeat=2)):
+        places = columns + across - 1 + offsets[:, tap, 1], rows + down - 1 + offsets[:, tap, 0]
+        values = sampled(x, *places) * mask[:, tap]
+        expected = expected + torch.einsum("oc,bchw->bohw", weight[:, :, down, across], values)
+    assert_same_with_gradients(found, expected, inputs)
+
+
+@pytest.mark.parametrize("samples", [0, 2])
+def test_deformable_pooling_is_roi_align_of_each_moved_bin(device, samples):
+    features = torch.randn(2, 3, 9, 12, dtype=torch.float64, requires_grad=True)
+    rois = torch.cat([torch.randint(2, (7, 1)), random_boxes(7)[0] - 6], dim=1).double()
+    offsets = torch.randn(7, 2, 2, 3, dtype=torch.float64, requires_grad=True)
+
+    def pool(features, offsets):
+        moved = (each.to(device) for each in (features, rois, offsets))
+        return ops.deform_roi_pool(*moved, (2, 3), 0.25, samples, 0.1).cpu()
+
+    sizes = rois[:, 3:] - rois[:, 1:3]
+    bins = sizes / torch.tensor([3, 2])
+    expected = torch.empty(7, 3, 2, 3, dtype=torch.float64)
+    for row, column in product(range(2), range(3)):
+        start = rois[:, 1:3] + bins * torch.tensor([column, row])
+        start = start + 0.1 * sizes * offsets[:, :, row, column].detach()
+        boxes = torch.cat([rois[:, :1], start, start + bins], dim=1)
+        expected[:, :, row, column] = ops.roi_align(features, boxes, 1, 0.25, samples)[:, :, 0, 0]
+    assert_same_with_gradients(pool(features, offsets), expected, [features])
+    assert torch.autograd.gradcheck(partial(pool, features.detach()), [offsets], fast_mode=True)
+
+
+def test_carafe(device):
+    inputs = [torch.randn(s, requires_grad=True) for s in ((2, 4, 3, 5), (2, 2 * 9, 6, 10))]
+    features, kernels = inputs
+    found = ops.carafe(features.to(device), kernels.to(device), 3, 2, 2).cpu()
+    windows = F.interpolate(F.unfold(features, 3, padding=1).view(2, -1, 3, 5), scale_factor=2)
+    weighted = windows.view(2, 2, 2, 9, 6, 10) * kernels.view(2, 2, 1, 9, 6, 10)
+    assert_same_with_gradients(found, weighted.sum(dim=3).flatten(1, 2), inputs)
+
+
+def test_masked_convolution(device):
+    layer = ops.MaskedConv2d(3, 4, 3, padding=1).to(device)
+    x, mask = torch.randn(1, 3, 5, 6, device=device), torch.rand(1, 5, 6, device=device) > 0.5
+    assert_close(layer(x, mask), layer(x) * mask, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["collect", "distribute"])
+def test_psa_mask(device, kind):
+    x = torch.randn(2, 3 * 4, 3, 4, requires_grad=True)
+    expected = torch.zeros(2, 3, 4, 3, 4)
+    for row, column, down, across in product(range(3), range(4), range(3), range(4)):
+        own, other = (row, column), (row + down - 1, column + across - 1)
+        if 0 <= other[0] < 3 and 0 <= other[1] < 4:
+            place = (*other, *own) if kind == "collect" else (*own, *other)
+            expected[:, *place] = x[:, 4 * down + across, row, column]
+    found = ops.PSAMask(kind, (3, 4))(x.to(device)).cpu()
+    assert_same_with_gradients(found, expected.flatten(1, 2), [x])
 
 
 def test_rois_keep_their_precision_beside_bfloat16_features(device):
