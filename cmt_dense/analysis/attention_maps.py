@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -136,6 +137,8 @@ def query_attention(
     """
     if block is not None and block < 1:
         raise UserError(f"--block {block}: blocks are counted from 1")
+    backbone = copy(backbone)
+    backbone.strides = STRIDES  # a dilated stage attends alike, only from more places
     found: list[Tensor] = []
     indices = backbone.stages_with_blocks()
 

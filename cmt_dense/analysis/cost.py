@@ -21,6 +21,7 @@ from cmt_dense.analysis.sizes import usual_size, windows
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import MAX_PIXELS, Size
 from cmt_dense.models import CMT, VARIANTS
+from cmt_dense.models.variants import STRIDES
 from cmt_dense.tasks.building import build_model, quietly
 from cmt_dense.tasks.setup import load_config
 from cmt_dense.viz.tables import table
@@ -237,12 +238,13 @@ def _blocks(model: nn.Module, tally: MacCount) -> Iterator[BlockCost]:
         return
     for index in backbone.stages_with_blocks():
         block = f"{'' if backbone is model else 'backbone.'}stages.{index}.blocks.0."
+        copies = (STRIDES[index] // backbone.strides[index]) ** 2  # a dilated block runs on each
         yield BlockCost(
             index + 1,
             tally.positions[f"{block}lmhsa"],
             backbone.arch.widths[index],
             backbone.arch.reductions[index],
-            sum(macs for name, macs in tally.macs.items() if name.startswith(block)),
+            sum(macs for name, macs in tally.macs.items() if name.startswith(block)) // copies,
         )
 
 

@@ -141,7 +141,7 @@ def _holds_only_a_backbone(checkpoint: str | Path, cfg: Config) -> bool:
     state = weights_in(read_checkpoint(checkpoint), checkpoint)
     if has_published_names(state):
         return "head" not in cfg.model  # the authors' files fill a whole model that has one
-    return "stages.0.downsample.weight" in state
+    return "stages.0.norm.weight" in state
 
 
 def _with_backbone_weights(subject: Subject, checkpoint: str | Path | None) -> Subject:

@@ -101,19 +101,29 @@ class ByChannel(nn.Conv2d):
 
 
 class Depthwise(ByChannel):
-    """A depthwise 3×3 convolution with a shortcut: x + conv(x)."""
+    """A depthwise 3×3 convolution, by default with a shortcut: x + conv(x)."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, has_shortcut: bool = True) -> None:
         super().__init__(width, 3, padding=1)
+        self.has_shortcut = has_shortcut
 
     def forward(self, x: Tensor) -> Tensor:
         if takes(x, self.weight):
-            return as_map(depthwise.native(as_tokens(x), self.weight, self.bias))
+            return as_map(depthwise.native(as_tokens(x), self.beside_shortcut(), self.bias))
+        if not self.has_shortcut:
+            return super().forward(x)
         # Adding 1 to the kernel's centre gives the shortcut without a second pass over the map.
-        is_real = not (is_traced() or is_watched())
-        centre = (_kept_centre if is_real else _centre)(self.weight.dtype, self.weight.device)
-        kernel = (self.weight + centre).view(self.groups, 1, 3, 3)  # ONNX must know the shape
+        kernel = self.weight + self._identity()
+        kernel = kernel.view(self.groups, 1, 3, 3)  # ONNX must know the shape
         return self._conv_forward(x, kernel, self.bias)
+
+    def beside_shortcut(self) -> Tensor:
+        """Returns the weights for a native kernel, which always adds the shortcut."""
+        return self.weight if self.has_shortcut else self.weight - self._identity()
+
+    def _identity(self) -> Tensor:
+        is_real = not (is_traced() or is_watched())
+        return (_kept_centre if is_real else _centre)(self.weight.dtype, self.weight.device)
 
 
 def _centre(dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -7,6 +7,13 @@ from typing import Any
 from cmt_dense.errors import UserError
 
 STRIDES = (4, 8, 16, 32)
+OUTPUT_STRIDES = (32, 16, 8)
+DESIGN_CHOICES: dict[str, tuple[Any, ...]] = {
+    "lpu": (True, False),
+    "ffn": ("irffn", "no_shortcut", "plain"),
+    "position_bias": (True, False),
+    "stem": ("conv", "patch"),
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,21 @@ class Arch:
             raise UserError(f"arch: reductions {self.reductions} must divide (8, 4, 2, 1)")
 
 
+@dataclass(frozen=True)
+class Design:
+    """The parts of CMT that the paper's ablations take out. The defaults are CMT itself."""
+
+    lpu: bool = True
+    ffn: str = "irffn"
+    position_bias: bool = True
+    stem: str = "conv"
+
+    def __post_init__(self) -> None:
+        for name, choices in DESIGN_CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise UserError(f"{name} must be one of {choices}, not {value!r}")
+
+
 def _is_count(value: object) -> bool:
     return isinstance(value, int) and value > 0
 
@@ -55,6 +77,13 @@ VARIANTS = {
     "s": Arch(32, (64, 128, 256, 512), (3, 3, 16, 3), 4, 224),
     "b": Arch(38, (76, 152, 304, 608), (4, 4, 20, 4), 4, 256),
 }
+
+
+def strides_of(output_stride: int) -> tuple[int, ...]:
+    """Returns the stride of each stage's map."""
+    if output_stride not in OUTPUT_STRIDES:
+        raise UserError(f"output_stride must be one of {OUTPUT_STRIDES}, not {output_stride!r}")
+    return tuple(min(stride, output_stride) for stride in STRIDES)
 
 
 def title_of(variant: str) -> str:

@@ -14,7 +14,7 @@ from cmt_dense import shipped
 from cmt_dense.compat.checkpoint import DownloadError, read_checkpoint
 from cmt_dense.errors import UserError
 from cmt_dense.models.normalization import Normalization, require_published
-from cmt_dense.models.variants import VARIANTS, Arch, title_of
+from cmt_dense.models.variants import VARIANTS, Arch, Design, title_of
 
 State = dict[str, Tensor]
 
@@ -141,13 +141,18 @@ def fill_backbone(
     unbuilt = tuple(f"stages.{i}." for i in range(4) if f"stages.{i}.norm.weight" not in wanted)
     state = {name: tensor for name, tensor in state.items() if not name.startswith(unbuilt)}
     state = with_adapted_stem(state, wanted)
+    is_ablated = getattr(backbone, "design", Design()) != Design()
+    hint = ". An ablation needs its own weights, or --pretrained none" if is_ablated else ""
     if mismatch := describe_mismatch(wanted, state):
         raise UserError(
             f"{source}: holds {_name(held) if held else 'CMT'} weights that do not fit this "
-            f"{_name(arch)}: {mismatch}"
+            f"{_name(arch)}: {mismatch}{hint}"
         )
     if has_published_names(found):
         require_published(inputs, source)
+    if is_ablated and (has_published_names(found) or source == shipped.WEIGHTS):
+        # Without the FFN's shortcut every tensor fits, but means something else.
+        raise UserError(f"{source}: holds the weights of a whole CMT{hint}")
     backbone.load_state_dict(wanted | state)
     return len(state)
 

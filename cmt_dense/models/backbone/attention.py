@@ -20,7 +20,7 @@ def shared_by_blocks(bias: BiasFactors, blocks: int, x: Tensor) -> BiasFactors:
 
     That is in inference on a CPU, for a deep stage whose matrix is small enough to keep.
     """
-    if blocks < _LEAST_SHARING_BLOCKS or not is_eager_cpu_inference(x, bias.query):
+    if blocks < _LEAST_SHARING_BLOCKS or bias.is_zero or not is_eager_cpu_inference(x, bias.query):
         return bias
     if takes(x):  # the native kernel computes the bias faster than it could read a stored one
         return bias
@@ -39,6 +39,8 @@ def biased_attention(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tens
         axes = bias.key_axes or (bias.key.new_ones(1, 1), bias.key)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return attention.native(q, k, v, bias.query, *axes).transpose(1, 2)
+    if bias.is_zero:
+        return F.scaled_dot_product_attention(q, k, v)
     if q.is_cuda and q.dtype != torch.float64 and not is_watched() and candidates.is_on("triton"):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return triton_attention.native(q, k, v, bias.query, bias.key).transpose(1, 2)

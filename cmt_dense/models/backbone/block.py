@@ -1,14 +1,15 @@
 """The CMT block, and its local perception unit."""
 
 import torch
-from mmcv.cnn.bricks import DropPath
 from torch import Tensor, nn
 
 from cmt_dense.kernels.calling import takes
-from cmt_dense.models.backbone.irffn import IRFFN
+from cmt_dense.models.backbone.dilation import ImageDropPath
+from cmt_dense.models.backbone.irffn import IRFFN, PlainFFN
 from cmt_dense.models.backbone.lmhsa import LMHSA
 from cmt_dense.models.backbone.position_bias import BiasFactors
 from cmt_dense.models.layers import ChannelNorm, Depthwise, NormConfig, is_stock
+from cmt_dense.models.variants import Design
 
 
 class LPU(Depthwise):
@@ -22,16 +23,21 @@ class Block(nn.Module):
         heads: int,
         reduction: int,
         ffn_ratio: float,
-        drop_path_rate: float,
+        drop_path: ImageDropPath,
         norm_cfg: NormConfig,
+        design: Design,
     ) -> None:
         super().__init__()
-        self.lpu = LPU(width)
+        self.lpu = LPU(width) if design.lpu else nn.Identity()
         self.norm1 = ChannelNorm(width, eps=1e-6)
         self.lmhsa = LMHSA(width, heads, reduction, norm_cfg)
         self.norm2 = ChannelNorm(width, eps=1e-6)
-        self.irffn = IRFFN(width, ffn_ratio, norm_cfg)
-        self.drop_path = DropPath(drop_path_rate)
+        self.irffn = (
+            PlainFFN(width, ffn_ratio)
+            if design.ffn == "plain"
+            else IRFFN(width, ffn_ratio, norm_cfg, has_shortcut=design.ffn == "irffn")
+        )
+        self.drop_path = drop_path
 
     def forward(self, x: Tensor, bias: BiasFactors) -> Tensor:
         x = self.lpu(x)

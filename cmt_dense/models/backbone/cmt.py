@@ -19,14 +19,15 @@ from cmt_dense.errors import UserError
 from cmt_dense.kernels import candidates
 from cmt_dense.kernels.calling import is_watched
 from cmt_dense.models.backbone.block import Block
+from cmt_dense.models.backbone.dilation import OFFSETS, interleaved, shifted_copies
 from cmt_dense.models.backbone.irffn import IRFFN
 from cmt_dense.models.backbone.lmhsa import LMHSA
 from cmt_dense.models.backbone.position_bias import BIAS_RESIZES, PositionBias
 from cmt_dense.models.backbone.stage import Stage
-from cmt_dense.models.backbone.stem import Stem
+from cmt_dense.models.backbone.stem import PatchStem, Stem
 from cmt_dense.models.layers import NormConfig, padded
 from cmt_dense.models.normalization import Normalization
-from cmt_dense.models.variants import STRIDES, Arch, resolve_arch
+from cmt_dense.models.variants import STRIDES, Arch, Design, resolve_arch, strides_of
 from cmt_dense.models.weights import (
     DEFAULT_WEIGHTS,
     fill_backbone,
@@ -46,10 +47,12 @@ class FeatureInfo:
     a stage's index, the methods return a list for the stages that the backbone outputs.
     """
 
-    def __init__(self, widths: Sequence[int], out_indices: Sequence[int]) -> None:
+    def __init__(
+        self, widths: Sequence[int], strides: Sequence[int], out_indices: Sequence[int]
+    ) -> None:
         self.out_indices = tuple(out_indices)
         self.info = [
-            {"num_chs": widths[n], "reduction": STRIDES[n], "module": f"stages.{n}", "index": n}
+            {"num_chs": widths[n], "reduction": strides[n], "module": f"stages.{n}", "index": n}
             for n in range(max(out_indices) + 1)
         ]
 
@@ -97,6 +100,8 @@ class CMT(BaseModule):
             with the pixels. An image has a key for every 32×32 pixels. It adds no parameters.
         in_channels: The number of image channels. RGB weights are adapted to it as they are loaded.
         out_indices: The stages to return. Those after the last one are not built.
+        output_stride: 16 or 8 dilates the later stages, so that no map is coarser than that. It
+            adds no parameters.
         frozen_stages: -1 freezes nothing, 0 the stem, and n the stem and the first n stages.
         norm_eval: Keeps BatchNorm's statistics fixed in training.
         norm_cfg: The layer used wherever the paper has BatchNorm.
@@ -107,6 +112,11 @@ class CMT(BaseModule):
             one. `init_cfg` wins over it. `from_pretrained` builds and loads in one call.
         check_normalization: Refuses the published weights in a model that normalises its images
             differently from the authors' training.
+        lpu: False leaves out the local perception units. This and the next three are the paper's
+            ablations, whose weights must be trained anew.
+        ffn: "irffn", "no_shortcut" for one without its inner shortcut, or "plain".
+        position_bias: False leaves out attention's bias.
+        stem: "conv", or "patch" for a single 4×4 convolution of stride 4.
     """
 
     is_init: bool
@@ -122,6 +132,7 @@ class CMT(BaseModule):
         max_keys: int | None = None,
         in_channels: int = 3,
         out_indices: Sequence[int] = (0, 1, 2, 3),
+        output_stride: int = 32,
         frozen_stages: int = -1,
         norm_eval: bool = False,
         norm_cfg: NormConfig | None = None,
@@ -130,11 +141,17 @@ class CMT(BaseModule):
         init_cfg: dict[str, Any] | list[dict[str, Any]] | None = None,
         pretrained: str | os.PathLike | bool | None = None,
         check_normalization: bool = True,
+        lpu: bool = True,
+        ffn: str = "irffn",
+        position_bias: bool = True,
+        stem: str = "conv",
     ) -> None:
         super().__init__(init_cfg or _init_cfg_for(pretrained, arch))
         self._awaits_weights = bool(self.init_cfg)
         self.check_normalization = check_normalization
         self.arch = resolve_arch(arch)
+        self.design = Design(lpu, ffn, position_bias, stem)
+        self.strides = strides_of(output_stride)
         if bias_resize not in BIAS_RESIZES:
             raise UserError(f"bias_resize must be one of {BIAS_RESIZES}, not {bias_resize!r}")
         if not (
@@ -151,16 +168,29 @@ class CMT(BaseModule):
         self.in_channels = in_channels
         self.out_indices = tuple(out_indices)
         self.out_channels = tuple(self.arch.widths[index] for index in out_indices)
-        self.feature_info = FeatureInfo(self.arch.widths, out_indices)
+        self.feature_info = FeatureInfo(self.arch.widths, self.strides, out_indices)
         self.frozen_stages = frozen_stages
         self.norm_eval = norm_eval
 
         norm_cfg = norm_cfg or {"type": "BN"}
         depths = self.arch.depths
         rates = torch.linspace(0, drop_path_rate, sum(depths), device="cpu").split(list(depths))
-        self.stem = Stem(in_channels, self.arch.stem_width, norm_cfg)
+        self.stem = (
+            Stem(in_channels, self.arch.stem_width, norm_cfg)
+            if stem == "conv"
+            else PatchStem(in_channels, self.arch.widths[0])
+        )
         self.stages = nn.ModuleList(
-            Stage(self.arch, index, bias_resize, rates[index].tolist(), norm_cfg, with_cp)
+            Stage(
+                self.arch,
+                index,
+                bias_resize,
+                rates[index].tolist(),
+                norm_cfg,
+                with_cp,
+                self.design,
+                OFFSETS ** self._dilations(index),
+            )
             for index in range(max(out_indices) + 1)
         )
         self.apply(_init_for_training_from_scratch)
@@ -218,9 +248,15 @@ class CMT(BaseModule):
         x = padded(images, STRIDES[-1])
         x = self.stem(x.contiguous(memory_format=torch.channels_last))
         maps = []
-        for stage, stride in zip(self.stages, STRIDES, strict=False):
-            x = stage(x, self.max_keys)
-            maps.append(x[..., : (height + stride - 1) // stride, : (width + stride - 1) // stride])
+        for index, (stage, stride) in enumerate(zip(self.stages, self.strides, strict=False)):
+            if dilations := self._dilations(index):
+                # The second shift goes the other way, which keeps each cell over its own pixels.
+                x = shifted_copies(x, is_backwards=dilations == 2)
+            x = whole = stage(x, self.max_keys)
+            for _ in range(dilations):
+                whole = interleaved(whole)
+            rows, columns = ((side + stride - 1) // stride for side in (height, width))
+            maps.append(whole[..., :rows, :columns])
         # Some necks and heads call view() on these, which needs the contiguous layout.
         is_last = candidates.is_on("channels-last") and not is_watched()
         order = torch.channels_last if is_last else torch.contiguous_format
@@ -295,6 +331,10 @@ class CMT(BaseModule):
                 f"a fused CMT cannot {action}, since its layers are merged. "
                 "Keep the original, and fuse a copy: copy.deepcopy(backbone).fuse()"
             )
+
+    def _dilations(self, stage: int) -> int:
+        """Returns how many of the stages up to this one keep their resolution."""
+        return (STRIDES[stage] // self.strides[stage]).bit_length() - 1
 
     def _frozen_parts(self) -> list[nn.Module]:
         return [self.stem, *self.stages][: self.frozen_stages + 1]

@@ -1,4 +1,4 @@
-"""The inverted residual feed-forward network."""
+"""The inverted residual feed-forward network, and the plain one that it replaces."""
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,7 @@ from cmt_dense.models.layers import (
     in_strips,
     is_eager_cpu_inference,
     is_stock,
+    mixed,
 )
 
 _NATIVE_ROOM = 2.5  # the native kernel reads a wide map only once, so its strips can be taller
@@ -33,12 +34,14 @@ class IRFFN(nn.Module):
     scale: Tensor  # with `shift`, this is `expand_norm` as an affine map; `fuse` sets both
     shift: Tensor
 
-    def __init__(self, width: int, ratio: float, norm_cfg: NormConfig) -> None:
+    def __init__(
+        self, width: int, ratio: float, norm_cfg: NormConfig, has_shortcut: bool = True
+    ) -> None:
         super().__init__()
         hidden = int(width * ratio)
         self.expand = Pointwise(width, hidden)
         self.expand_norm = build_norm(norm_cfg, hidden)
-        self.depthwise = Depthwise(hidden)
+        self.depthwise = Depthwise(hidden, has_shortcut)
         self.depthwise_norm = build_norm(norm_cfg, hidden)
         self.project = Pointwise(hidden, width)
         self.project_norm = build_norm(norm_cfg, width)
@@ -83,7 +86,7 @@ class IRFFN(nn.Module):
         out, *statistics = irffn.native(
             linear.native(as_tokens(x), self.expand.weight.flatten(1), self.expand.bias),
             norms.for_kernel(self.expand_norm),
-            (self.depthwise.weight, self.depthwise.bias),
+            (self.depthwise.beside_shortcut(), self.depthwise.bias),
             second,
             (self.project.weight.flatten(1), self.project.bias),
         )
@@ -111,3 +114,16 @@ class IRFFN(nn.Module):
             self.register_buffer("scale", scale.to(self.expand.weight)[:, None, None])
             self.register_buffer("shift", shift.to(self.expand.weight)[:, None, None])
             self.is_fused = True
+
+
+class PlainFFN(nn.Module):
+    """A transformer's usual two layers, for the paper's ablation."""
+
+    def __init__(self, width: int, ratio: float) -> None:
+        super().__init__()
+        self.expand = nn.Linear(width, int(width * ratio))
+        self.act = nn.GELU()
+        self.project = nn.Linear(int(width * ratio), width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return as_map(mixed(self.project, self.act(mixed(self.expand, as_tokens(x)))))

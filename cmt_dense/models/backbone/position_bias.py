@@ -22,6 +22,7 @@ class BiasFactors(NamedTuple):
     key_axes: tuple[Tensor, Tensor] | None = None  # "grid" only; `key` is their Kronecker product
     whole: Tensor | None = None  # [heads, queries, keys], where that is small enough to keep
     pooling: Pooling | None = None  # to apply to the keys; `key` is already pooled
+    is_zero: bool = False
 
 
 class PositionBias(nn.Module):
@@ -71,6 +72,25 @@ class PositionBias(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{list(self.table.shape)}, resize={self.resize!r}"
+
+
+class NoPositionBias(nn.Module):
+    """Gives a bias of zero, for the paper's ablation."""
+
+    zeros: Tensor
+
+    def __init__(self, heads: int, reduction: int) -> None:
+        super().__init__()
+        self.reduction = reduction
+        self.register_buffer("zeros", torch.zeros(heads, 1, 1), persistent=False)
+
+    def forward(self, height: int, width: int, max_keys: int | None = None) -> BiasFactors:
+        rows, columns = height // self.reduction, width // self.reduction
+        if pooling := pooling_for(rows, columns, max_keys, self.zeros.float()):
+            rows, columns = pooling.down.shape[0], pooling.across.shape[0]
+        down, across, key = (self.zeros.new_ones(n, 1) for n in (rows, columns, rows * columns))
+        query = self.zeros.repeat(1, height * width, 1)
+        return BiasFactors(query, key, (down, across), pooling=pooling, is_zero=True)
 
 
 def _resize_rows(matrices: Tensor, rows: int) -> Tensor:

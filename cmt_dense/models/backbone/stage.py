@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from cmt_dense.models.backbone.attention import shared_by_blocks
 from cmt_dense.models.backbone.block import Block
-from cmt_dense.models.backbone.position_bias import PositionBias
+from cmt_dense.models.backbone.dilation import ImageDropPath
+from cmt_dense.models.backbone.position_bias import NoPositionBias, PositionBias
 from cmt_dense.models.backbone.recompute import recomputed
 from cmt_dense.models.layers import ChannelNorm, NormConfig
-from cmt_dense.models.variants import STRIDES, Arch
+from cmt_dense.models.variants import STRIDES, Arch, Design
 
 
 class Stage(nn.Module):
@@ -22,6 +23,8 @@ class Stage(nn.Module):
         drop_path_rates: Sequence[float],
         norm_cfg: NormConfig,
         with_cp: bool,
+        design: Design,
+        copies: int,
     ) -> None:
         super().__init__()
         in_width = (arch.stem_width, *arch.widths)[index]
@@ -29,13 +32,26 @@ class Stage(nn.Module):
         heads = arch.heads[index]
         reduction = arch.reductions[index]
         self.with_cp = with_cp
-        self.downsample = nn.Conv2d(in_width, width, 2, stride=2)
+        is_patched = index == 0 and design.stem == "patch"
+        self.downsample = nn.Identity() if is_patched else nn.Conv2d(in_width, width, 2, stride=2)
         self.norm = ChannelNorm(width, eps=1e-5)
         if drop_path_rates:  # without blocks, a bias would get no gradient, and DDP would fail
             side = arch.native_size // STRIDES[index]
-            self.position_bias = PositionBias(heads, side, reduction, bias_resize)
+            self.position_bias = (
+                PositionBias(heads, side, reduction, bias_resize)
+                if design.position_bias
+                else NoPositionBias(heads, reduction)
+            )
         self.blocks = nn.ModuleList(
-            Block(width, heads, reduction, arch.ffn_ratio, rate, norm_cfg)
+            Block(
+                width,
+                heads,
+                reduction,
+                arch.ffn_ratio,
+                ImageDropPath(rate, copies),
+                norm_cfg,
+                design,
+            )
             for rate in drop_path_rates
         )
 

@@ -1,4 +1,4 @@
-"""The convolutional stem, at stride 2."""
+"""The convolutional stem, at stride 2, and the patches that it replaces."""
 
 from collections import OrderedDict
 
@@ -37,3 +37,10 @@ class Stem(nn.Sequential):
         if is_fixed(norm1) and not norm1.training and is_eager_cpu_inference(x):
             return in_strips(rest, x, x.shape[1], halo=2)
         return rest(x)
+
+
+class PatchStem(nn.Sequential):
+    """A transformer's usual 4×4 patches, for the paper's ablation. It ends at stride 4."""
+
+    def __init__(self, in_channels: int, width: int) -> None:
+        super().__init__(OrderedDict(conv1=nn.Conv2d(in_channels, width, 4, stride=4)))
