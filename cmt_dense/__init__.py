@@ -36,12 +36,14 @@ __all__ = [
     "pretrain",
     "review",
     "train",
+    "with_cmt",
 ]
 
 # Each loads on first use, so that `check` needs no PyTorch, and CMT alone no mmdet.
 _LAZY = {
     "train": "cmt_dense.training.train",
     "pretrain": "cmt_dense.training.pretrain",
+    "with_cmt": "cmt_dense.training.swap",
     "Run": "cmt_dense.runs.run",
     "evaluate": "cmt_dense.evaluation.evaluate",
     "review": "cmt_dense.evaluation.review",
@@ -141,6 +143,7 @@ if TYPE_CHECKING:
     from cmt_dense.training.optimizer import Muon as Muon
     from cmt_dense.training.pretrain import FitTargetsHook as FitTargetsHook
     from cmt_dense.training.pretrain import pretrain
+    from cmt_dense.training.swap import with_cmt
     from cmt_dense.training.train import train
 else:
 

@@ -58,6 +58,8 @@ def explain(error: BaseException) -> str | None:
             "a data worker was killed, most likely for lack of memory or of shared memory. Try "
             f"--workers 0 ({first_line(error)})"
         )
+    if isinstance(error, ImportError) and "pip install sklearn" in str(error):  # PAA's and LAD's
+        return "this head needs scikit-learn. Install it with: pip install scikit-learn"
     return _explain_setting(error)
 
 

@@ -103,7 +103,8 @@ def add_train(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "config",
         nargs="?",
-        help="a config file or name, or a work directory; by default, one is chosen for --data",
+        help="a config file, a shipped or a stock one (mmdet::PATH), or a work directory; "
+        "by default, one is chosen for --data",
     )
     add_flags(parser, TrainOptions)
     _add_further_data(parser)
@@ -217,4 +218,4 @@ def _is_model(word: str) -> bool:
     if path.suffix in (".json", ".yaml", ".yml"):
         return bool(re.search(r"_base_|backbone", head(path))) or path.name == RUN_FILE
     is_file = path.suffix in (".py", ".pth", ".pt", ".safetensors", ".onnx")
-    return is_file or word in shipped.config_names() or "://" in word
+    return is_file or word in shipped.config_names() or "://" in word or "::" in word

@@ -143,6 +143,7 @@ class TrainedModel(Forward, Model):
         contents = run.take_weights()
         self.facts = run.facts
         self.metainfo = dict(self.facts.metainfo or _stock_metainfo(cfg))
+        self.metainfo["classes"] = task_of(cfg).predicted_classes(cfg, self.metainfo["classes"])
         self.recipe = self.facts.recipe if self.facts.is_exported else Path(cfg.filename).stem
         if self.facts.cfg is not None:  # --data may have changed the classes
             size_heads(cfg, len(self.classes))

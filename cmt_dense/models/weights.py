@@ -93,7 +93,13 @@ def whole_model_weights(model: nn.Module, checkpoint: Any, source: str | Path) -
 def fitting_weights(model: nn.Module, checkpoint: Any, source: str | Path) -> State:
     """Returns `whole_model_weights`, and raises unless they fill `model` exactly."""
     found = whole_model_weights(model, checkpoint, source)
-    if mismatch := describe_mismatch(model.state_dict(), found):
+    wanted = model.state_dict()
+    # DDQ's decoder gets a second name for some of the head's layers, once it has trained.
+    own = {name.partition(".")[2]: found[name] for name in wanted.keys() & found.keys()}
+    for name in found.keys() - wanted.keys():
+        if (twin := own.get(name.partition(".")[2])) is not None and torch.equal(twin, found[name]):
+            del found[name]
+    if mismatch := describe_mismatch(wanted, found):
         raise UserError(f"{source}: does not fit the config's model: {mismatch}")
     return found
 

@@ -215,7 +215,9 @@ class TrainOptions(SplitOptions, RunOptions):
     pretrained: StrPath | None = flag(
         "the starting weights", "FILE|DIR|URL|shipped|published|none", os.fspath
     )
-    arch: str | None = flag("puts this variant of CMT into the config", choices=_VARIANTS)
+    arch: str | None = flag(
+        "puts this variant of CMT into the config, whatever its backbone", choices=_VARIANTS
+    )
     backbone: str | None = flag(
         "puts this timm model, with its own weights, in the place of CMT", "NAME", str
     )

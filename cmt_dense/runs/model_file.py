@@ -17,9 +17,9 @@ from torch import Tensor
 from cmt_dense.compat.checkpoint import DamagedCheckpoint, safetensors_metadata
 from cmt_dense.errors import UserError
 from cmt_dense.options.declaring import StrPath
-from cmt_dense.runs.config_tree import dicts_in, tested_dataset
+from cmt_dense.runs.allowed import first_excess, first_unlisted
+from cmt_dense.runs.config_tree import dicts_in, drop_teacher, tested_dataset
 from cmt_dense.runs.record import Facts, RunRecord
-from cmt_dense.runs.safety import first_excess, first_unlisted
 from cmt_dense.runs.stored_config import blaming_damage, decode, encode, require_known_format
 from cmt_dense.runs.upgrade import CARD_KEY, upgrade
 
@@ -133,6 +133,7 @@ def model_file_bytes(
     pipeline = tested_dataset(values)["pipeline"]
     if values.get("data_preprocessor") is not None:  # as the Runner does
         model.setdefault("data_preprocessor", values["data_preprocessor"])
+    drop_teacher(model)
     for part, name in product(list(dicts_in(model)), _WEIGHT_SOURCES):
         part.pop(name, None)
     if unlisted := first_unlisted({"model": model, "pipeline": pipeline}):

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,7 @@ from mmengine.config import Config
 
 from cmt_dense import shipped
 from cmt_dense.compat.checkpoint import read_checkpoint
+from cmt_dense.compat.configs import stock_config
 from cmt_dense.compat.environment import require_mmpretrain
 from cmt_dense.errors import UserError
 from cmt_dense.options.declaring import StrPath
@@ -90,7 +92,7 @@ class Run:
         if self.is_work_dir or (path.is_dir() and str(path) not in shipped.config_names()):
             cfg = read_run_config(path)
             return cfg, vet(cfg.to_dict(), path / RUN_FILE)
-        return _read_file(path if path.is_file() else _shipped(path)), []
+        return _read_file(path if path.is_file() else _named(path)), []
 
     @property
     def has_weights(self) -> bool:
@@ -162,7 +164,16 @@ def describe_run(config: str, metainfo: Mapping[str, Any]) -> dict[str, Any]:
     return {"format": FORMAT_VERSION, "config": config, "classes": classes}
 
 
-def _shipped(path: Path) -> Path:
+def _named(path: Path) -> Path:
+    """Returns the file of a shipped or a stock config."""
+    if stock := stock_config(path.as_posix()):
+        if not (stock := stock.with_name(f"{stock.name.removesuffix('.py')}.py")).is_file():
+            package, _, name = path.as_posix().partition("::")
+            root = stock_config(f"{package}::") or stock
+            names = [file.relative_to(root).as_posix() for file in root.rglob("*.py")]
+            nearest = ", ".join(get_close_matches(name, names, cutoff=0))
+            raise UserError(f"{path}: {package} has no such config. The nearest are {nearest}")
+        return stock
     # The docs write configs/NAME.py, which should work outside a checkout too.
     return Path(shipped.config(path.name if path.parent == Path("configs") else str(path)))
 

@@ -72,6 +72,7 @@ class Task(ABC, Generic[Found]):
     recipe: str  # the shipped config that `train` uses by default, from scratch
     pretrained_recipe: str  # the same, from pretrained weights
     pickler = "mmengine.DumpResults"  # the metric that writes `test --out`
+    adamw = (1e-4, 0.05)  # the rate and the weight decay of a transformer, at a batch of 16
     headlines: Sequence[Sequence[Figure]]  # a sequence per line. The first scored picks best.pth
     prediction: type[Found]
     outputs: Axes  # of an exported file
@@ -167,6 +168,9 @@ class Task(ABC, Generic[Found]):
         """Turns on a Runner's stock visualization hook, which then saves into `folder`."""
 
     # Prediction.
+
+    def predicted_classes(self, cfg: Config, trained_on: Sequence[str]) -> Sequence[str]:
+        return trained_on
 
     def limit_memory(self, cfg: Config, classes: int, packed: dict[str, Any]) -> None:
         """May lower the output size for a huge image, to save memory. `read` scales it back up."""

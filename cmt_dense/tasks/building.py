@@ -16,6 +16,7 @@ from mmengine.registry import MODELS, DefaultScope
 from cmt_dense.compat.devices import obstacle_to_cuda
 from cmt_dense.console import warn
 from cmt_dense.errors import UserError, first_line
+from cmt_dense.runs.config_tree import drop_teacher
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.wiring import takes_weights
 
@@ -44,6 +45,7 @@ def build_model(cfg: Config) -> Any:
     """Builds a config's model for one device, with random weights. Nothing is loaded or fetched."""
     cfg = deepcopy(cfg)
     forget_pretrained(cfg)
+    drop_teacher(cfg.model)
     if cfg.get("data_preprocessor") is not None:  # as the Runner does
         cfg.model.setdefault("data_preprocessor", cfg.data_preprocessor)
     task_of(cfg).patch_library()

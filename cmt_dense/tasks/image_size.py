@@ -19,6 +19,7 @@ from cmt_dense.runs.config_tree import LOADERS, dicts_in, type_name
 _SCALE_FIELDS = ("scale", "scales", "img_scale")
 _CROP_FIELDS = ("crop_size", "size")
 _CROPPING = ("cmt_dense.Mosaic", "cmt_dense.ScaledCrop")
+_RANGED = "absolute_range"  # such a crop gives the least and the most of either side
 SAMPLED_IMAGES = 201
 _LEAST_SIDE = 4  # one cell of CMT's finest map
 
@@ -54,11 +55,15 @@ def scale_pipelines(cfg: Config, size: Sequence[int], by_short_side: bool = Fals
             # The preprocessor pads to this multiple first, so the fixed size must be one too.
             multiple = cfg.model.data_preprocessor.get("pad_size_divisor", 1)
             sides = _scaled(step["size"], by_side[::-1])
+            if any(each.get("crop_type") == _RANGED for each in dicts_in(roots)):
+                sides = (max(sides), max(sides))
             step["size"] = tuple(side + -side % multiple for side in sides)
     # Loaders often share one pipeline, which must be scaled only once.
     for step in {id(step): step for step in dicts_in(roots)}.values():
         for field in ratios.keys() & step.keys():
             step[field] = _scaled(step[field], ratios[field])
+        if step.get("crop_type") == _RANGED:
+            step["crop_size"] = tuple(sorted(step["crop_size"]))
 
 
 def crop_steps(cfg: Config) -> list[Any]:

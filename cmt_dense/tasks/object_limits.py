@@ -15,6 +15,7 @@ from cmt_dense.structures import COCO_MOST_OBJECTS, Record
 
 COCO_METRIC = "cmt_dense.CocoMetric"
 _FIELDS = ("max_per_img", "max_per_image")
+_QUERIES = ("num_queries", "num_proposals")  # Sparse R-CNN learns its proposals
 # The proposals and NMS candidates per object kept, so that earlier stages let a crowd through.
 _PROPOSALS = 3
 _CANDIDATES = 10
@@ -80,8 +81,7 @@ def limits_in(test_cfgs: Iterable[Any]) -> list[tuple[Any, str]]:
 
 def add_queries(cfg: Config, count: int) -> None:
     for part in dicts_in(cfg.model):
-        if "num_queries" in part:
-            part["num_queries"] = max(part["num_queries"], count)
+        part.update({field: max(part[field], count) for field in part.keys() & _QUERIES})
 
 
 def lift_filters(cfg: Config, has_thin: bool) -> None:
@@ -96,9 +96,9 @@ def lift_filters(cfg: Config, has_thin: bool) -> None:
             step["allow_negative_crop"] = True
             if has_thin:  # a thin mask may vanish in resizing, and would take its box with it
                 step["recompute_bbox"] = False
-    rpn = (cfg.model.get("train_cfg") or {}).get("rpn") or {}
-    if (assigner := rpn.get("assigner")) and assigner.get("match_low_quality"):
-        assigner["min_pos_iou"] = _ANY_OVERLAP  # every object gets its best anchor
+    for part in dicts_in((cfg.model.get("train_cfg") or {}).get("rpn")):
+        if part.get("match_low_quality"):
+            part["min_pos_iou"] = _ANY_OVERLAP  # every object gets its best anchor
 
 
 def nms_iou_for(objects: Iterable[Record]) -> float:
@@ -124,7 +124,8 @@ def loosen_nms(cfg: Config, iou: float) -> bool:
 
 
 def queries_of(cfg: Config) -> int | None:
-    return min((x["num_queries"] for x in dicts_in(cfg.model) if "num_queries" in x), default=None)
+    counts = (part[field] for part in dicts_in(cfg.model) for field in part.keys() & _QUERIES)
+    return min(counts, default=None)
 
 
 def _final_stages(cfg: Config) -> list[dict]:

@@ -10,9 +10,10 @@ import torch
 from mmengine.config import Config
 from mmengine.structures import InstanceData
 
+from cmt_dense.compat import outside_masks
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
-from cmt_dense.runs.config_tree import dicts_in
+from cmt_dense.runs.config_tree import dicts_in, type_name
 from cmt_dense.runs.record import RunRecord, Setup
 from cmt_dense.structures import (
     COCO_MOST_OBJECTS,
@@ -104,6 +105,9 @@ class Detecting(Task[Detections]):
             x.only(np.arange(len(x))[: max(usual, len(x.confident(threshold)))]) for x in ranked
         ]
 
+    def predicted_classes(self, cfg: Config, trained_on: Sequence[str]) -> Sequence[str]:
+        return ("object",) if type_name(cfg.model) == "RPN" else trained_on
+
     def set_max_objects(self, cfg: Config, count: int) -> None:
         set_max_objects(cfg, count)
 
@@ -126,6 +130,8 @@ class Detecting(Task[Detections]):
     def read(
         self, sample: Any, size: Size, classes: Sequence[str], model: Any, is_tile: bool
     ) -> Detections:
+        if "pred_instances" not in sample:
+            raise UserError(f"{type(model).__name__} is set to give panoptic maps, and no objects")
         found = Detections.of(sample.pred_instances, tuple(sample.ori_shape[::-1]), classes)
         return found if found.size == size else found.resized(size)
 
@@ -196,6 +202,9 @@ class SegmentingInstances(Detecting):
         marks = ("mask_head", "panoptic_head", "loss_mask")
         heads = (part.get(mark) for part in dicts_in(model) for mark in marks)
         return any(heads) or reads_masks(cfg, "train")
+
+    def patch_library(self) -> None:
+        outside_masks.install()
 
     def limit_memory(self, cfg: Config, classes: int, packed: dict[str, Any]) -> None:
         sample = packed["data_samples"]

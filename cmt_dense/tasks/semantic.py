@@ -42,6 +42,7 @@ class Segmenting(Task[Segmentation]):
     metric = "cmt_dense.IoUMetric"
     recipe = "light_seg_cmt_n_small"
     pretrained_recipe = "light_seg_cmt_micro"
+    adamw = (6e-5, 0.01)
     headlines = (_FIGURES,)
     prediction = Segmentation
     outputs = _OUTPUTS

@@ -8,7 +8,7 @@ from mmengine.config import Config
 
 from cmt_dense.errors import UserError
 from cmt_dense.media.pixels import PixelRule
-from cmt_dense.runs.config_tree import LOADERS, datasets_in, dicts_in, type_name
+from cmt_dense.runs.config_tree import LOADERS, datasets_in, dicts_in, listed, type_name
 
 Metainfo = Mapping[str, Any]  # OpenMMLab's description of a data set: `classes`, and more
 LABEL_READERS = ("LoadAnnotations", "LoadMask", "LoadPanopticAnnotations")
@@ -53,10 +53,18 @@ def retype(node: Any, names: Collection[str], new: str) -> None:
 
 def size_heads(cfg: Config, count: int) -> None:
     """Sets the number of classes throughout the model's config to `count`."""
+    # Proposals have one class, and a branch for stuff has its own.
+    others = [
+        part.get(name) for part in dicts_in(cfg.model) for name in ("rpn_head", "semantic_head")
+    ]
+    kept = set(map(id, dicts_in(others)))
     for part in dicts_in([cfg.model, cfg.get("data_preprocessor")]):
-        if "num_things_classes" in part:  # mmdet's Mask2Former; COCO files hold things alone
+        if id(part) in kept:
+            continue
+        if "num_things_classes" in part:  # mmdet's MaskFormers
             old = part["num_things_classes"] + part.get("num_stuff_classes", 0)
-            part.update(num_things_classes=count, num_stuff_classes=0)
+            if old != count:
+                part.update(num_things_classes=count, num_stuff_classes=0)
         elif "num_classes" in part:
             old = part["num_classes"]
             part["num_classes"] = count
@@ -76,8 +84,9 @@ def size_heads(cfg: Config, count: int) -> None:
 
 def set_backbone_widths(model: Any, old: Sequence[int], new: Sequence[int]) -> None:
     """Changes the input channels of the neck or heads from the backbone widths `old` to `new`."""
-    necks = [neck for neck in _listed(model.get("neck")) if "in_channels" in neck]
-    heads = [head for name in _HEADS for head in _listed(model.get(name))]
+    necks = [neck for neck in listed(model.get("neck")) if "in_channels" in neck]
+    heads = [head for name in _HEADS for head in listed(model.get(name))]
+    heads = [head.get("kernel_generate_head", head) for head in heads]  # K-Net's
     for reader in necks[:1] or heads:
         levels = reader.get("in_index")
         widths = reader.get("in_channels")
@@ -88,16 +97,34 @@ def set_backbone_widths(model: Any, old: Sequence[int], new: Sequence[int]) -> N
         elif isinstance(widths, int):
             reader["in_channels"] = new[-1] if widths == old[-1] else widths
         elif widths is not None:  # YOLOv3's neck lists them coarsest first
-            reader["in_channels"] = list(new if list(widths) == list(old) else new[::-1])
+            is_reversed = list(widths) != list(old) and list(widths) == list(old[::-1])
+            reader["in_channels"] = type(widths)(new[::-1] if is_reversed else new)
         if reader.get("c1_in_channels"):  # DeepLabV3+
             reader["c1_in_channels"] = new[0]
-    if necks and type_name(necks[0]) == "SumNeck" and (passed := necks[0].get("start_level")):
+    if not necks:  # an R-CNN then pools its regions from the backbone's one map
+        for part in dicts_in([model.get("roi_head"), model.get("rpn_head")]):
+            fields = part.keys() & {"in_channels", "out_channels", "feat_channels"}
+            part.update({field: new[-1] for field in fields if part[field] == old[-1]})
+    elif passed := _passed_levels(necks[0]):
+        if type_name(necks[0]) == "SSDNeck":
+            necks[0]["out_channels"] = [*new, *necks[0]["out_channels"][passed:]]
         for head in heads:
-            head["in_channels"] = [*new[:passed], *head["in_channels"][passed:]]
+            if not isinstance(level := head.get("in_index"), int):
+                head["in_channels"] = [*new[:passed], *head["in_channels"][passed:]]
+            elif 0 <= level < passed:
+                head["in_channels"] = new[level]
 
 
-def _listed(part: Any) -> list[Any]:
-    return list(part) if isinstance(part, list | tuple) else [part] if part else []
+def _passed_levels(neck: Any) -> int:
+    """Returns how many of the backbone's maps a neck hands on at their own widths."""
+    levels = len(listed(neck["in_channels"]))
+    counts = {"SumNeck": neck.get("start_level", 0), "SSDNeck": levels, "JPU": levels - 1}
+    return counts.get(type_name(neck), 0)
+
+
+def preprocessors_of(cfg: Config) -> list[Any]:
+    """Returns the model's preprocessor, and the top-level one that stands in if it has none."""
+    return list(filter(None, (cfg.model.get("data_preprocessor"), cfg.get("data_preprocessor"))))
 
 
 def use_pixels(cfg: Config, rule: PixelRule) -> list[str]:
@@ -114,9 +141,7 @@ def use_pixels(cfg: Config, rule: PixelRule) -> list[str]:
         backbone.check_normalization = False  # adapted RGB weights use grey's mean and std
         if rule.channels > 1 and backbone.get("frozen_stages") == 0:
             backbone.frozen_stages = -1  # an adapted stem has yet to learn how the bands differ
-    for preprocessor in filter(
-        None, (cfg.model.get("data_preprocessor"), cfg.get("data_preprocessor"))
-    ):
+    for preprocessor in preprocessors_of(cfg):
         preprocessor.update(
             {k: [fmean(preprocessor[k])] for k in ("mean", "std") if preprocessor.get(k)}
         )

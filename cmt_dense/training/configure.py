@@ -38,7 +38,7 @@ from cmt_dense.tasks.data import (
 )
 from cmt_dense.tasks.image_size import set_crop_size
 from cmt_dense.tasks.setup import apply_max_objects
-from cmt_dense.tasks.wiring import retype, set_backbone_widths, use_pixels
+from cmt_dense.tasks.wiring import preprocessors_of, retype, set_backbone_widths, use_pixels
 from cmt_dense.training.weights import (
     is_from_imagenet,
     is_scratch,
@@ -204,7 +204,7 @@ def set_timm_backbone(cfg: Config, name: str) -> None:
     forget_pretrained(cfg)
     cfg.model.backbone = backbone
     settings = settings_of("--backbone", name)
-    for part in filter(None, (cfg.model.get("data_preprocessor"), cfg.get("data_preprocessor"))):
+    for part in preprocessors_of(cfg):
         part.update({key: [round(255 * x, 3) for x in settings[key]] for key in ("mean", "std")})
         part["to_rgb" if "to_rgb" in part else "bgr_to_rgb"] = True
 
@@ -212,6 +212,8 @@ def set_timm_backbone(cfg: Config, name: str) -> None:
 def timm_backbone(cmt: Mapping[str, Any], name: str) -> dict[str, Any]:
     """Returns the settings of the timm model that takes the place of this CMT."""
     settings = settings_of("--backbone", name)
+    if cmt.get("output_stride", STRIDES[-1]) != STRIDES[-1]:
+        raise UserError(f"--backbone {name}: cannot replace a CMT that has an output_stride")
     is_local = name.startswith(LOCAL_DIR)
     return {
         "type": "cmt_dense.TimmBackbone",

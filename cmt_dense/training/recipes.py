@@ -1,5 +1,6 @@
 """Loads the config that a `train` starts from, and chooses one if it names none."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -14,12 +15,13 @@ from cmt_dense.run_files import RUN_FILE
 from cmt_dense.runs import work_dir
 from cmt_dense.runs.config_tree import dicts_in, type_name
 from cmt_dense.runs.model_file import is_model_file, read_model_file
-from cmt_dense.runs.record import Facts, Setup
+from cmt_dense.runs.record import Facts, Note, Setup
 from cmt_dense.runs.upgrade import has_stored_features
 from cmt_dense.tasks import TASKS, task_named, task_of
 from cmt_dense.tasks.base import AnyTask
 from cmt_dense.tasks.data import data_side
 from cmt_dense.tasks.setup import apply_overrides, load_setup
+from cmt_dense.training.swap import has_cmt, swap_backbone
 from cmt_dense.training.weights import is_scratch, set_finetune
 
 # The light recipes' rates suit only the light heads.
@@ -114,8 +116,17 @@ def _recipe_around(file: Facts) -> Setup:
 def load_for_training(options: TrainOptions) -> Setup:
     """Loads the config, and applies only the options that say where the run starts and writes."""
     source = options.config
-    setup = load_setup(source, options.cfg_options) if source else choose_recipe(options)
+    setup = load_setup(source) if source else choose_recipe(options)
     cfg = setup.cfg
+    name = Path(cfg.filename).stem
+    if source and options.arch and not has_cmt(cfg):
+        # First, so that --cfg-options reach CMT and its optimizer.
+        changes = swap_backbone(cfg, options.arch, options.pretrained, options.data is None)
+        setup.notes.append(Note(changes, logging.INFO, is_shown=True))
+        name = f"{name}_cmt_{options.arch}"
+        cfg.pop("work_dir", None)  # which holds the other backbone's run
+    if source:
+        apply_overrides(setup, options.cfg_options or {}, source)
     if not cfg.get("train_cfg"):
         advice = ". To go on from it, pass it as --finetune" if is_model_file(source or "") else ""
         raise UserError(f"{source}: has no train_cfg, so it cannot train{advice}")
@@ -128,7 +139,7 @@ def load_for_training(options: TrainOptions) -> Setup:
         raise UserError(
             f"--task {options.task}: {source or options.finetune} is for {task_of(cfg).name}"
         )
-    default = Path("work_dirs", Path(cfg.filename).stem)
+    default = Path("work_dirs", name)
     # A notebook's cell is run again and again, where a repeated command is most likely a mistake.
     if not (has_command_line() or options.resume) and options.launcher == "none":
         default = work_dir.unused(default)

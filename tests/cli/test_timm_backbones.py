@@ -8,7 +8,7 @@ import torch
 
 import cmt_dense
 from cmt_dense.models.timm_models import Teacher
-from cmt_dense.runs.safety import first_unlisted
+from cmt_dense.runs.allowed import first_unlisted
 from tests.helpers import cli, configured, last_weights, save_timm_model
 
 timm = pytest.importorskip("timm", reason="needs the pretrain extra")

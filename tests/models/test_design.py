@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 from cmt_dense import CMT, UserError
 from cmt_dense.analysis.attention_maps import query_attention
@@ -15,7 +16,6 @@ from cmt_dense.inference.export.operators import trace
 from cmt_dense.inference.onnx_model import open_session
 from cmt_dense.models.backbone.dilation import ImageDropPath, shifted_copies
 from tests.helpers import using_kernels
-from tests.kernels.test_in_models import assert_near
 from tests.models.test_backbone import outputs_and_gradients, tiny
 from tests.models.test_fuse import trained_like
 
@@ -106,7 +106,9 @@ def test_each_trains_and_fuses_alike_with_and_without_the_kernels(options):
     backbone, images = tiny(**options).train(), torch.randn(2, 3, 75, 100)
     with using_kernels("off"):
         trained = outputs_and_gradients(copy.deepcopy(backbone), images)
-    assert_near(outputs_and_gradients(backbone, images), trained)
+    found = outputs_and_gradients(backbone, images)
+    ours, theirs = (torch.cat([x.flatten() for x in tree_leaves(y)]) for y in (found, trained))
+    assert (ours - theirs).norm() < 1e-3 * theirs.norm()
     backbone = trained_like(**options).float()
     with using_kernels("off"):
         expected = backbone(images)

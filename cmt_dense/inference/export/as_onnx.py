@@ -9,6 +9,7 @@ from functools import partial
 from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from traceback import walk_tb
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,6 +23,7 @@ from cmt_dense.data.mm.load_image import image_of
 from cmt_dense.errors import UserError, first_line
 from cmt_dense.files import OutputFolder
 from cmt_dense.inference.export import Agreement
+from cmt_dense.inference.export.families import describe_part
 from cmt_dense.inference.export.graphs import INPUTS, PROBES, WholeModel, as_loaded, flattened
 from cmt_dense.inference.export.operators import trace
 from cmt_dense.inference.model import Inputs, TrainedModel
@@ -29,7 +31,7 @@ from cmt_dense.inference.onnx_model import open_session
 from cmt_dense.inference.sources import list_sources
 from cmt_dense.media.header import Size
 from cmt_dense.media.pixels import PixelRule
-from cmt_dense.models.backbone import fuse_backbones
+from cmt_dense.models.backbone import CMT, fuse_backbones
 from cmt_dense.options.commands import ExportOptions
 from cmt_dense.options.declaring import StrPath
 from cmt_dense.runs.model_file import card_of
@@ -177,9 +179,29 @@ def partial_file(out: Path) -> AbstractContextManager[Path]:
 def explaining_trace(trained: TrainedModel) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, TypeError) as error:
-        reason = first_line(error)[:300]
-        raise UserError(f"{trained.cfg.filename}: cannot be exported ({reason})") from error
+    except (RuntimeError, TypeError, AssertionError) as error:
+        reason = re.split(r" +(Please feel free|\[Caused by)", first_line(error))[0][:300]
+        text = f"ONNX export cannot take its {_blamed(trained, error)}: {reason}"
+        raise UserError(f"{trained.cfg.filename}: {text}") from error
+
+
+def _blamed(trained: TrainedModel, error: Exception | None = None) -> str:
+    """Describes the part that `error` names or came from, or else all that may be at fault."""
+    model = trained.model
+    parts = {
+        name: part for name, part in model.named_children() if re.search("bone|neck|head", name)
+    }
+    frames = walk_tb(error.__traceback__) if error else ()
+    running = {type(frame.f_locals.get("self")) for frame, _ in frames}
+    named = [
+        name
+        for name, part in parts.items()
+        if type(part) in running or re.search(rf"[/:]{name}\b", str(error))
+    ]
+    # CMT itself always exports, and an auxiliary head does not predict.
+    others = [name for name in parts if name not in ("backbone", "auxiliary_head")]
+    others = others if isinstance(model.backbone, CMT) else ["backbone", *others]
+    return " or ".join(describe_part(model, name) for name in named[-1:] or others)
 
 
 def finish(model: onnx.ModelProto, outputs: int, trained: TrainedModel, **facts: str) -> None:
@@ -195,7 +217,8 @@ def _checked(
     try:
         agreement = compare(path, trained, images, resize)
     except Exception as error:  # ONNX Runtime's errors share no narrower base
-        raise _failure(trained, f"does not run at every size ({str(error)[:300]})") from error
+        reason = f"does not run at every size ({str(error)[:300]})"
+        raise _failure(trained, reason, error) from error
     require_holds(agreement, trained)
     return agreement
 
@@ -205,9 +228,10 @@ def require_holds(agreement: Agreement, trained: TrainedModel) -> None:
         raise _failure(trained, f"differs from PyTorch {agreement}")
 
 
-def _failure(trained: TrainedModel, reason: str) -> UserError:
+def _failure(trained: TrainedModel, reason: str, error: Exception | None = None) -> UserError:
     return UserError(
-        f"{trained.cfg.filename}: nothing was written, since the exported model {reason}"
+        f"{trained.cfg.filename}: nothing was written, since the exported model {reason}. "
+        f"The likely cause is its {_blamed(trained, error)}"
     )
 
 

@@ -1,7 +1,9 @@
 """Lists the model families that export to ONNX, each with traceable heads and post-processing."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from inspect import getmodule
 from typing import Any, NamedTuple
 
 import torch
@@ -182,7 +184,7 @@ class PortableForm(NamedTuple):
 
 class Family(NamedTuple):
     title: str
-    parts: Mapping[str, str]  # the class that each of these attributes must have
+    parts: Mapping[str, str]  # the classes that each of these modules may have, as a pattern
     answer: Callable[[Any, Any, Frame], tuple[Tensor, ...]]  # in the order of the task's `outputs`
     obstacle: Callable[[Any], str | None] = lambda model: None
     portable: PortableForm | None = None
@@ -199,6 +201,7 @@ def _portable_labels(model: Any, features: Any, images: Tensor) -> tuple[Tensor]
 
 def _label_maps(head: Any, features: Any, shapes: Iterable[Any]) -> Tensor:
     logits = head(features)
+    logits = logits[0] if isinstance(logits, tuple) else logits  # the others only train
     for shape in shapes:
         logits = F.interpolate(logits, shape, mode="bilinear", align_corners=head.align_corners)
     if head.out_channels == 1:
@@ -208,7 +211,7 @@ def _label_maps(head: Any, features: Any, shapes: Iterable[Any]) -> Tensor:
 
 def _labels_obstacle(model: Any) -> str | None:
     if not hasattr(model.decode_head, "conv_seg"):
-        return f"export cannot take {type(model.decode_head).__name__}"
+        return f"ONNX export cannot take its {describe_part(model, 'decode_head')}"
     if (model.test_cfg or {}).get("mode") == "slide":
         return "export cannot slide windows. Pass --cfg-options model.test_cfg.mode=whole"
     return None
@@ -222,7 +225,15 @@ def _portable_scores(model: Any, features: Any, *_: Tensor) -> tuple[Tensor]:
     return (model.head(features).softmax(dim=1),)
 
 
-_R_CNN = {"rpn_head": "RPNHead", "roi_head": "StandardRoIHead"}
+_R_CNN = {
+    "rpn_head": "RPNHead",
+    "roi_head": "StandardRoIHead",
+    "roi_head.bbox_roi_extractor": "(Single|Float32)RoIExtractor",
+    "roi_head.mask_roi_extractor": "(Single|Float32)RoIExtractor",
+    "roi_head.bbox_head": r"\w*BBoxHead",
+    "roi_head.bbox_head.loss_cls": "(?!Seesaw).*",  # that one adds outputs
+    "roi_head.shared_head": "",
+}
 _ANCHORS = PortableForm(("boxes", "scores"), every_anchor, anchors_of)
 _LABELS = PortableForm(("labels",), _portable_labels)
 _SCORES = PortableForm(("scores",), _portable_scores, is_cropped=True)
@@ -252,21 +263,41 @@ FAMILIES = {
 
 def family_of(model: Any, source: object) -> Family:
     kind = type(model).__name__
-    fitting = (
-        family
-        for key, family in FAMILIES.items()
-        if key.split()[0] == kind
-        and all(type(getattr(model, part)).__name__ == name for part, name in family.parts.items())
-    )
-    if (family := next(fitting, None)) is None:
-        titles = ", ".join(each.title for each in FAMILIES.values())
-        heads = (type(part).__name__ for name, part in model.named_children() if "head" in name)
-        raise UserError(
-            f"{source}: ONNX export takes {titles}. This is a {kind} with {' and '.join(heads)}"
+    kin = [family for key, family in FAMILIES.items() if key.split()[0] == kind]
+    odd = [_first_odd_part(model, family) for family in kin]
+    if None not in odd:
+        heads = (
+            name
+            for name, part in model.named_children()
+            if "head" in name and type(part).__name__ != _R_CNN.get(name)
         )
+        parts = odd[:1] or [describe_part(model, name) for name in heads] or ["post-processing"]
+        titles = ", ".join(each.title for each in FAMILIES.values())
+        raise UserError(
+            f"{source}: ONNX export cannot take this {kind}'s {' and '.join(map(str, parts))}. "
+            f"It takes {titles}. A .safetensors file takes this model"
+        )
+    family = kin[odd.index(None)]
     if reason := family.obstacle(model):
         raise UserError(f"{source}: {reason}")
     return family
+
+
+def describe_part(model: Any, name: str) -> str:
+    part = model.get_submodule(name)
+    stages = part if isinstance(part, torch.nn.ModuleList | torch.nn.Sequential) else [part]
+    return f"{name} ({', '.join(type(each).__name__ for each in stages)})"
+
+
+def _first_odd_part(model: Any, family: Family) -> str | None:
+    for name, part in model.named_modules():
+        kind = type(part)
+        is_compiled = hasattr(getmodule(kind), "ext_module") and kind.__name__ != "RoIAlign"
+        if (coder := type(getattr(part, "bbox_coder", None)).__name__).startswith("Legacy"):
+            return f"{name}.bbox_coder ({coder})"
+        if is_compiled or not re.fullmatch(family.parts.get(name, ".*"), kind.__name__):
+            return describe_part(model, name)
+    return None
 
 
 def portable_form_of(model: Any, source: object) -> PortableForm:

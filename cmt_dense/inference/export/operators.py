@@ -8,12 +8,14 @@ depends on the image's contents.
 import warnings
 from io import BytesIO
 from typing import Any
+from unittest.mock import patch
 
 import onnx
 import torch
 import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
+from torch.nn.modules.utils import _pair
 
 from cmt_dense.tasks.base import Axes
 
@@ -40,7 +42,13 @@ def trace(
     for name, symbolic in ours.items():
         torch.onnx.register_custom_op_symbolic(name, symbolic, opset)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.no_grad(),
+            patch.object(F, "adaptive_avg_pool2d", _adaptive_average),
+            patch("mmseg.models.utils.Upsample.forward", _upsample),
+            patch.object(torch._C, "_jit_onnx_log"),  # on a failure, it prints the whole graph
+        ):
             file: Any = BytesIO()
             torch.onnx.export(
                 module.eval(),
@@ -56,6 +64,26 @@ def trace(
         for name in ours:
             torch.onnx.unregister_custom_op_symbolic(name, opset)
     return onnx.load_from_string(file.getvalue())
+
+
+def _adaptive_average(x: Tensor, size: Any) -> Tensor:
+    """Pools a map of any size to a fixed grid, as PSPNet does. ONNX has no such operator."""
+    rows, columns = _pair(size)
+    if (rows, columns) == (1, 1):
+        return torch._C._nn.adaptive_avg_pool2d(x, size)
+
+    def averager(old: Any, new: int) -> Tensor:
+        cells, places = torch.arange(new)[:, None], torch.arange(old)
+        is_inside = ((places + 1) * new > cells * old) & (places * new < (cells + 1) * old)
+        return is_inside.float() / is_inside.float().sum(dim=1, keepdim=True)
+
+    return averager(x.shape[2], rows) @ x @ averager(x.shape[3], columns).transpose(0, 1)
+
+
+def _upsample(layer: Any, x: Tensor) -> Tensor:
+    """Does what mmseg's `Upsample` does, which would turn the traced size into a constant."""
+    factor = None if layer.size else layer.scale_factor
+    return F.interpolate(x, layer.size, factor, layer.mode, layer.align_corners)
 
 
 def _known_size(g: Any, x: Any, axis: Any = None) -> Any:

@@ -40,6 +40,7 @@ from cmt_dense.tasks.object_limits import (
     room_for,
 )
 from cmt_dense.tasks.objects import reads_masks
+from cmt_dense.tasks.stock_detectors import fit_to_objects
 from cmt_dense.tasks.wiring import Metainfo, only_dataset, size_heads, takes_weights
 
 _SMALL_OBJECTS = 10  # the percentile of the objects that should be `_AMPLE_SIDE` pixels across
@@ -56,6 +57,12 @@ _KEPT_METRIC_FIELDS = (
     "collect_device",
     "prefix",
     "max_objects",
+)
+_KEPT_DATASET_FIELDS = ("pipeline", "filter_cfg", "indices", "test_mode")
+# Each of these reads its own benchmark's files.
+_OTHER_BENCHMARKS = (
+    *("CityScapesMetric", "CocoPanopticMetric", "CrowdHumanMetric", "LVISMetric"),
+    *("OpenImagesMetric", "VOCMetric"),
 )
 _LARGE_OBJECTS = 90  # the percentile that a training crop should show whole
 _SEEN_COCO = Note(
@@ -176,10 +183,12 @@ class InstanceMaskData(ObjectData):
 
 def use_coco(cfg: Config, splits: Mapping[str, ObjectSplit], classes: Sequence[str] | None) -> None:
     """Points each phase at its split. Without `classes`, the first split's classes are used."""
+    first = next(iter(splits.values()))
+    classes = classes or list(first.parse().category_ids)
+    fit_to_objects(cfg, len(classes), is_training="train" in splits)
     for phase, split in splits.items():
         _set_split(cfg, phase, split)
-    first = next(iter(splits.values()))
-    set_classes(cfg, classes or list(first.parse().category_ids))
+    set_classes(cfg, classes)
     if any(
         isinstance(a.get("segmentation"), dict) and not a["iscrowd"]
         for a in first.parse().annotations
@@ -206,9 +215,7 @@ def name_classes_for_weights(cfg: Config) -> None:
 def _set_split(cfg: Config, phase: str, split: Split) -> None:
     for dataset in datasets_in(cfg.get(f"{phase}_dataloader")):
         if type_name(dataset) != "CocoDataset":
-            raise UserError(
-                f"--data needs a config that reads COCO files, not {type_name(dataset)}"
-            )
+            _keep_only(dataset, _KEPT_DATASET_FIELDS)
         dataset.update(
             type="cmt_dense.CocoDataset",
             data_root=None,
@@ -216,17 +223,26 @@ def _set_split(cfg: Config, phase: str, split: Split) -> None:
             data_prefix={"img": str(split.images)},
         )
         _set_subset(dataset, split)
-    for metric in dicts_in(cfg.get(f"{phase}_evaluator")):
+    key = f"{phase}_evaluator"
+    metrics = list(dicts_in(cfg.get(key)))
+    if any(type_name(metric) in _OTHER_BENCHMARKS for metric in metrics):
+        kinds = list(IOU_TYPES) if reads_masks(cfg, "train") else "bbox"
+        cfg[key] = {"type": "CocoMetric", "metric": kinds}
+    for metric in dicts_in(cfg.get(key)):
         if type_name(metric) == "CocoMetric":
             _set_metric(metric, split)
+
+
+def _keep_only(part: Any, fields: Sequence[str]) -> None:
+    for field in part.keys() - {*fields}:
+        del part[field]
 
 
 def _set_metric(metric: Any, split: Split) -> None:
     kinds = metric.get("metric", "bbox")
     if set([kinds] if isinstance(kinds, str) else kinds) <= set(IOU_TYPES):
-        kept = {field: metric[field] for field in _KEPT_METRIC_FIELDS if field in metric}
-        metric.clear()
-        metric.update(kept, type="cmt_dense.CocoMetric", images=str(split.images))
+        _keep_only(metric, _KEPT_METRIC_FIELDS)
+        metric.update(type="cmt_dense.CocoMetric", images=str(split.images))
     elif split.subset():
         raise UserError(f"the metric {kinds!r} needs a val split in a COCO file of its own")
     metric["ann_file"] = str(split.path)
