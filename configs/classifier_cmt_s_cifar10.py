@@ -7,3 +7,4 @@ cifar = dict(type="cmt_dense.CifarDataset", data_root="data/cifar", size=10, dow
 train_dataloader = dict(dataset=cifar)
 val_dataloader = dict(dataset=cifar)
 test_dataloader = val_dataloader
+benchmark = dict(classes=10, first="airplane")  # on these classes, the recipe runs as published

@@ -6,3 +6,4 @@ data_preprocessor = dict(num_classes=100)
 train_dataloader = dict(dataset=dict(size=100))
 val_dataloader = dict(dataset=dict(size=100))
 test_dataloader = val_dataloader
+benchmark = dict(classes=100, first="apple")  # on these classes, the recipe runs as published

@@ -7,3 +7,4 @@ data_preprocessor = dict(num_classes=102)
 train_dataloader = dict(dataset=dict(data_root="data/flowers102"))
 val_dataloader = dict(dataset=dict(data_root="data/flowers102"))
 test_dataloader = val_dataloader
+benchmark = dict(classes=102, first="1")  # on these classes, the recipe runs as published

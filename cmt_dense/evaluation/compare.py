@@ -235,12 +235,14 @@ def main_settings(trained: TrainedModel) -> dict[str, Any]:
     if source := backbone.get("pretrained"):
         starts.append("its own weights" if source is True else source)
     optimizer = (cfg.get("optim_wrapper") or {}).get("optimizer", {})
+    batch = (cfg.get("train_dataloader") or {}).get("batch_size")
+    processes = record.run_size["processes"] if record.run_size else 1
     return settings | {
         "started from": cfg.get("load_from") or next(filter(None, starts), "scratch"),
         "data": record.data and " + ".join(map(str, record.data.paths)),
         "training images": record.run_size and record.run_size["images"],
         "steps": trained.facts.meta.get("iter", 0) - trained.facts.progress.get("left_out", 0),
-        "batch": (cfg.get("train_dataloader") or {}).get("batch_size"),
+        "batch": batch and batch * record.batches_per_step(processes),
         "optimizer": type_name(optimizer),
         "learning rate": optimizer.get("lr"),
         "seed": trained.facts.meta.get("seed"),

@@ -13,6 +13,7 @@ from cmt_dense.compat.environment import require_onnx
 from cmt_dense.data.cache import reading_once
 from cmt_dense.errors import UserError
 from cmt_dense.evaluation.report import REPORT_FILE, PicturesHook, ReportHook, picture_name
+from cmt_dense.evaluation.submission import SubmissionHook
 from cmt_dense.files import OutputFolder, require_writable
 from cmt_dense.inference.model import Model
 from cmt_dense.models.backbone import fuse_backbones
@@ -60,15 +61,32 @@ def evaluate(options: EvaluateOptions) -> dict[str, float]:
         scores = MetricsFileHook(is_test=True)
         with reading_once():
             setup, threshold, steps = from_rank_zero(lambda: _prepare(setup, run, options))
+            submission = _submission(setup.cfg, options, scope)
             runner = _build(
                 setup, options, scope, ReportHook(setup.notes, threshold, steps), exported
             )
-        runner.register_hook(scores, priority="LOWEST")
+        runner.register_hook(submission or scores, priority="LOWEST")
         scope.report(runner, setup.notes)
         runner.test()
     caveats = (note.text for note in setup.notes if note.is_caveat)
-    conclude(setup.cfg, scores.latest, caveats, _next_steps(runner, options))
+    if submission is None:
+        conclude(setup.cfg, scores.latest, caveats, _next_steps(runner, options))
+    else:
+        files = (f"Wrote {Path(setup.cfg.work_dir, name)}" for name in submission.names.values())
+        conclude(setup.cfg, {}, caveats, ["The split has no labels, so nothing is scored", *files])
     return scores.latest
+
+
+def _submission(cfg: Config, options: EvaluateOptions, scope: RunScope) -> SubmissionHook | None:
+    """Returns the hook that writes the results of a split without labels, unless a user's does."""
+    if not (kinds := data_of(cfg).results_to_write(cfg)) or cfg.test_evaluator.get(
+        "outfile_prefix"
+    ):
+        return None
+    hook = SubmissionHook(kinds, options.split)
+    staged = _staged(scope, "--work-dir", Path(cfg.work_dir), list(hook.names.values()))
+    hook.write_into(cfg.test_evaluator, staged)
+    return hook
 
 
 def _onnx_model(options: EvaluateOptions) -> Model | None:
@@ -119,6 +137,9 @@ def _prepare(setup: Setup, run: Run, options: EvaluateOptions) -> tuple[Setup, f
         raise UserError("--tta: a model that was trained with --tile is scored on tiles alone")
     if options.workers is not None:
         set_workers(cfg, options.workers)
+    if data_of(cfg).results_to_write(cfg):
+        cfg.test_evaluator.format_only = True
+        cfg.work_dir = str(folder / (options.split or "unlabelled"))  # beside earlier scores
     check_config_data(setup, ["test"], images=not options.skip_image_check)
     check_pixels(setup, ["test"], images=not options.skip_image_check)
     if not options.skip_image_check:

@@ -41,6 +41,8 @@ FORMATS = [
 ]
 PREDICTION_FORMATS = ["coco", "yolo", "voc", "labelme", "labelstudio", "masks", "csv"]
 NOTHING_TO_TRAIN = "there is nothing to train on. Pass --data DIR, a config, or both"
+TEST_DEV = "test-dev"
+_SPLITS = ["train", "val", "test", "all"]
 _VARIANTS = ["n", "micro", "ti", "xs", "s", "b"]
 _TASKS = ["detection", "instance", "semantic", "classification"]
 
@@ -312,8 +314,9 @@ class EvaluateOptions(RunOptions):
     checkpoint: StrPath | None = None
     _: KW_ONLY
     split: str | None = flag(
-        "of the data; by default, val. `all` is the whole of an export without splits",
-        choices=["train", "val", "test", "all"],
+        "of the data; by default, val. `all` is the whole of an export without splits. One without "
+        "labels, such as COCO's test-dev, gets its results written",
+        choices=[*_SPLITS, TEST_DEV],
     )
     out: StrPath | None = flag(
         "pickle the detections, or save the masks as PNG", "FILE.pkl|DIR", os.fspath
@@ -331,7 +334,10 @@ class ExamineOptions(DeviceOptions):
 
     data: Paths | None = same_flag(RunOptions, "data")
     format: str | None = same_flag(RunOptions, "format")
-    split: str | None = same_flag(EvaluateOptions, "split")
+    split: str | None = flag(
+        "of the data; by default, val. `all` is the whole of an export without splits",
+        choices=_SPLITS,
+    )
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from mmengine.dist import is_main_process
 from mmengine.hooks import Hook, LoggerHook
 from mmengine.runner import IterBasedTrainLoop, Runner
 
-from cmt_dense.console import progress, say
+from cmt_dense.console import FILE_ONLY, progress, say
 from cmt_dense.files import OutputFolder, write_atomically
 from cmt_dense.run_files import METRICS_FILE, PLOT_FILE
 from cmt_dense.runner.logs import show_on_console
@@ -26,6 +26,8 @@ from cmt_dense.viz.plots import plot_training
 _EVALUATIONS = "evaluations"
 _PLOT_EVERY_SECONDS = 120
 
+_TIMED_SECONDS = 20
+_UNITS = {"days": 86_400, "hours": 3_600, "minutes": 60}
 _LOSS_WINDOW = 20  # steps
 _SECONDS_BETWEEN_READINGS = 1  # reading a loss waits for the GPU
 
@@ -140,6 +142,7 @@ class DisplayHook(Hook):
     def __init__(self, has_bar: bool) -> None:
         self._has_bar = has_bar
         self._read_at = -math.inf
+        self._step_ends: list[float] | None = None  # until the run's time has been estimated
         self._bar = progress("", 0, "", disable=True)
 
     def close(self) -> None:
@@ -153,12 +156,19 @@ class DisplayHook(Hook):
             f"steps, on {get_device()}. The log is {runner.logger.log_file}"
         )
         self._open("Training", runner.max_iters, "step", initial=runner.iter)
+        self._step_ends = None if getattr(runner.train_loop, "budget", None) else []
 
     def after_train_iter(self, runner: Any, *args: Any, **options: Any) -> None:
         if time.monotonic() - self._read_at >= _SECONDS_BETWEEN_READINGS:
             self._read_at = time.monotonic()
             self._bar.set_postfix_str(_status_text(runner, in_progress=True), refresh=False)
         self._bar.update(runner.iter + 1 - self._bar.n)  # --max-time may skip steps
+        if self._step_ends is not None:
+            self._step_ends.append(time.monotonic())
+            if text := describe_pace(self._step_ends, runner.max_iters - runner.iter - 1):
+                runner.logger.info(text, extra=FILE_ONLY)
+                say(text)
+                self._step_ends = None
 
     def after_val_iter(self, runner: Any, batch_idx: int, *args: Any, **options: Any) -> None:
         done = f"evaluating {batch_idx + 1}/{len(runner.val_dataloader)}"
@@ -190,6 +200,20 @@ class DisplayHook(Hook):
 
     def _open(self, title: str, total: int, unit: str, **options: Any) -> None:
         self._bar = progress(title, total, unit, disable=not self._has_bar, **options)
+
+
+def describe_pace(step_ends: Sequence[float], steps_left: int) -> str | None:
+    """Estimates the rest of a run, once enough steps have ended, at these times in seconds."""
+    # The first steps fill caches and start workers, so only the later half counts.
+    timed = step_ends[len(step_ends) // 2 :]
+    if len(timed) < 2 or step_ends[-1] - step_ends[0] < _TIMED_SECONDS:
+        return None
+    pace = (timed[-1] - timed[0]) / (len(timed) - 1)
+    seconds = pace * steps_left
+    unit = next((unit for unit in _UNITS if seconds >= 2 * _UNITS[unit]), "seconds")
+    count = seconds / _UNITS.get(unit, 1)
+    amount = f"{count:.1f}" if count < 10 else f"{count:,.0f}"
+    return f"At {pace:.2f} s a step, the rest takes about {amount} {unit}, besides the evaluations"
 
 
 def _status_text(runner: Any, in_progress: bool = False) -> str:

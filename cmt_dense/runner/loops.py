@@ -4,6 +4,7 @@ import signal
 import time
 from collections.abc import Mapping
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,7 @@ class ResumableLoop:
         self._saved_at = time.monotonic()
         self._to_skip = 0
         self._unsaved = 0
+        self._devices = batches.devices_of(self.dataloader)
         keeps_workers = not runner.cfg.get("custom_hooks")
         self._source = batches.BatchSource(self.dataloader, runner.seed, keeps_workers)
         runner.call_hook("before_train")
@@ -139,7 +141,7 @@ class ResumableLoop:
 
     def _step(self, batch: Any, index: int) -> None:
         runner = self.runner
-        batches.seed_model(runner.seed, self._iter)
+        batches.seed_model(runner.seed, self._iter, min(self._devices))
         runner.call_hook("before_train_iter", batch_idx=index, data_batch=batch)
         logged = self._learn(batch)
         runner.call_hook("after_train_iter", batch_idx=index, data_batch=batch, outputs=logged)
@@ -160,7 +162,10 @@ class ResumableLoop:
     def _train_step(self, batch: Any) -> Any:
         runner = self.runner
         if self.parts > 1:
-            return train_step_in_parts(runner.model, batch, runner.optim_wrapper, self.parts)
+            seed = partial(batches.seed_model, runner.seed, self._iter)
+            return train_step_in_parts(
+                runner.model, batch, runner.optim_wrapper, self.parts, self._devices, seed
+            )
         return runner.model.train_step(batch, optim_wrapper=runner.optim_wrapper)
 
     def _can_split(self, batch: Any) -> bool:

@@ -25,10 +25,12 @@ from torch import nn
 from cmt_dense.compat.configs import literal
 from cmt_dense.compat.devices import PatientHub, log_norm_unread, send_without_waiting
 from cmt_dense.compat.lone_values import tolerate_lone_values
+from cmt_dense.compat.one_process import whole_sampler
 from cmt_dense.errors import UserError
 from cmt_dense.files import replacing
 from cmt_dense.inference.model import Model
 from cmt_dense.media.header import Size
+from cmt_dense.runner.batches import for_recipe
 from cmt_dense.runner.distributed import join_processes
 from cmt_dense.runner.hooks import evaluations
 from cmt_dense.runner.logs import close_files, prepare_handlers
@@ -88,6 +90,7 @@ def _has_shared_memory() -> bool:
 
 class Runner(runner.Runner):
     stored_config: str | None = None  # the whole run's config, stored in every checkpoint
+    recipe_devices: int | None = None  # as in `RunRecord`
     is_quiet = True
 
     # mmengine caches the scope, visualizer, message hub and logger by name, so each gets a unique
@@ -119,7 +122,14 @@ class Runner(runner.Runner):
     def build_train_loop(self, loop: Any) -> Any:
         if isinstance(loop, dict) and (ours := _LOOPS.get(_loop_name(loop))):
             options = {k: v for k, v in loop.items() if k not in ("type", "by_epoch", "_scope_")}
-            return ours(self, self._train_dataloader, **options)
+            loader = settings = self._train_dataloader
+            if self.recipe_devices:
+                loader = self.build_dataloader(settings, seed=self.seed)
+                sampler = whole_sampler(
+                    settings["sampler"], loader.dataset, self.cfg.randomness.seed
+                )
+                loader = for_recipe(loader, sampler, self.recipe_devices)
+            return ours(self, loader, **options)
         return super().build_train_loop(loop)
 
     def build_evaluator(self, evaluator: Any) -> Any:

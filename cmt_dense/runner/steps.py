@@ -4,7 +4,7 @@ import ctypes
 import math
 import platform
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -23,28 +23,38 @@ _LARGEST_ON_HEAP = 2**25  # what glibc would reach by itself, had nothing been s
 
 
 def train_step_in_parts(
-    model: Any, batch: Mapping[str, Any], optimizer: OptimWrapper, parts: int
+    model: Any,
+    batch: Mapping[str, Any],
+    optimizer: OptimWrapper,
+    parts: int,
+    devices: Mapping[int, float],
+    seed: Callable[[int], None],
 ) -> dict[str, Tensor]:
     """Does what `model.train_step` does, but passes the batch through the model in `parts`.
 
-    Each part is weighted by its number of images, and processes exchange gradients only once.
+    The batch holds equally many images for each of `devices`, which gives their weights. `seed` is
+    called with each later device as its images begin. Processes exchange gradients only once.
 
     mmengine's own accumulation joins batches instead, which shifts a schedule counted in steps.
     """
     module = model.module if is_model_wrapper(model) else model
     size = len(batch["data_samples"])
+    each = size // len(devices)
+    weights = np.repeat(list(devices.values()), each) / each
     logged: dict[str, Any] = defaultdict(float)
     for rows in np.array_split(np.arange(size), min(parts, size)):
+        if rows[0] and not rows[0] % each:
+            seed(list(devices)[rows[0] // each])
         part = {key: values[rows[0] : rows[-1] + 1] for key, values in batch.items()}
         is_last = rows[-1] == size - 1
-        share = len(rows) / size
+        share = float(weights[rows].sum())
         with nullcontext() if is_last or module is model else model.no_sync():
             with optimizer.optim_context(model):
                 losses = model._run_forward(module.data_preprocessor(part, True), mode="loss")
             loss, values = module.parse_losses(losses)
             optimizer.backward(share * loss)
         for name, value in values.items():
-            logged[name] += share * value.detach()
+            logged[name] += share / sum(devices.values()) * value.detach()
     optimizer.step()
     optimizer.zero_grad()
     return dict(logged)

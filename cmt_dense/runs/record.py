@@ -43,6 +43,7 @@ class RunRecord:
     nms_iou: float | None = None  # raised for data whose objects overlap
     max_objects: int | None = None  # only a limit that the user set
     unsafe_augmentations: list[str] | None = None  # None if the data was not asked
+    recipe_devices: int | None = None  # each step takes a batch for each, however many there are
     accumulate: int | None = None
     max_time: float | None = None  # seconds
     fills_time: bool | None = None  # the schedule was planned with more steps than may fit
@@ -68,6 +69,9 @@ class RunRecord:
         }
         values["pixels"] = self.pixels.to_config()
         return {k: v for k, v in values.items() if v is not None}
+
+    def batches_per_step(self, processes: int) -> int:
+        return self.recipe_devices or processes
 
     @property
     def holdouts(self) -> list[Holdout]:

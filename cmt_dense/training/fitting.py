@@ -4,11 +4,13 @@ import logging
 import math
 
 from mmengine import dist
+from mmengine.device import get_device
 
 from cmt_dense.data.invariance import AUGMENTATIONS, FLIPS, unsafe_augmentations
 from cmt_dense.errors import UserError
 from cmt_dense.options.commands import TrainOptions
 from cmt_dense.runner.runner import has_stock_loop
+from cmt_dense.runs.config_tree import dicts_in, type_name
 from cmt_dense.runs.record import Facts, Note, Setup
 from cmt_dense.tasks.augmentation import augmentations_in, leave_out
 from cmt_dense.tasks.data import data_of
@@ -32,7 +34,7 @@ def fit_to_data(setup: Setup, options: TrainOptions, resumed: Facts | None) -> N
     cfg = setup.cfg
     data = data_of(cfg)
     if resumed is None or (resumed.cfg is not None and resumed.cfg.get("benchmark")):
-        _fit_batch(setup, options)
+        _fit_batch(setup, options, resumed)
     if data.split_of(cfg, "train") is None:
         return
     # A run that began without these changes must go on without them.
@@ -66,37 +68,57 @@ def _fit_augmentations(setup: Setup, options: TrainOptions, resumed: Facts | Non
     leave_out(cfg, record.unsafe_augmentations)
 
 
-def _fit_batch(setup: Setup, options: TrainOptions) -> None:
+def _fit_batch(setup: Setup, options: TrainOptions, resumed: Facts | None) -> None:
     """Gives a benchmark's config the batch that its rate is meant for, on any number of devices."""
     cfg = setup.cfg
+    record = setup.record
+    processes = dist.get_world_size()
     scaling = cfg.get("auto_scale_lr") or {}
     wanted = scaling.get("base_batch_size")
-    is_chosen = bool(options.batch_size or options.accumulate or scaling.get("enable"))
+    is_chosen = bool(options.batch_size or scaling.get("enable"))
     is_chosen |= "train_dataloader.batch_size" in (options.cfg_options or ())
     is_chosen |= cfg.optim_wrapper.get("accumulative_counts", 1) > 1
-    if (
-        not (cfg.get("benchmark") and wanted and has_stock_loop(cfg))
-        or is_chosen
-        or setup.record.run_size
-    ):
-        return
-    at_once = cfg.train_dataloader.get("batch_size", 1)
-    processes = dist.get_world_size()
-    batch = max(1, round(wanted / processes))
-    if (split := data_of(cfg).split_of(cfg, "train")) is not None:
-        steps = 1 if is_benchmark(cfg) else _FEWEST_STEPS
-        batch = min(batch, max(1, len(split.files()) // (steps * processes * at_once)) * at_once)
-    cfg.train_dataloader.batch_size = batch
-    parts = math.ceil(batch / at_once)
-    text = f"Each step learns from {batch * processes} images"
-    if parts > 1:
-        setup.record.accumulate = parts
+    if is_chosen:
+        record.recipe_devices = None
+    elif record.run_size is None and cfg.get("benchmark") and wanted and has_stock_loop(cfg):
+        at_once = min(cfg.train_dataloader.get("batch_size", 1), max(1, wanted // processes))
+        devices = round(wanted / at_once)
+        if (split := data_of(cfg).split_of(cfg, "train")) is not None:
+            steps = 1 if is_benchmark(cfg) else _FEWEST_STEPS
+            devices = min(devices, len(split.files()) // (steps * at_once))
+        cfg.train_dataloader.batch_size = at_once
+        record.recipe_devices = max(devices, processes)
+        _fit_rate(setup, options, wanted)
+    if record.recipe_devices and record.recipe_devices < processes:
+        if resumed is not None:
+            raise UserError(
+                f"{cfg.work_dir}: each step has {record.recipe_devices} batches, so the run cannot "
+                f"resume on {processes} processes"
+            )
+        record.recipe_devices = processes
+
+
+def _fit_rate(setup: Setup, options: TrainOptions, wanted: int) -> None:
+    """Fits the rate to a batch that is not the recipe's, and says what each step takes."""
+    cfg = setup.cfg
+    batch = cfg.train_dataloader.batch_size * setup.record.recipe_devices
+    text = f"Each step learns from {batch} images"
+    if (parts := parts_of_step(setup, dist.get_world_size())) > 1:
         text += f", which pass through a device in {parts} parts"
     is_rate_chosen = options.lr or any(key.endswith(".lr") for key in options.cfg_options or ())
-    if batch * processes != wanted and not is_rate_chosen:
+    if batch != wanted and not is_rate_chosen:
         # The square root is the rule for Adam's kind of optimizer.
-        rate = cfg.optim_wrapper.optimizer.lr * math.sqrt(batch * processes / wanted)
+        rate = cfg.optim_wrapper.optimizer.lr * math.sqrt(batch / wanted)
         set_learning_rate(cfg, rate)
         text += f". The recipe is for {wanted}, so its learning rate becomes {rate:.2g}"
-    if parts > 1 or batch * processes != wanted:
+    if parts > 1 or batch != wanted:
         setup.notes.append(Note(text, logging.INFO, is_shown=True))
+
+
+def parts_of_step(setup: Setup, processes: int) -> int:
+    """Returns in how many passes a process takes its share of each step."""
+    record = setup.record
+    is_synced = any(type_name(part) == "SyncBN" for part in dicts_in(setup.cfg.model))
+    if is_synced and processes == 1 and get_device() == "cuda" and not record.accumulate:
+        return 1  # SyncBN means statistics of the whole batch. The loop splits what does not fit
+    return math.ceil(record.batches_per_step(processes) / processes) * (record.accumulate or 1)

@@ -109,7 +109,8 @@ def _identity(setup: Setup, current: Config, size: RunSize) -> dict[str, Any]:
         "class list": [part for part in data if "classes" in part],
         "image size or augmentation": [part["pipeline"] for part in data if "pipeline" in part],
         "schedule": [cfg.get("param_scheduler"), *map(cfg.train_cfg.get, _LENGTHS)],
-        "total batch size": cfg.train_dataloader.get("batch_size", 1) * size["processes"],
+        "total batch size": cfg.train_dataloader.get("batch_size", 1)
+        * setup.record.batches_per_step(size["processes"]),
         "val split": setup.record.holdouts,
         "--tile or --bands": [setup.record.tile, setup.record.pixels.bands],
         "seed": current.randomness["seed"] if seed is None else seed,

@@ -8,7 +8,7 @@ from typing import Any
 from mmengine.config import Config
 
 from cmt_dense.errors import UserError
-from cmt_dense.runs.config_tree import dicts_in, type_name
+from cmt_dense.runs.config_tree import dicts_in, listed, type_name
 from cmt_dense.runs.record import Setup
 
 Scheduler = dict[str, Any]
@@ -130,7 +130,9 @@ def length_of_schedule(setup: Setup) -> dict[str, Any]:
     counts_steps = all(not scheduler.get("by_epoch", True) for scheduler in schedulers)
     if not (size and counts_steps and "max_epochs" in cfg.train_cfg):
         return dict(cfg.train_cfg)
-    batch = cfg.train_dataloader.get("batch_size", 1) * size["processes"]
+    batch = cfg.train_dataloader.get("batch_size", 1) * setup.record.batches_per_step(
+        size["processes"]
+    )
     return {"max_iters": cfg.train_cfg.max_epochs * math.ceil(size["images"] / batch)}
 
 
@@ -152,6 +154,14 @@ def fit_runner_schedule(runner: Any, old_length: Mapping[str, Any]) -> Any:
         )
         runner.logger.info(f"Schedule fitted to {runner.max_iters} steps: {curve or 'constant'}")
     return runner.cfg.get("param_scheduler")
+
+
+def describe_warm_up(before: Any, after: Any, steps: int) -> str | None:
+    """Says so if fitting a schedule to a run of `steps` has shortened its warm-up."""
+    old, new = (next((s["end"] for s in listed(x) if _is_warm_up(s)), 0) for x in (before, after))
+    if new >= old:
+        return None
+    return f"The run has {steps:,} steps, so it warms up for {new:,}, and not the config's {old:,}"
 
 
 def _is_warm_up(scheduler: Mapping[str, Any]) -> bool:

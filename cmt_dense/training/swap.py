@@ -212,7 +212,7 @@ def _normalise(cfg: Config) -> Iterator[str]:
 
 
 def _use_adamw(cfg: Config) -> Iterator[str]:
-    wrapper = cfg.get("optim_wrapper") or {}
+    wrapper: Any = cfg.get("optim_wrapper") or {}
     if not (old := wrapper.get("optimizer")):
         return
     rules = wrapper.get("paramwise_cfg") or {}

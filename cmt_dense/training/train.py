@@ -1,6 +1,7 @@
 """`cmt-dense train`: prepares a run, builds its Runner, trains, and prints the results."""
 
 import errno
+import logging
 import secrets
 import time
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ from cmt_dense.runner.scope import RunScope, conclude
 from cmt_dense.runner.steps import keeping_freed_memory
 from cmt_dense.runner.time_budget import TimeBudget, describe_if_short, describe_left_out
 from cmt_dense.runs import work_dir
-from cmt_dense.runs.record import Facts, Progress, RunSize, Setup
+from cmt_dense.runs.record import Facts, Note, Progress, RunSize, Setup
 from cmt_dense.runs.run import Run, read_facts
 from cmt_dense.runs.stored_config import dump_config
 from cmt_dense.tasks import task_of
@@ -39,11 +40,12 @@ from cmt_dense.training.configure import (
     set_patience,
     training_data,
 )
-from cmt_dense.training.fitting import fit_to_data
+from cmt_dense.training.fitting import fit_to_data, parts_of_step
 from cmt_dense.training.plan import USUAL_SECONDS, describe_plan, make_plan
 from cmt_dense.training.recipes import is_automatic, load_for_training
 from cmt_dense.training.resuming import checkpoint_to_resume, read_resumable, require_same_run
 from cmt_dense.training.schedule import (
+    describe_warm_up,
     evaluate_now_and_then,
     fit_runner_schedule,
     length_of_schedule,
@@ -203,9 +205,14 @@ def _build(prepared: _Prepared, scope: RunScope, started: float) -> Runner:
         forget_pretrained(now)  # the checkpoint has the weights, so fetch nothing
     checkpoints = take_over_checkpoints(now) if has_stock_loop(cfg) else None
     runner = scope.build_runner(now)
+    runner.recipe_devices = record.recipe_devices
     loop = runner.train_loop
     if "max_epochs" in cfg.train_cfg and (options.epochs is not None or options.data is not None):
+        stock = cfg.get("param_scheduler")
         cfg.param_scheduler = fit_runner_schedule(runner, stock_length)
+        warm_up = describe_warm_up(stock, cfg.param_scheduler, runner.max_iters)
+        if warm_up and not record.plan:
+            setup.notes.append(Note(warm_up, logging.INFO, is_shown=True))
     record.run_size = RunSize(images=len(loop.dataloader.dataset), processes=runner.world_size)
     data_of(cfg).record_facts(setup, loop.dataloader.dataset)
     if is_resumed:
@@ -223,7 +230,7 @@ def _build(prepared: _Prepared, scope: RunScope, started: float) -> Runner:
         loop.position = progress.get("position", 0)
         loop.saved = Path(start.source) if is_resumed else None
         loop.left_out = progress.get("left_out", 0)
-        loop.parts = record.accumulate or 1
+        loop.parts = parts_of_step(setup, runner.world_size)
         loop.device = options.device
         loop.patience = record.patience
         if record.max_time:

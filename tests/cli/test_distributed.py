@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from cmt_dense.compat.checkpoint import read_checkpoint
 from tests import mishaps
-from tests.helpers import ROOT, WIDTHS, cli, last_weights, metrics_of, tiny_config
+from tests.helpers import ROOT, WIDTHS, cli, last_weights, log_of, metrics_of, read, tiny_config
 
 pytestmark = pytest.mark.slow
 
@@ -102,6 +103,34 @@ def test_two_processes(task, shapes, masks, tmp_path):
         assert launch(1, lambda *_: test) == [0]
         assert metrics_of("unbroken/test") == pytest.approx(alone, abs=1e-4)
     assert not list(Path().glob("node_*/*"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_a_recipe_gives_the_same_weights_on_one_process_and_on_two(shapes, tmp_path, capsys):
+    """Its three devices do not divide between two processes, and its epochs end in a part step."""
+    names = [row["name"] for row in read(shapes / "annotations/train.json")["categories"]]
+    extra = f"benchmark = dict(classes={len(names)}, first={names[0]!r})\n"
+    extra += "auto_scale_lr = dict(base_batch_size=6)\n"
+    extra += "model['backbone'].update(init_cfg=None, drop_path_rate=0.5)\n"
+    # AdamW would turn the rounding of a zero gradient into a whole step.
+    extra += "optim_wrapper = dict(optimizer=dict(type='SGD', lr=0.01))"
+    train = ["train", tiny_config(tmp_path, "retinanet_cmt_s_coco", extra), "--data", shapes]
+    train += ["--image-size", 64, 64, "--epochs", 2, "--workers", 0, "--seed", 0, "--work-dir"]
+    assert cli(*train, "one") == 0
+    assert "Each step learns from 6 images, which pass through a device in 3 parts" in log_of("one")
+    assert "The run has 4 steps, so it warms up for 0, and not" in capsys.readouterr().out
+    two = [ROOT / "tools/dist_train.sh", train[1], 2, *train[2:], tmp_path / "two"]
+    assert launch(1, lambda *_: two) == [0]
+
+    def distance(checkpoint):
+        ours, theirs = (read_checkpoint(x)["state_dict"] for x in (checkpoint, "one/epoch_2.pth"))
+        return sum((ours[name] - theirs[name]).square().sum() for name in ours) ** 0.5
+
+    assert distance("two/epoch_2.pth") < 1e-3 * distance("one/epoch_1.pth")
+    # So a run may also go on with another number of processes.
+    Path("two/epoch_2.pth").unlink()
+    assert cli("train", "two", "--resume", "two/epoch_1.pth") == 0
+    assert distance("two/epoch_2.pth") < 1e-3 * distance("one/epoch_1.pth")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")

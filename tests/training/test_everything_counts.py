@@ -18,7 +18,7 @@ from cmt_dense.structures import Detections
 from cmt_dense.tasks.building import in_scope
 from cmt_dense.tasks.data import check_config_data
 from cmt_dense.tasks.object_limits import most_kept
-from cmt_dense.training.fitting import fit_to_data
+from cmt_dense.training.fitting import fit_to_data, parts_of_step
 from cmt_dense.training.weights import _by_class
 from tests.data.test_round_trip import SETTINGS
 from tests.helpers import configured, tiny_config
@@ -108,11 +108,14 @@ def test_the_papers_config_keeps_its_conventions_and_its_batch():
     setup = fitted("retinanet_cmt_s_coco", data)
     loader = setup.cfg.train_dataloader
     assert (loader.dataset.filter_cfg.min_size, loader.dataset.pipeline[3].prob) == (32, 0.5)
-    assert (loader.batch_size, setup.record.accumulate) == (16, 8)
+    assert (loader.batch_size, setup.record.recipe_devices) == (2, 8)
     assert setup.cfg.optim_wrapper.optimizer.lr == 1e-4
-    own = fitted("retinanet_cmt_s_coco", write_set("own", splits)).cfg
-    assert own.train_dataloader.batch_size == 2
-    assert own.optim_wrapper.optimizer.lr == pytest.approx(1e-4 / 8**0.5)
+    lean = fitted("retinanet_cmt_s_coco", data, accumulate=2)
+    assert [parts_of_step(lean, processes) for processes in (1, 3, 8)] == [16, 6, 2]
+    assert fitted("retinanet_cmt_s_coco", data, batch_size=4).record.recipe_devices is None
+    own = fitted("retinanet_cmt_s_coco", write_set("own", splits))
+    assert (own.cfg.train_dataloader.batch_size, own.record.recipe_devices) == (2, 1)
+    assert own.cfg.optim_wrapper.optimizer.lr == pytest.approx(1e-4 / 8**0.5)
 
 
 def test_an_object_with_only_a_box_is_learned_and_is_no_missed_mask():

@@ -20,14 +20,14 @@ def carafe_forward(
     spare_output: Tensor,
     spare_kernels: Tensor,
     output: Tensor,
-    **settings: int,
+    **settings: Any,
 ) -> None:
     kept_features.copy_(features)  # the backward pass gets this in place of the features
     output.copy_(_carafe(precise(features), precise(kernels), **settings))
 
 
 def carafe_backward(
-    grad_output: Tensor, features: Tensor, kernels: Tensor, *buffers: Tensor, **settings: int
+    grad_output: Tensor, features: Tensor, kernels: Tensor, *buffers: Tensor, **settings: Any
 ) -> None:
     """The last two buffers take the gradients of the features and the kernels."""
     fill_gradients(partial(_carafe, **settings), (features, kernels), grad_output, buffers[-2:])
@@ -68,11 +68,11 @@ def masked_pixels(values: Tensor, rows: Tensor, columns: Tensor, output: Tensor,
     output[0][:, rows, columns] = values.to(output.dtype)
 
 
-def psa_mask_forward(x: Tensor, output: Tensor, **settings: int) -> None:
+def psa_mask_forward(x: Tensor, output: Tensor, **settings: Any) -> None:
     output.copy_(_psa_mask(x, **settings))
 
 
-def psa_mask_backward(grad_output: Tensor, grad_x: Tensor, **settings: int) -> None:
+def psa_mask_backward(grad_output: Tensor, grad_x: Tensor, **settings: Any) -> None:
     # The operator is linear, so its gradient is the same at any input.
     fill_gradients(partial(_psa_mask, **settings), [grad_x], grad_output, [grad_x])
 

@@ -20,7 +20,7 @@ from cmt_dense.data.problems import Problem, require_none_fatal, summarise
 from cmt_dense.data.splitting import HoldoutOptions
 from cmt_dense.errors import UserError
 from cmt_dense.files import write_atomically
-from cmt_dense.options.commands import RunOptions
+from cmt_dense.options.commands import TEST_DEV, RunOptions
 from cmt_dense.run_files import SPLIT_FILE
 from cmt_dense.runs.config_tree import LOADERS, datasets_in
 from cmt_dense.runs.record import Facts, Note, Setup
@@ -99,6 +99,16 @@ def use_dataset(
 
 def set_test_data(setup: Setup, options: RunOptions, split: str | None, facts: Facts) -> None:
     """Points the test phase at a split, by default val, with the classes of the weights."""
+    if split == TEST_DEV:
+        stored = setup.record.data.paths if setup.record.data else ()
+        own = [
+            Path(x["data_root"])
+            for x in datasets_in(setup.cfg.test_dataloader)
+            if x.get("data_root")
+        ]
+        data_of(setup.cfg).use_test_dev(setup.cfg, options.paths or stored or own, facts.metainfo)
+        setup.record.set_data(None, ())
+        return
     holdout = HoldoutOptions(recorded=facts.record.holdouts or setup.record.holdouts)
     phases = {"test": split or "val"}
     dataset = dataset_for(setup, options, phases, holdout, facts.metainfo, split and "--split")

@@ -75,6 +75,16 @@ class TaskData(ABC, Generic[AnySplit]):
         """Prepares the config if there is no --data. May return a folder to treat as --data."""
         return None
 
+    def use_test_dev(self, cfg: Config, folders: Sequence[Path], trained_on: Metainfo) -> None:
+        """Points the test phase at COCO's test-dev, which one of `folders` must hold."""
+        raise UserError(
+            f"--split test-dev: is COCO's, for detectors, and this is a {self.task.noun}"
+        )
+
+    def results_to_write(self, cfg: Config) -> list[str]:
+        """Returns the kinds of results that `test` writes if there are no labels to score."""
+        return []
+
     def split_of(self, cfg: Config, phase: str) -> AnySplit | None:
         """Returns the split that a phase reads, or None if it reads a stock data set or several."""
         dataset = only_dataset(cfg, phase)

@@ -20,7 +20,7 @@ from cmt_dense.data.problems import Problem, require_none_fatal
 from cmt_dense.data.split import ObjectSplit, Split
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
-from cmt_dense.runs.config_tree import LOADERS, datasets_in, dicts_in, type_name
+from cmt_dense.runs.config_tree import LOADERS, datasets_in, dicts_in, listed, type_name
 from cmt_dense.runs.record import Note, Setup
 from cmt_dense.structures import Record, Sample
 from cmt_dense.tasks import anchors
@@ -64,6 +64,7 @@ _OTHER_BENCHMARKS = (
     *("CityScapesMetric", "CocoPanopticMetric", "CrowdHumanMetric", "LVISMetric"),
     *("OpenImagesMetric", "VOCMetric"),
 )
+_TEST_DEV_LIST = Path("annotations", "image_info_test-dev2017.json")
 _LARGE_OBJECTS = 90  # the percentile that a training crop should show whole
 _SEEN_COCO = Note(
     "The shipped weights were trained on half of COCO's val2017, so these figures are too good",
@@ -81,6 +82,24 @@ class ObjectData(TaskData[ObjectSplit]):
         types = {dataset["type"] for dataset in datasets_in(cfg.get("test_dataloader"))}
         if trained_on.get("classes") and self.task.dataset in types:
             set_classes(cfg, trained_on["classes"])
+
+    def use_test_dev(self, cfg: Config, folders: Sequence[Path], trained_on: Metainfo) -> None:
+        root = next((each for each in folders if (each / _TEST_DEV_LIST).is_file()), None)
+        if root is None:
+            raise UserError(
+                f"--split test-dev: needs {Path(*folders[:1], _TEST_DEV_LIST)}, from COCO's "
+                "image_info_test2017.zip. Pass --data DIR if it is in another folder"
+            )
+        images = next(filter(Path.is_dir, [root / "images" / "test2017"]), root / "test2017")
+        split = ObjectSplit.from_config(str(root / _TEST_DEV_LIST), str(images), None)
+        use_coco(cfg, {"test": split}, trained_on.get("classes"))
+
+    def results_to_write(self, cfg: Config) -> list[str]:
+        split = self.split_of(cfg, "test")
+        metric = cfg.test_evaluator
+        if split is None or split.parse().annotations or not isinstance(metric, Mapping):
+            return []
+        return listed(metric.get("metric", "bbox")) if metric.get("type") == COCO_METRIC else []
 
     def _split_read_by(self, dataset: Any) -> ObjectSplit | None:
         if dataset.get("backend_args"):
