@@ -1,6 +1,7 @@
 """The parts of the layout that pyproject.toml cannot express."""
 
 import runpy
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,24 +9,37 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_py import build_py
 
 CHECKOUT = Path(__file__).resolve().parent
+FOR_MIM = ("model-index.yml", "configs/**/*.py", "tools/train.py", "tools/test.py")
 
 
-class BuildWithLink(build_py):
-    """Shows an editable install to type checkers, which do not follow its import hook.
-
-    The checkout itself must stay off the path, or its configs/ and tools/ would shadow a user's.
-    So the path gets a folder that holds only a link to the package.
-    """
-
+class Build(build_py):
     def run(self) -> None:
         super().run()
         if self.editable_mode:
-            folder = CHECKOUT / "build" / "editable"
-            folder.mkdir(parents=True, exist_ok=True)
-            with suppress(OSError):  # it is there already, or Windows allows no links
-                (folder / "cmt_dense").symlink_to(Path("..", "..", "cmt_dense"))
-            installed = Path(self.get_finalized_command("install").install_lib)
-            (installed / "cmt_dense_link.pth").write_text(f"{folder}\n", encoding="utf-8")
+            self.link_for_type_checkers()
+        else:
+            self.copy_for_mim()
+
+    def link_for_type_checkers(self) -> None:
+        """Shows an editable install to type checkers, which do not follow its import hook.
+
+        The checkout must stay off the path, or its configs/ and tools/ would shadow a user's. So
+        the path gets a folder that holds only a link to the package.
+        """
+        folder = CHECKOUT / "build" / "editable"
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # it is there already, or Windows allows no links
+            (folder / "cmt_dense").symlink_to(Path("..", "..", "cmt_dense"))
+        installed = Path(self.get_finalized_command("install").install_lib)
+        (installed / "cmt_dense_link.pth").write_text(f"{folder}\n", encoding="utf-8")
+
+    def copy_for_mim(self) -> None:
+        home = Path(self.build_lib, "cmt_dense", ".mim")
+        shutil.rmtree(home, ignore_errors=True)  # an earlier build's
+        for file in (file for pattern in FOR_MIM for file in CHECKOUT.glob(pattern)):
+            target = home / file.relative_to(CHECKOUT)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, target)
 
 
 def kernels() -> list[Extension]:
@@ -49,19 +63,15 @@ def kernels() -> list[Extension]:
 
 
 setup(
-    packages=[
-        *find_packages(include=["cmt_dense*"]),
-        "cmt_dense.configs",
-        "cmt_dense.configs._base_",
-    ],
+    packages=find_packages(include=["cmt_dense*"]),
     # A real mmcv/_ext.py serves every process, stock scripts and spawned workers included.
     py_modules=["mmcv._ext"],
-    package_dir={"cmt_dense.configs": "configs", "mmcv": "cmt_dense/compat/mmcv_shim"},
+    package_dir={"mmcv": "cmt_dense/compat/mmcv_shim"},
     package_data={
         "cmt_dense": ["py.typed", "viz/*.jinja", "weights/*"],
         "cmt_dense.kernels": ["native/*"],
     },
     ext_modules=kernels(),
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
-    cmdclass={"build_py": BuildWithLink},
+    cmdclass={"build_py": Build},
 )

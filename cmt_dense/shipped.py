@@ -5,10 +5,10 @@ from pathlib import Path
 from cmt_dense.errors import UserError
 
 _PACKAGE = Path(__file__).resolve().parent
-# A wheel holds the configs inside the package; a checkout holds them beside it.
-CONFIG_DIR = (
-    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-)
+# A wheel holds these where mim looks for them. A checkout holds them beside the package.
+_HOME = _PACKAGE / ".mim" if (_PACKAGE / ".mim").is_dir() else _PACKAGE.parent
+CONFIG_DIR = _HOME / "configs"
+MODEL_INDEX = _HOME / "model-index.yml"
 WEIGHTS_SCHEME = "cmt_dense://"  # for use in a config, like OpenMMLab's torchvision://
 PUBLISHED_URL = "https://github.com/ggjy/CMT.pytorch/releases/"  # of the authors' weights
 ARCH = "micro"  # the variant whose weights ship with the package

@@ -1,3 +1,4 @@
+# The paper's classifier on CMT-B, for ImageNet, from scratch.
 _base_ = "classifier_cmt_s_imagenet.py"
 
 published_weights = "https://github.com/ggjy/CMT.pytorch/releases/download/release-v1/cmt_base.pth"

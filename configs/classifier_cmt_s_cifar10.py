@@ -1,3 +1,4 @@
+# Fine-tunes CMT-S on CIFAR-10.
 _base_ = "_base_/classifier_transfer.py"
 
 model = dict(head=dict(num_classes=10))

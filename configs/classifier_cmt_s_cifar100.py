@@ -1,3 +1,4 @@
+# Fine-tunes CMT-S on CIFAR-100.
 _base_ = "classifier_cmt_s_cifar10.py"
 
 model = dict(head=dict(num_classes=100))

@@ -1,3 +1,4 @@
+# The paper's classifier on CMT-S, for ImageNet, from scratch.
 _base_ = "_base_/classification.py"
 
 # What `test` scores when it is given no checkpoint.

@@ -1,3 +1,4 @@
+# Dilated context, and then learned upsampling, on CMT-S, for Cityscapes.
 _base_ = [
     "_base_/segmenter_cmt_s.py",
     "mmseg::_base_/datasets/cityscapes.py",

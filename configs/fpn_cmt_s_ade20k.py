@@ -1,4 +1,5 @@
-# Semantic FPN as PVT reports it: 80,000 steps at batch 16.
+# Semantic FPN on CMT-S, for ADE20K.
+# It is as PVT reports it: 80,000 steps at batch 16.
 _base_ = ["_base_/segmenter_cmt_s.py", "_base_/ade20k.py", "_base_/segmentation_runtime.py"]
 
 model = dict(

@@ -1,3 +1,4 @@
+# Mask R-CNN on CMT-S, for boxes and masks on COCO, as in the paper.
 _base_ = [
     "mmdet::_base_/models/mask-rcnn_r50_fpn.py",
     "_base_/coco_instance.py",

@@ -1,3 +1,4 @@
+# Mask R-CNN on CMT-XS, for boxes and masks on COCO.
 _base_ = "mask_rcnn_cmt_s_coco.py"
 
 model = dict(

@@ -1,3 +1,4 @@
+# RetinaNet on CMT-S, for boxes on COCO, as in the paper.
 _base_ = [
     "mmdet::_base_/models/retinanet_r50_fpn.py",
     "_base_/coco_detection.py",

@@ -1,3 +1,4 @@
+# RetinaNet on CMT-XS, for boxes on COCO.
 _base_ = "retinanet_cmt_s_coco.py"
 
 model = dict(

@@ -1,4 +1,5 @@
-# RTMDet on CMT-S, from the published weights, for 8 GPUs. It has not been trained to the end.
+# RTMDet on CMT-S, for boxes on COCO.
+# It is meant for 8 GPUs, and has not been trained to the end.
 _base_ = ["_base_/coco_detection.py", "_base_/runtime.py"]
 
 image_size = (640, 640)

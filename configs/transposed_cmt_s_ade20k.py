@@ -1,3 +1,4 @@
+# Our upsampling head on CMT-S, for ADE20K.
 _base_ = ["_base_/segmenter_cmt_s.py", "_base_/ade20k.py", "_base_/segmentation_runtime.py"]
 
 model = dict(

@@ -23,9 +23,16 @@ def source(tmp_path_factory):
     """As a source distribution holds it."""
     folder = tmp_path_factory.mktemp("source")
     ignored = shutil.ignore_patterns("__pycache__", "*.so")
-    for name in ("cmt_dense", "configs"):
+    for name in ("cmt_dense", "configs", "tools"):
         shutil.copytree(ROOT / name, folder / "checkout" / name, ignore=ignored)
-    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+    for name in (
+        "pyproject.toml",
+        "setup.py",
+        "README.md",
+        "LICENSE",
+        "MANIFEST.in",
+        "model-index.yml",
+    ):
         shutil.copy(ROOT / name, folder / "checkout")
     build("build_sdist", folder / "checkout")
     shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder / "unpacked")
@@ -60,8 +67,11 @@ def test_a_wheel_says_why_it_has_no_kernels_and_takes_only_its_own(unpacked_whee
 
 def test_the_wheel_adds_one_file_to_mmcv_and_holds_the_configs(unpacked_wheel):
     assert [path.name for path in (unpacked_wheel / "mmcv").iterdir()] == ["_ext.py"]
-    shipped = sorted(path.stem for path in (unpacked_wheel / "cmt_dense/configs").glob("*.py"))
-    assert shipped == config_names()
+    home = unpacked_wheel / "cmt_dense/.mim"  # where mim looks
+    assert sorted(path.stem for path in home.glob("configs/*.py")) == config_names()
+    assert sorted(path.name for path in home.glob("tools/*")) == ["test.py", "train.py"]
+    command = [sys.executable, "-m", "cmt_dense", "configs"]
+    assert "retinanet_cmt_s_coco" in subprocess.check_output(command, cwd=unpacked_wheel, text=True)
     assert (unpacked_wheel / "cmt_dense/viz/report.html.jinja").is_file()
 
 

@@ -141,6 +141,12 @@ def run_inference(model: Any, size: Size, device: str) -> list[str]:
         return _run_two_stages(model, images, meta)
     elif hasattr(model, "with_bbox"):
         model(images, _samples(meta), mode="tensor")
+        if extractor := getattr(
+            head := getattr(model, "bbox_head", None), "mask_roi_extractor", None
+        ):
+            masks = model.test_cfg["max_per_img"]
+            _run_on_regions(head, model.bbox_head.mask_head, extractor, masks, images)
+            return [f"The mask head is counted on {masks:,} masks."]
     else:
         model(images)
     return []
@@ -181,7 +187,11 @@ def _run_on_regions(roi_head: Any, heads: Any, extractors: Any, count: int, like
         regions = like.new_zeros(
             count, extractor.out_channels, *extractor.roi_layers[0].output_size
         )
-        head(roi_head.shared_head(regions) if roi_head.with_shared_head else regions)
+        head(
+            roi_head.shared_head(regions)
+            if getattr(roi_head, "with_shared_head", False)
+            else regions
+        )
 
 
 def _stages(part: Any) -> Sequence[Any]:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from cmt_dense import __version__
-from cmt_dense.cli import analyze, benchmark, commands, predict
+from cmt_dense.cli import analyze, benchmark, commands, configs, predict
 from cmt_dense.cli.commands import with_data_apart
 from cmt_dense.compat.environment import require_opencv, require_torchvision, require_working
 from cmt_dense.errors import Interrupted, UserError, explain
@@ -20,6 +20,7 @@ from cmt_dense.options.wording import on_command_line
 # one's docstring is the command's help.
 _COMMANDS: dict[str, tuple[Callable[..., None], Callable[..., None]]] = {
     "demo": (commands.add_demo, commands.demo),
+    "configs": (configs.add_arguments, configs.run),
     "check": (commands.add_check, commands.check),
     "convert": (commands.add_convert, commands.convert),
     "pretrain": (commands.add_pretrain, commands.pretrain),
@@ -63,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command == "train" and not any(map(arguments.get, _TRAINABLE)):
             raise UserError(NOTHING_TO_TRAIN)  # before the seconds that importing PyTorch takes
         require_opencv()
-        if command not in ("check", "convert"):
+        if command not in ("check", "configs", "convert"):
             require_working()
             require_torchvision()
         with on_command_line():

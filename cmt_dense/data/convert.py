@@ -28,7 +28,7 @@ from cmt_dense.data.labels.objects import CocoFile, extras_of
 from cmt_dense.data.names import common_spellings, object_classes
 from cmt_dense.data.problems import Problem, printable, require_none_fatal, summarise
 from cmt_dense.data.split import ListedSplit, ObjectSplit, Split
-from cmt_dense.data.writers import WRITERS, Lost, SamplesBySplit, polygons
+from cmt_dense.data.writers import WRITERS, Lost, SamplesBySplit, polygons, with_stems
 from cmt_dense.errors import UserError
 from cmt_dense.files import OutputFolder
 from cmt_dense.media.header import Size
@@ -250,8 +250,9 @@ def convert(options: ConvertOptions) -> Converted:
         unused, leftovers = dataset.unused_files()
         with output.new_data_set() as folder:
             WRITERS[options.to](folder, classes, samples, lost)
-            if guessed := {file.stem for split in splits.values() for file in guesses_in(split)}:
-                mark_as_guesses(folder, options.to, guessed)
+            if guessed := {file for split in splits.values() for file in guesses_in(split)}:
+                stems = {stem for _, each, stem in with_stems(samples) if each.image in guessed}
+                mark_as_guesses(folder, options.to, stems)
     counts = {name: len(listed) for name, listed in samples.items()}
     return Converted(
         output.path, classes, counts, dict(+lost), unused, [*problems, *flaws, *leftovers]

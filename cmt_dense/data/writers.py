@@ -116,20 +116,24 @@ def copied(
     samples: SamplesBySplit, folder: Callable[[str], Path]
 ) -> Iterator[tuple[str, Sample, Path]]:
     """Copies each sample's image into `folder(split)`, and yields the split, sample and copy."""
-    taken: set[str] = set()
     with progress("Converting", sum(map(len, samples.values())), "image", delay=3) as bar:
-        for split, sample in (
-            (split, each) for split, listed in samples.items() for each in listed
-        ):
-            # Stems must be unique: label files are named by them, and batches may repeat them.
-            stem = (sample.stem or sample.image.stem).strip()
-            number = 1
-            while folded(name := stem if number == 1 else f"{stem}_{number}") in taken:
-                number += 1
-            taken.add(folded(name))
+        for split, sample, stem in with_stems(samples):
             folder(split).mkdir(parents=True, exist_ok=True)
-            yield split, sample, _copy(sample, folder(split), name)
+            yield split, sample, _copy(sample, folder(split), stem)
             bar.update()
+
+
+def with_stems(samples: SamplesBySplit) -> Iterator[tuple[str, Sample, str]]:
+    """Yields each split and sample, with the stem that the sample's files are written under."""
+    taken: set[str] = set()
+    for split, sample in ((split, each) for split, listed in samples.items() for each in listed):
+        # Stems must be unique: label files are named by them, and batches may repeat them.
+        stem = (sample.stem or sample.image.stem).strip()
+        number = 1
+        while folded(name := stem if number == 1 else f"{stem}_{number}") in taken:
+            number += 1
+        taken.add(folded(name))
+        yield split, sample, name
 
 
 def _copy(sample: Sample, folder: Path, stem: str) -> Path:

@@ -166,7 +166,8 @@ class TrainedModel(Forward, Model):
 
     def fingerprint(self) -> object:
         tensors = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
-        return digest_of_tensors(tensors), self.cfg.model, self.test_steps(), self.metainfo
+        settings = self.cfg.model, self.test_steps(), self.metainfo
+        return digest_of_tensors(tensors), *settings, self.counted_from
 
     def exported_facts(self) -> Facts:
         """Returns the facts to store about this model in an exported file."""

@@ -153,3 +153,13 @@ def test_kills_at_random_moments(kills, instance_segmenter, shapes):
     assert len(progress) > kills // 6
     assert finish(started("data"))[0] == 0
     assert files_in("data") == users | files_in("unbroken")
+
+
+def test_a_stopped_prediction_starts_again_at_another_threshold(detector, shapes, passes):
+    """How many objects an image keeps depends on the threshold."""
+    command = ("predict", detector, shapes / "val", "--out", "out", "--threshold")
+    passes.stop_at = 2
+    assert cli(*command, 0.9) == 143
+    passes.clear()
+    assert cli(*command, 0.1) == 0
+    assert len(passes) == 3

@@ -121,6 +121,16 @@ def test_guesses_are_trained_on_and_never_scored(form):
     assert held <= {shot.name for shot in corrected}
 
 
+def test_a_guess_that_convert_renames_is_still_one():
+    write_set("mine", shots(10, name="a{}.png"))
+    namesakes = [shot._replace(name=f"a{n}.png") for n, shot in enumerate(shots(3, 50))]
+    write_set("guessed", namesakes)
+    mark_as_guesses(Path("guessed"), "coco")
+    convert(["mine", "guessed"], to="voc", out="voc")
+    marked = Path("voc", GUESSES_FILE).read_text().splitlines()[2:]
+    assert sorted(line.split()[1] for line in marked) == ["'a0_2'", "'a1_2'", "'a2_2'"]
+
+
 def test_guesses_in_a_named_val_split_are_an_error():
     write_set("data", {"train": shots(3), "val": shots(2, 3)})
     mark_as_guesses(Path("data"), "coco", ["s3"])

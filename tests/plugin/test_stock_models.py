@@ -28,7 +28,12 @@ CHEAPER = {
 }
 
 
-@pytest.mark.parametrize("name", SWAPS)
+IN_CI = ("faster_rcnn", "fcos", "rtmdet", "dino", "mask2former", "deeplabv3plus", "segformer")
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in IN_CI else pytest.param(n, marks=pytest.mark.full) for n in SWAPS]
+)
 def test_a_swapped_backbone_trains_evaluates_and_predicts(name, shapes, masks):
     base, changes = SWAPS[name]
     is_semantic = base.startswith("mmseg")

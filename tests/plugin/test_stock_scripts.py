@@ -1,4 +1,4 @@
-"""A swapped config, through the scripts that mmdet and mmseg ship, with no line added for us."""
+"""A config swapped by hand, and one from `with_cmt`, through OpenMMLab's own scripts."""
 
 import os
 import shutil
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from cmt_dense import with_cmt
 from tests.helpers import contents
 from tests.plugin.stock import SWAPS, swapped
 
@@ -57,6 +58,8 @@ def test_stock_train_and_test(library, launcher, shapes, masks):
         detection(shapes) if library == "mmdet" else segmentation(masks)
     )
     config = swapped(*SWAPS[name])
+    if library == "mmseg":
+        with_cmt(SWAPS[name][0], "n").dump(config)
     key = "outfile_prefix" if library == "mmdet" else "output_dir"
     settings += [f"val_evaluator.{key}=trained/found", f"test_evaluator.{key}=tested/found"]
     flags = ["--work-dir", "run", "--cfg-options", *settings]

@@ -15,20 +15,22 @@ from cmt_dense import UserError
 from cmt_dense.models import VARIANTS
 from cmt_dense.runner.runner import build_runner
 from cmt_dense.runs import work_dir
-from cmt_dense.runs.config_tree import dicts_in
+from cmt_dense.runs.config_tree import dicts_in, settings_in
 from cmt_dense.shipped import config_names
 from cmt_dense.tasks import task_of
 from cmt_dense.tasks.setup import load_config
 from tests.helpers import configured
 
 FILES = {"ti": "cmt_tiny.pth", "xs": "cmt_xs.pth", "s": "cmt_small.pth", "b": "cmt_base.pth"}
+PEERS = [name for name in config_names() if re.search("_(r50|swin_t|pvtv2_b2)_", name)]
 DETECTORS = [
     name
     for name in config_names()
-    if name.startswith(("retinanet", "mask_rcnn", "rtmdet", "light_det", "light_ins"))
+    if name not in PEERS
+    and name.startswith(("retinanet", "mask_rcnn", "rtmdet", "light_det", "light_ins"))
 ]
 CLASSIFIERS = [name for name in config_names() if name.startswith("classifier")]
-SEGMENTERS = [name for name in config_names() if name not in DETECTORS + CLASSIFIERS]
+SEGMENTERS = [name for name in config_names() if name not in DETECTORS + CLASSIFIERS + PEERS]
 
 
 def larger_in_full(names):
@@ -180,3 +182,32 @@ def test_a_newer_format_is_refused(tmp_path):
     Path("run.json").write_text('{"format": 2, "name": "a", "config": {}}')
     with pytest.raises(UserError, match="newer cmt-dense"):
         load_config(tmp_path)
+
+
+@pytest.mark.parametrize("name", PEERS)
+def test_a_comparison_differs_only_in_its_backbone_and_its_widths(name):
+    peer, ours = (
+        dict(settings_in(load_config(each).to_dict()))
+        for each in (name, re.sub("r50|swin_t|pvtv2_b2", "cmt_s", name))
+    )
+    changed = {key for key in {*peer, *ours} if peer.get(key) != ours.get(key)}
+    rest = {key for key in changed if not key.startswith(("model.backbone.", "peers."))}
+    assert rest
+    assert all(key.endswith((".in_channels", ".start_level")) for key in rest)
+
+
+QUICK_PEERS = ("retinanet_swin_t_coco", "upernet_pvtv2_b2_ade20k")
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK_PEERS else pytest.param(n, marks=pytest.mark.full) for n in PEERS]
+)
+def test_a_comparison_takes_a_step(name, shapes, masks):
+    is_detector = name.endswith("coco")
+    data, size = (shapes, (64, 64)) if is_detector else (masks, (256, 64))
+    cfg = configured(name, data=data, pretrained="none", image_size=size, workers=0).cfg
+    runner = build_runner(cfg)
+    runner.model.init_weights()
+    wrapper = runner.build_optim_wrapper(cfg.optim_wrapper)
+    assert runner.model.train_step(next(iter(runner.train_dataloader)), wrapper)["loss"].isfinite()
+    assert len(wrapper.optimizer.state) == len(list(runner.model.parameters()))  # as DDP needs
