@@ -68,7 +68,7 @@ setup(
     py_modules=["mmcv._ext"],
     package_dir={"mmcv": "cmt_dense/compat/mmcv_shim"},
     package_data={
-        "cmt_dense": ["py.typed", "viz/*.jinja", "weights/*"],
+        "cmt_dense": ["py.typed", "serving/*.html", "viz/*.jinja", "weights/*"],
         "cmt_dense.kernels": ["native/*"],
     },
     ext_modules=kernels(),

@@ -96,6 +96,15 @@ _LAZY = {
     "ProgressHook": "cmt_dense.runner.hooks",
 }
 
+_IN_SMALL_INSTALL = (
+    "Predictor",
+    "Detections",
+    "Segmentation",
+    "Classification",
+    "Result",
+    "Summary",
+)
+
 if TYPE_CHECKING:
     from cmt_dense import models as models
     from cmt_dense.compat.bfloat16 import BFloat16OptimWrapper as BFloat16OptimWrapper
@@ -152,7 +161,9 @@ else:
             return import_module("cmt_dense.models")
         if name not in _LAZY:
             raise AttributeError(f"module 'cmt_dense' has no attribute {name!r}")
-        environment.require_opencv()
+        if name not in _IN_SMALL_INSTALL:
+            environment.require_full(f"cmt_dense.{name}")
+            environment.require_opencv()
         return getattr(import_module(_LAZY[name]), name)
 
 

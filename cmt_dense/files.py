@@ -22,6 +22,7 @@ MANIFEST = ".cmt-dense-files.jsonl"
 PARTIAL = ".cmt-dense-partial-"  # begins the name of a file or folder that is being written
 HEAD_BYTES = 2**14
 _UNKNOWN_DIGEST = "unknown"
+_LOCK_FILE = ".cmt-dense-lock"
 
 
 class OutputFolder:
@@ -299,6 +300,24 @@ def require_writable(folder: Path, fault: str, remedy: str = "") -> None:
     with writing_to(folder, remedy, fault):
         folder.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=folder).close()
+
+
+@contextmanager
+def locked(folder: Path, refusal: str, wait: float) -> Iterator[None]:
+    """Locks a folder, or raises `refusal` after `wait` seconds. A killed process frees the lock."""
+    from filelock import FileLock, Timeout  # slow to import
+
+    lock = FileLock(folder / _LOCK_FILE, timeout=wait)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(refusal) from None
+    except NotImplementedError:
+        pass  # some cluster file systems have no locks
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def append_json_line(path: Path, value: Any) -> None:

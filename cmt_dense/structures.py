@@ -2,16 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import cv2
 import numpy as np
 from PIL import Image
 from pycocotools import mask as rle
-from scipy.special import entr
 
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
@@ -37,16 +36,6 @@ def compressed(mask: Any, size: Sequence[int] = ()) -> Any:
     if isinstance(mask, list):
         return rle.merge(rle.frPyObjects(mask, *size[::-1]))
     return rle.frPyObjects(mask, *mask["size"]) if isinstance(mask["counts"], list) else mask
-
-
-def resized_mask(bitmap: np.ndarray, size: Sequence[int] | np.ndarray) -> np.ndarray:
-    """Resizes a boolean mask. One that becomes thinner than a pixel keeps a pixel's width."""
-    levels = bitmap.astype(np.uint8) * 255
-    resized = cv2.resize(levels, tuple(size)) > 127
-    if 2 * np.count_nonzero(resized) * bitmap.size >= np.count_nonzero(bitmap) * resized.size:
-        return resized
-    covered = cv2.resize(levels.astype(np.float32), tuple(size), interpolation=cv2.INTER_AREA)
-    return covered >= covered.max() / 2
 
 
 class Patch(NamedTuple):
@@ -122,7 +111,10 @@ class Patch(NamedTuple):
     def scaled(self, x: float, y: float) -> Self:
         left, top = int(self.left * x), int(self.top * y)
         size = (max(1, round(self.box[2] * x) - left), max(1, round(self.box[3] * y) - top))
-        return self.of(resized_mask(self.bitmap, size), left, top)
+        levels = Image.fromarray(self.bitmap.astype(np.uint8) * 255)
+        covered = np.asarray(levels.resize(size, Image.Resampling.BILINEAR))
+        # By the highest level, so that a mask that becomes thinner than a pixel still shows.
+        return self.of(covered > covered.max() // 2, left, top)
 
     def to_coco(self, size: Size) -> dict[str, Any]:
         """Returns COCO's RLE over the whole image, without rasterizing that image."""
@@ -183,6 +175,7 @@ class Detections:
     patches: Sequence[Patch] | None = None
     mask_scores: np.ndarray | None = None  # only from models that score masks separately
     threshold: float = 0
+    track_ids: np.ndarray | None = None  # from 1, with -1 for an object that is in no track
 
     @classmethod
     def of(cls, instances: Any, size: Size, classes: Sequence[str]) -> Self:
@@ -251,8 +244,16 @@ class Detections:
             order[self.scores[order] >= (self.threshold if threshold is None else threshold)]
         )
 
+    def shown(self) -> Self:
+        """Returns the `confident` objects, and those of lower scores that continue a track."""
+        if self.scores is None or self.track_ids is None:
+            return self.confident()
+        return self.only(
+            np.flatnonzero((self.scores >= self.threshold) | (self.track_ids > 0))
+        ).confident(0)
+
     def only(self, rows: np.ndarray) -> Self:
-        fields = ("boxes", "labels", "scores", "mask_scores")
+        fields = ("boxes", "labels", "scores", "mask_scores", "track_ids")
         arrays = {f: getattr(self, f)[rows] for f in fields if getattr(self, f) is not None}
         patches = None if self.patches is None else [self.patches[row] for row in rows]
         return replace(self, patches=patches, **arrays)
@@ -260,16 +261,19 @@ class Detections:
     def rows(self, category_ids: Sequence[int]) -> Iterator[dict[str, Any]]:
         """Yields each object in COCO's results format."""
         assert self.scores is not None
-        for n, (left, top, right, bottom) in enumerate(self.boxes.tolist()):
+        columns = self.boxes.tolist(), self.labels.tolist(), self.scores.tolist()
+        for n, ((left, top, right, bottom), label, score) in enumerate(zip(*columns, strict=True)):
             row: dict[str, Any] = {
-                "category_id": category_ids[self.labels[n]],
+                "category_id": category_ids[label],
                 "bbox": [left, top, right - left, bottom - top],
-                "score": float(self.scores[n]),
+                "score": score,
             }
             if self.patches is not None:
                 row["segmentation"] = self.patches[n].to_coco(self.size)
             if self.mask_scores is not None:
                 row["mask_score"] = float(self.mask_scores[n])
+            if self.track_ids is not None:
+                row["track_id"] = int(self.track_ids[n]) if self.track_ids[n] > 0 else None
             yield row
 
     def tally(self) -> dict[str, float]:
@@ -288,8 +292,8 @@ class Detections:
     def uncertainty(self) -> float:
         """Returns the total entropy, in bits, of whether each detection is an object."""
         confidence = self.confidence()
-        entropy = entr(confidence) + entr(1 - confidence)
-        return float(entropy[confidence >= _FAINT].sum() / np.log(2))
+        chances = confidence[(confidence >= _FAINT) & (confidence < 1)]
+        return float(sum((-each * np.log2(each)).sum() for each in (chances, 1 - chances)))
 
     def to_supervision(self, threshold: float | None = None) -> Any:
         """Returns the `confident` objects as the supervision package's `Detections`."""
@@ -309,6 +313,7 @@ class Detections:
             mask=masks,
             confidence=None if sure.scores is None else sure.scores.astype(np.float32),
             class_id=sure.labels.astype(int),
+            tracker_id=sure.track_ids,
             data={"class_name": np.array(sure.names, str)},
         )
 
@@ -320,7 +325,7 @@ class Detections:
     def draw(self, image: np.ndarray, side: int | None = None) -> Image.Image:
         """Draws the objects on the RGB `image`, scaled so that its longer side is `side`."""
         picture = backdrop(image, side)
-        shown = self.confident().resized(picture.size)
+        shown = self.shown().resized(picture.size)
         for patch, label in zip(shown.patches or (), shown.labels, strict=False):
             cover = Image.fromarray((patch.bitmap * 255 * _MASK_OPACITY).astype(np.uint8))
             picture.paste(colour_of(label), patch.box, cover)
@@ -332,6 +337,8 @@ class Detections:
             label = int(shown.labels[row])
             score = "" if shown.scores is None else f" {shown.scores[row]:.2f}"
             caption = "" if is_crowded else self.classes[label] + score
+            if shown.track_ids is not None and shown.track_ids[row] > 0:
+                caption = f"#{shown.track_ids[row]} {caption}"
             boxes.append(Box((left, top, right - left, bottom - top), label, caption))
         picture = draw_boxes(picture, boxes)
         if not is_crowded:
@@ -360,6 +367,17 @@ class Segmentation:
         """Returns itself, since a threshold hides no part of a segmentation."""
         return self
 
+    def shown(self) -> Self:
+        return self
+
+    def rows(self, category_ids: Sequence[int]) -> Iterator[dict[str, Any]]:
+        """Yields the mask of each class that is present, in COCO's results format for stuff."""
+        labels = np.asfortranarray(self.labels)
+        for label in np.unique(labels).tolist():
+            runs = rle.encode((labels == label).view(np.uint8))
+            mask = {"size": runs["size"], "counts": runs["counts"].decode()}
+            yield {"category_id": category_ids[label], "segmentation": mask}
+
     def uncertainty(self) -> float | None:
         """Returns the share of the pixels that the model itself expects to have wrong."""
         return None if self.confidence is None else 1 - float(self.confidence.mean())
@@ -371,7 +389,7 @@ class Segmentation:
     def paint(self, image: np.ndarray, side: int | None = None) -> Image.Image:
         """Draws the labels on the image, as `draw` does, but without the legend."""
         picture = backdrop(image, side)
-        labels = shrunk_labels(self.labels, picture.size)
+        labels = resized_labels(self.labels, picture.size)
         return draw_labels(picture, labels, ignored=-1 if len(self.classes) > IGNORED else IGNORED)
 
     def legend(self, *others: "Segmentation") -> dict[int, str]:
@@ -407,6 +425,9 @@ class Classification:
 
     def at_threshold(self, threshold: float) -> Self:
         """Returns itself, since a threshold hides no part of a classification."""
+        return self
+
+    def shown(self) -> Self:
         return self
 
     def uncertainty(self) -> float:
@@ -458,24 +479,46 @@ class Sample:
         return self.mask is not _no_mask
 
 
+Known = dict[Path, dict[str, Any]]  # each input's record in an annotation file
+
+
+@dataclass
+class Identities:
+    """The category ids and the image ids under which predictions are written."""
+
+    category_ids: Sequence[int]  # by label
+    known: Known = field(default_factory=dict)
+    annotations: Path | None = None  # where the known images are listed
+    unused_ids: Iterator[int] = field(default_factory=lambda: count(1))
+
+    def labelled_size(self, path: Path | None) -> Size | None:
+        record = self.known.get(path) if path else None
+        return (record["width"], record["height"]) if record else None
+
+    def image(self, path: Path | None, name: str) -> dict[str, Any]:
+        """Returns an image's `id` and `file_name`. An unknown image gets a new id on each call."""
+        record = self.known.get(path, {}) if path else {}
+        if "id" in record:
+            return {"id": record["id"], "file_name": record["file_name"]}
+        return {"id": next(self.unused_ids), "file_name": name}
+
+
 def _by_name(classes: Sequence[str], shares: Any) -> dict[str, float]:
     rounded = (round(float(share), 6) for share in shares)
     return {name: share for name, share in zip(classes, rounded, strict=False) if share}
 
 
 def backdrop(image: np.ndarray, side: int | None = None) -> Image.Image:
-    """Returns the image as a picture to draw on, with `side` as its longer side.
-
-    OpenCV does the scaling, because Pillow would first copy a huge image whole.
-    """
+    """Returns the image as a picture to draw on, with `side` as its longer side."""
     longer = max(image.shape[:2])
     ratio = (side or min(max(longer, _SIDES[0]), _SIDES[1])) / longer
-    size = [max(1, round(length * ratio)) for length in image.shape[1::-1]]
-    method = cv2.INTER_AREA if ratio < 1 else cv2.INTER_CUBIC
-    return Image.fromarray(cv2.resize(as_picture(image), size, interpolation=method))
+    width, height = (max(1, round(length * ratio)) for length in image.shape[1::-1])
+    step = max(1, int(0.5 / ratio))  # Pillow would first copy a huge image whole
+    method = Image.Resampling.BOX if ratio < 1 else Image.Resampling.BICUBIC
+    return Image.fromarray(as_picture(image[::step, ::step])).resize((width, height), method)
 
 
-def shrunk_labels(labels: np.ndarray, size: Size) -> np.ndarray:
+def resized_labels(labels: np.ndarray, size: Size) -> np.ndarray:
     rows, columns = (
         ((np.arange(new) + 0.5) * old / new).astype(int)
         for old, new in zip(labels.shape, size[::-1], strict=True)

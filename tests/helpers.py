@@ -4,6 +4,8 @@ import csv
 import json
 import os
 import shutil
+import socket
+import time
 import zipfile
 from contextlib import contextmanager
 from functools import partial
@@ -201,3 +203,22 @@ def save_timm_model(name, folder):
     torch.manual_seed(0)
     timm.models.save_for_hf(timm.create_model(name), folder, safe_serialization=True)
     return f"local-dir:{folder}"
+
+
+LIGHT_ONNX = (
+    ROOT / "tests/released/91acb4a/light/model.onnx"
+)  # a detector that has learned a little
+LIGHT_IMAGES = ROOT / "tests/released/91acb4a/data/objects"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)

@@ -7,7 +7,8 @@ from cmt_dense.tasks import TASKS
 from tests.helpers import ROOT
 
 ORDER = ["errors", "shipped", "files", "run_files", "compat", "options", "console", "media", "viz"]
-ORDER += ["structures", "kernels", "models", "data", "runs", "tasks", "inference", "runner"]
+ORDER += ["structures", "kernels", "models", "data", "runs", "postprocessing", "tasks"]
+ORDER += ["inference", "serving", "runner"]
 ORDER += ["training", "analysis", "evaluation", "demo", "cli"]
 # Tasks are told apart here, and the kinds of labels, which `check` needs without PyTorch.
 MAY_ASK = ("tasks/", "data/discovery.py")

@@ -8,9 +8,15 @@ import sys
 from collections.abc import Callable, Sequence
 
 from cmt_dense import __version__
-from cmt_dense.cli import analyze, benchmark, commands, configs, predict
+from cmt_dense.cli import analyze, benchmark, commands, configs, predict, serve
 from cmt_dense.cli.commands import with_data_apart
-from cmt_dense.compat.environment import require_opencv, require_torchvision, require_working
+from cmt_dense.compat.environment import (
+    has_full_install,
+    require_full,
+    require_opencv,
+    require_torchvision,
+    require_working,
+)
 from cmt_dense.errors import Interrupted, UserError, explain
 from cmt_dense.kernels import library
 from cmt_dense.options.commands import NOTHING_TO_TRAIN
@@ -27,18 +33,24 @@ _COMMANDS: dict[str, tuple[Callable[..., None], Callable[..., None]]] = {
     "train": (commands.add_train, commands.train),
     "test": (commands.add_test, commands.test),
     "predict": (predict.add_arguments, predict.run),
+    "serve": (serve.add_arguments, serve.run),
     "review": (commands.add_review, commands.review),
     "compare": (commands.add_compare, commands.compare),
     "export": (commands.add_export, commands.export),
     "benchmark": (benchmark.add_arguments, benchmark.run),
     "analyze": (analyze.add_arguments, analyze.run),
 }
+_IN_SMALL_INSTALL = ("predict", "serve")  # these check what their model needs
 _TRAINABLE = ("config", "data", "resume")
 
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        print(f"{parser.prog} {__version__}\nOn a CPU, it uses {library.chosen().description}")
+        print(f"{parser.prog} {__version__}")
+        if has_full_install():
+            print(f"On a CPU, it uses {library.chosen().description}")
+        else:
+            print("This is the small install, which runs ONNX files")
         parser.exit()
 
 
@@ -63,8 +75,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.stdout.reconfigure(errors="backslashreplace")  # for names that a locale lacks
         if command == "train" and not any(map(arguments.get, _TRAINABLE)):
             raise UserError(NOTHING_TO_TRAIN)  # before the seconds that importing PyTorch takes
-        require_opencv()
-        if command not in ("check", "configs", "convert"):
+        if command not in _IN_SMALL_INSTALL:
+            require_full("this command")
+            require_opencv()
+        if command not in (*_IN_SMALL_INSTALL, "check", "configs", "convert"):
             require_working()
             require_torchvision()
         with on_command_line():

@@ -16,7 +16,12 @@ _NAMED = 3  # how many of the most uncertain images are named
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("work_dir", help=MODEL_HELP)
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="an image, folder or video")
+    parser.add_argument(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="an image, folder or video; or one stream, such as rtsp://…, or a camera, such as 0",
+    )
     parser.add_argument(
         "--out",
         type=Path,
@@ -33,6 +38,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=PREDICTION_FORMATS,
         help="write a data set to correct, in place of the usual files; or, with csv, add tables",
     )
+    parser.add_argument(
+        "--track", action="store_true", help="give objects lasting ids, and count each one once"
+    )
+    parser.add_argument(
+        "--max-time",
+        metavar="TIME",
+        help="end a stream after a time such as 90s; by default, never",
+    )
     add_flags(parser, PredictorOptions)
 
 
@@ -42,15 +55,17 @@ def run(
     no_pictures: bool,
     data: Path | None,
     format: str | None,
+    max_time: str | None,
     **options: Any,
 ) -> None:
-    """Run a trained model on images, folders and videos."""
-    if missing := [given for given in inputs if not Path(given).expanduser().exists()]:
-        raise UserError(f"{missing[0]}: no such file or folder")
-    # Imported here, so that --help need not load mmdet.
+    """Run a trained model on images, folders, videos, streams and cameras."""
+    # Imported here, so that --help need not load NumPy.
     from cmt_dense.console import StopRequest
     from cmt_dense.inference.predictor import Predictor
+    from cmt_dense.media.streams import is_stream
 
+    if missing := [x for x in inputs if not (is_stream(x) or Path(x).expanduser().exists())]:
+        raise UserError(f"{missing[0]}: no such file or folder")
     predictor = Predictor(**options)
     if tiling := predictor.tiling:
         print("Tiles of {} by {}, scaled by {:.3g}".format(*tiling.size, tiling.scale[0]))
@@ -62,7 +77,7 @@ def run(
 
     with request.listening(), request.at_once(stop):
         summary = predictor.save(
-            inputs, out=out, pictures=not no_pictures, data=data, format=format
+            inputs, out=out, pictures=not no_pictures, data=data, format=format, max_time=max_time
         )
     if summary.taken_up:
         print(f"{summary.taken_up} input(s) had been done by a prediction that was stopped")
@@ -77,6 +92,13 @@ def run(
         print(f"{summary.matched} image(s) have their ids from {summary.annotations}")
     if summary.images:
         print(f"{len(summary.images)} image(s) done: {', '.join(map(str, summary.written))}")
+    if summary.frames:
+        from cmt_dense.inference.live import describe_frames
+
+        print(f"{describe_frames(summary)}: {summary.written[0]}")
+    if summary.counts is not None:
+        counts = ", ".join(f"{count:,} {name}" for name, count in sorted(summary.counts.items()))
+        print(f"Objects tracked, each counted once: {printable(counts) or 'none'}")
     for what, count in summary.lost.items():
         print(f"{what} ({count})")
     if len(unsure := list(dict.fromkeys(row["file_name"] for row in summary.to_label))) > _NAMED:

@@ -12,7 +12,7 @@ _WATCHED = ("cmt_dense", "mmengine", "mmcv", "mmdet", "mmseg", "mmpretrain")
 
 def with_mmengine(work: Callable[[], None]) -> None:
     """Calls `work` now if mmengine is imported, or else at the end of the import that loads it."""
-    if "mmengine" in sys.modules:
+    if sys.modules.get("mmengine"):
         work()
     else:
         sys.meta_path.insert(0, _Watcher(work))
@@ -39,7 +39,7 @@ class _Watcher:
 
     def _execute(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
         self._unwatched(execute, module)
-        if "mmengine" in sys.modules and self in sys.meta_path:
+        if sys.modules.get("mmengine") and self in sys.meta_path:
             sys.meta_path.remove(self)
             self._work()
 

@@ -26,6 +26,20 @@ class BrokenInstall(UserError, ImportError):
     """A dependency is damaged. The message gives the cause, and the command that mends it."""
 
 
+def has_full_install() -> bool:
+    return all(map(find_spec, ("torch", "mmengine")))
+
+
+def require_full(purpose: object) -> None:
+    """Raises in the small install, which only runs ONNX files."""
+    if not has_full_install():
+        raise BrokenInstall(
+            f"{purpose} needs the full install, and this one only runs ONNX files. In a fresh "
+            "environment, and in a checkout, run:\n"
+            "    pip install ./tools/opencv-stand-in opencv-python-headless ."
+        )
+
+
 @cache
 def require_working() -> None:
     require_opencv()
@@ -118,8 +132,8 @@ def require_mmpretrain(source: object) -> None:
         )
 
 
-def require_onnx(purpose: str) -> None:
-    if not (find_spec("onnx") and find_spec("onnxruntime")):
+def require_onnx(purpose: str, writes: bool = False) -> None:
+    if not (find_spec("onnxruntime") and (find_spec("onnx") or not writes)):
         raise UserError(
             f"{purpose} needs the `export` extra. Install it with: pip install onnx onnxruntime"
         )

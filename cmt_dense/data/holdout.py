@@ -11,8 +11,6 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, Self
 
-from scipy.cluster.hierarchy import DisjointSet
-
 from cmt_dense.data.cache import once
 from cmt_dense.data.names import folded, split_called
 
@@ -160,6 +158,8 @@ class Holdout:
 
 def _units(hashes: Mapping[Path, str], bundles: Mapping[Path, Path]) -> dict[str, str]:
     """Maps each hash to one that stands for all those that bundles join it to."""
+    from scipy.cluster.hierarchy import DisjointSet  # reading a holdout needs no SciPy
+
     joined = DisjointSet(hashes.values())
     first: dict[Path, str] = {}
     for image in hashes.keys() & bundles.keys():

@@ -15,7 +15,7 @@ from cmt_dense.errors import UserError
 from cmt_dense.evaluation.report import REPORT_FILE, PicturesHook, ReportHook, picture_name
 from cmt_dense.evaluation.submission import SubmissionHook
 from cmt_dense.files import OutputFolder, require_writable
-from cmt_dense.inference.model import Model
+from cmt_dense.inference.base import Model
 from cmt_dense.models.backbone import fuse_backbones
 from cmt_dense.models.weights import fitting_weights
 from cmt_dense.options.commands import EvaluateOptions, PredictorOptions
@@ -220,7 +220,7 @@ def _staged(scope: RunScope, flag: str, folder: Path, names: Sequence[str]) -> P
 
 def _require_same_classes(exported: Model, runner: Runner) -> None:
     classes = tuple(map(str, runner.test_dataloader.dataset.metainfo["classes"]))
-    if (exported.task, exported.classes) != (task_of(runner.cfg), classes):
+    if (exported.task.name, exported.classes) != (task_of(runner.cfg).name, classes):
         raise UserError(f"{exported.checkpoint}: was not exported for this run's task and classes")
 
 

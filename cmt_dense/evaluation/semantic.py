@@ -25,7 +25,7 @@ from cmt_dense.evaluation.scorer import (
     with_mean,
 )
 from cmt_dense.media.masks import IGNORED
-from cmt_dense.structures import Patch, Sample, Segmentation, shrunk_labels
+from cmt_dense.structures import Patch, Sample, Segmentation, resized_labels
 from cmt_dense.viz.drawing import side_by_side, with_legend
 from cmt_dense.viz.pages import Case, Page
 
@@ -61,7 +61,7 @@ class PixelScorer(Scorer[Segmentation, PixelRow]):
         wrong = pairs[cells[cells % (classes + 1) > 0]].sum() / max(1, pairs.sum())
         ratio = _SIDE / max(truth.shape)
         height, width = (max(1, round(side * ratio)) for side in truth.shape)
-        maps = np.stack([shrunk_labels(each, (width, height)) for each in (truth, found.labels)])
+        maps = np.stack([resized_labels(each, (width, height)) for each in (truth, found.labels)])
         packed = zlib.compress(maps.astype(np.uint16).tobytes(), 1)
         bare = Sample(sample.image, sample.size)
         return PixelRow(bare, cells, pairs[cells], wrong, packed, maps.shape)
@@ -134,7 +134,7 @@ def _regions(truth: Segmentation, found: Segmentation) -> Iterator[Suspect]:
     """Yields a suspect for each connected area that is labelled one class and predicted another."""
     height, width = truth.labels.shape
     confidence = np.ones((1, 1), np.float32) if found.confidence is None else found.confidence
-    confidence = shrunk_labels(confidence, (width, height))
+    confidence = resized_labels(confidence, (width, height))
     pen = np.ones((round(_THINNEST * math.sqrt(width * height)) | 1,) * 2, np.uint8)
 
     def thick(area: np.ndarray) -> np.ndarray:

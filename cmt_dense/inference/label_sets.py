@@ -12,10 +12,11 @@ from cmt_dense.data.names import folded
 from cmt_dense.data.writers import WRITERS, Lost, save_pixels
 from cmt_dense.errors import UserError
 from cmt_dense.files import OutputFolder
-from cmt_dense.inference.model import Model
+from cmt_dense.inference.base import Model
 from cmt_dense.inference.outputs import RANKING_FILE, Result, Summary, ranking, write_ranking
 from cmt_dense.inference.sources import Source
 from cmt_dense.structures import Sample
+from cmt_dense.tasks import task_named
 
 _SPLIT = "train"
 
@@ -23,7 +24,9 @@ _SPLIT = "train"
 def write_label_set(
     output: OutputFolder, form: str, trained: Model, results: Iterable[Result]
 ) -> Summary:
-    classes = trained.task.classes_to_label(trained.classes, form)
+    task = task_named(trained.task.name)
+    assert task is not None
+    classes = task.classes_to_label(trained.classes, form)
     summary = Summary([output.path])
     samples: list[Sample] = []
     lost: Lost = Counter()

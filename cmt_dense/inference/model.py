@@ -1,13 +1,13 @@
 """Loads a trained model, and runs images through the pipeline that it was evaluated with."""
 
 import logging
-from abc import ABC, abstractmethod
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,23 +19,30 @@ from mmengine.registry import DATASETS
 
 from cmt_dense.data.mm.load_image import LoadImage
 from cmt_dense.errors import UserError
+from cmt_dense.inference.base import Model, Scale
+from cmt_dense.inference.tiling import OVERLAP, Tiling
 from cmt_dense.media.header import Size
+from cmt_dense.models.backbone import compile_backbones, fuse_backbones
 from cmt_dense.models.weights import fitting_weights
-from cmt_dense.options.commands import ConfigOptions
+from cmt_dense.options.commands import ConfigOptions, PredictorOptions
+from cmt_dense.options.declaring import StrPath
 from cmt_dense.runs.config_tree import datasets_in, dicts_in, tested_dataset, type_name
 from cmt_dense.runs.model_file import digest_of_tensors
 from cmt_dense.runs.record import Facts, Setup
 from cmt_dense.runs.run import Run
-from cmt_dense.tasks import task_of
+from cmt_dense.structures import Identities
+from cmt_dense.tasks import task_named, task_of
 from cmt_dense.tasks.base import AnyTask
 from cmt_dense.tasks.building import build_model, in_scope, quietly, usable_device
+from cmt_dense.tasks.image_size import typical_size
 from cmt_dense.tasks.setup import fit_to_weights, load_for_inference, require_data
 from cmt_dense.tasks.wiring import LABEL_READERS, size_heads, use_pixels
 
 Inputs = dict[str, list[Any]]
-Scale = tuple[float, float]
 
 _RESIZERS = ("Resize", "FixScaleResize", "FixShapeResize", "ResizeShortestEdge")
+_LEAST_INPUT = 32  # pixels on a side, as the model sees a tile
+_LONGEST_SIDE = 2**15  # twice that of the largest square image that can be read
 
 
 class Forward:
@@ -81,6 +88,11 @@ class Forward:
         channels = self.cfg.model.get("backbone", {}).get("in_channels", 3)
         return self.prepare(np.zeros((size[1], size[0], channels), np.uint8))
 
+    def tiling_like_training(self, size: Size) -> Tiling:
+        """Returns a tiling with tiles of `size`, scaled as a training image of that size was."""
+        x, y = self.blank(size)["data_samples"][0].get("scale_factor", (1, 1))
+        return Tiling(size, (float(x), float(y)), OVERLAP)
+
     def test_steps(self) -> list[Any]:
         """Returns the steps of the test pipeline, without those that read labels."""
         steps = deepcopy(tested_dataset(self.cfg)["pipeline"])
@@ -101,39 +113,10 @@ class Forward:
             return Compose([load, *steps])
 
 
-class Model(ABC):
-    """The interface that a predictor needs of a model, whichever kind of file it came from."""
-
-    task: AnyTask
-    setup: Setup
-    facts: Facts
-    metainfo: dict[str, Any]
-
-    @property
-    def checkpoint(self) -> str:
-        return self.facts.source
-
-    @property
-    def threshold(self) -> float | None:
-        """The least score worth showing, or None if the predictions have no such scores."""
-        validated = self.facts.threshold
-        return self.task.default_threshold if validated is None else validated
-
-    @cached_property
-    def classes(self) -> tuple[str, ...]:
-        return tuple(map(str, self.metainfo["classes"]))
-
-    @abstractmethod
-    def predict(self, images: Sequence[np.ndarray], scale: Scale | None = None) -> list[Any]:
-        """Returns a prediction for each image, at its own size. With a `scale`, they are tiles."""
-
-    @abstractmethod
-    def fingerprint(self) -> object:
-        """Returns a value whose repr changes with anything that changes the predictions."""
-
-
 class TrainedModel(Forward, Model):
     """A run's model in PyTorch, with its weights loaded."""
+
+    task: AnyTask
 
     def __init__(self, run: Run, options: ConfigOptions, device: str | None = None) -> None:
         setup, run = load_for_inference(run, options)
@@ -150,6 +133,7 @@ class TrainedModel(Forward, Model):
             setup.record = self.facts.record.over(setup.record)
         fit_to_weights(setup, run, options)
         use_pixels(cfg, setup.record.pixels)
+        self.record = setup.record
         super().__init__(cfg, build_model(cfg))
         state = fitting_weights(self.model, contents, self.checkpoint)
         self.model.load_state_dict(self.model.state_dict() | state)
@@ -204,3 +188,59 @@ def _stock_metainfo(cfg: Config) -> Mapping[str, Any]:
             return metainfo
     count = next((part["num_classes"] for part in dicts_in(cfg.model) if "num_classes" in part), 0)
     return {"classes": [str(label) for label in range(count)]}
+
+
+def _tiling_for(
+    trained: TrainedModel, size: Size | None, scale: float | None, overlap: float
+) -> Tiling:
+    """Returns a model's tiling, by default at a typical training image's size and scale."""
+    trained.task.require_any_size("--tile")
+    if scale is not None and not 0 < scale <= 64:
+        raise UserError(f"--scale {scale}: must be above 0, and at most 64")
+    typical = trained.setup.record.typical_image
+    if typical is None and (dataset := trained.training_set()):  # stock scripts record no size
+        typical = typical_size(dataset)
+    if typical is not None:
+        factors = trained.tiling_like_training(typical).scale
+        seen = np.multiply(typical, factors)
+    elif scale is not None:
+        seen = trained.task.image_size(trained.cfg) or (512, 512)
+    else:
+        raise UserError(
+            f"{trained.checkpoint}: does not record the size of its training images, and they "
+            "are not here. Pass --scale F, the factor by which training resized them"
+        )
+    x, y = (scale, scale) if scale else map(float, factors)
+    if scale is not None and max(seen) / scale > _LONGEST_SIDE and size is None:
+        raise UserError(
+            f"--scale {scale}: is so small that one tile would be {max(seen) / scale:,.0f} "
+            "pixels across. It is the factor by which a tile is resized, such as 0.5"
+        )
+    size = size or (round(seen[0] / x), round(seen[1] / y))
+    if min(size[0] * x, size[1] * y) < _LEAST_INPUT:
+        raise UserError(f"--tile: must be {math.ceil(_LEAST_INPUT / min(x, y))} pixels or more")
+    return Tiling(size, (x, y), overlap)
+
+
+def load_for_prediction(source: StrPath, options: PredictorOptions) -> tuple[Model, Tiling | None]:
+    trained = TrainedModel(Run.open(source, options.checkpoint), options, options.device)
+    if options.threshold is not None:
+        trained.counted_from = options.threshold
+    fuse_backbones(trained.model)
+    if options.compile:
+        compile_backbones(trained.model)
+    tile: Any = bool(trained.record.tile) if options.tile is None else options.tile
+    if options.scale is not None and not tile:
+        raise UserError("--scale resizes tiles, so it needs --tile. Or pass --image-size")
+    size = (tile[0], tile[-1]) if isinstance(tile, list) else None
+    return trained, _tiling_for(trained, size, options.scale, options.overlap) if tile else None
+
+
+def identify(trained: Model, files: Sequence[Path], data: Path | None) -> Identities:
+    """Returns the ids that the labels of `data`, or of the model's own run, give to `files`."""
+    from cmt_dense.tasks.data import data_side
+
+    task = task_named(trained.task.name)
+    assert task is not None
+    setup = trained.setup if isinstance(trained, TrainedModel) else Setup(Config(), trained.record)
+    return data_side(task).identify(setup, trained.classes, files, data)

@@ -3,10 +3,12 @@
 import json
 import shutil
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,16 +18,15 @@ from pycocotools import mask as rle
 
 from cmt_dense.data.files import Unused
 from cmt_dense.errors import UserError
-from cmt_dense.files import OutputFolder, remove_partial_files, writing_to
+from cmt_dense.files import OutputFolder, locked, remove_partial_files, writing_to
+from cmt_dense.inference.base import Model
 from cmt_dense.inference.journal import UNFINISHED, Journal
-from cmt_dense.inference.model import Model
 from cmt_dense.inference.sources import Source
+from cmt_dense.inference.tracking import TRACK_COLUMNS, TRACKS_FILE, TRACKS_FOLDER, TrackWriter
+from cmt_dense.media.header import Moment
 from cmt_dense.media.masks import write_mask
-from cmt_dense.media.video import Moment, VideoWriter
-from cmt_dense.runs.work_dir import locked
-from cmt_dense.structures import Classification, Detections, Prediction, Segmentation
-from cmt_dense.tasks.base import Identities
-from cmt_dense.viz.tables import write_csv
+from cmt_dense.structures import Classification, Detections, Identities, Prediction, Segmentation
+from cmt_dense.viz.tables import csv_file, write_csv
 
 OBJECTS_FILE = "objects.csv"
 RANKING_FILE = "to_label.csv"
@@ -54,32 +55,33 @@ def write_ranking(path: Path, ranked: Iterable[Row]) -> None:
     write_csv(path, ["rank", "file_name", "frame", "uncertainty"], rows)
 
 
-def write_tallies(path: Path, images: Iterable[Row], classes: Sequence[str]) -> None:
-    """Writes a CSV file with a row for each image and a column for each class."""
+def tally_columns(classes: Sequence[str]) -> list[str]:
     origin = [*_ORIGIN, "seconds"]
-    rows = (
-        [x["id"], *map(x.get, origin[1:]), *(x["tally"].get(name, 0) for name in classes)]
-        for x in images
-    )
-    write_csv(path, [*origin, *(f"{n} (class)" if n in origin else n for n in classes)], rows)
+    return [*origin, *(f"{name} (class)" if name in origin else name for name in classes)]
 
 
-def write_objects(path: Path, results: Path, names: Mapping[int, str], threshold: float) -> None:
-    """Writes a CSV file of the objects in `results` (predictions.json) that reach `threshold`."""
+def tally_cells(image: Row, classes: Sequence[str]) -> list[Any]:
+    origin = map(image.get, ("id", *_ORIGIN[1:], "seconds"))
+    return [*origin, *(image["tally"].get(name, 0) for name in classes)]
 
-    def rows() -> Iterator[list[Any]]:
-        with results.open("rb") as file:  # it has one object per line
-            for row in (json.loads(line.rstrip(b",\n")) for line in file if line.startswith(b"{")):
-                if row["score"] >= threshold:
-                    (x, y, width, height) = row["bbox"]
-                    mask = row.get("segmentation")
-                    area = float(rle.area(mask)) if mask else width * height
-                    sizes = (round(value, 1) for value in (x, y, x + width, y + height, area))
-                    name = names[row["category_id"]]
-                    score = round(row["score"], 4)
-                    yield [*map(row.get, _ORIGIN), name, score, *sizes]
 
-    write_csv(path, [*_ORIGIN, "class", "score", "xmin", "ymin", "xmax", "ymax", "area"], rows())
+def object_columns(is_tracked: bool) -> list[str]:
+    columns = [*_ORIGIN, "class", "score", "xmin", "ymin", "xmax", "ymax", "area"]
+    return columns + ["track_id"] * is_tracked
+
+
+def object_cells(row: Row, names: Mapping[int, str]) -> list[Any]:
+    (x, y, width, height) = row["bbox"]
+    mask = row.get("segmentation")
+    area = float(rle.area(mask)) if mask else width * height
+    sizes = (round(value, 1) for value in (x, y, x + width, y + height, area))
+    cells = [*map(row.get, _ORIGIN), names[row["category_id"]], round(row["score"], 4), *sizes]
+    return [*cells, row["track_id"]] if "track_id" in row else cells
+
+
+def _rows_in(results: Path) -> Iterator[Row]:
+    with results.open("rb") as file:  # predictions.json has one row per line
+        yield from (json.loads(line.rstrip(b",\n")) for line in file if line.startswith(b"{"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +119,11 @@ class Summary:
     unused: Sequence[Unused] = ()  # the files in the input folders that were not used
     to_label: list[dict[str, Any]] = field(default_factory=list)  # the most uncertain first
     lost: dict[str, int] = field(default_factory=dict)  # what a label format cannot hold
+    counts: dict[str, int] | None = None  # with tracking, the objects of each class, each once
+    # Of a live source, whose `images` are not listed.
+    frames: int = 0
+    skipped: int = 0  # the frames that came while the model was busy
+    drops: int = 0  # how often it had to be opened again
 
 
 # Returns the prediction that a stopped run made for a frame, or None if it did not get that far.
@@ -134,6 +141,7 @@ class Outputs(ABC):
     threshold: float
     unused: Sequence[Unused]
     with_tables: bool = False
+    is_tracked: bool = False
 
     results_name: ClassVar[str]  # the file or the folder that holds the predictions
     table_names: ClassVar[tuple[str, ...]]  # of --format csv; the first has a row for each image
@@ -151,6 +159,8 @@ class Outputs(ABC):
             names.append(PICTURES_FOLDER)
         if self.with_tables:
             names += [*self.table_names, RANKING_FILE]
+        if self.is_tracked:
+            names += [TRACKS_FOLDER, TRACKS_FILE]
         summary = Summary([path / name for name in names], unused=self.unused)
         summary.annotations = self.identities.annotations
         summary.matched = sum("id" in record for record in self.identities.known.values())
@@ -162,7 +172,14 @@ class Outputs(ABC):
                 remove_partial_files(path)
                 self.folder = OutputFolder(path)  # reread its manifest, now under the lock
                 ids = (list(self.identities.category_ids), repr(self.identities.unused_ids))
-                job = (method, self.pictures, self.threshold, ids, self.with_tables)
+                job = (
+                    method,
+                    self.pictures,
+                    self.threshold,
+                    ids,
+                    self.with_tables,
+                    self.is_tracked,
+                )
                 self._journal = Journal(self.folder, job)
                 self._go_on(sources, predict, summary)
                 self.folder.compact()
@@ -179,10 +196,9 @@ class Outputs(ABC):
 
     def _files_of(self, source: Source, frame: int | None) -> dict[str, str]:
         """Names the files that are written for one image, by their keys in the index."""
-        if not self.pictures:
-            return {}
+        files = {"tracks": f"{TRACKS_FOLDER}/{source.sequence}.txt"} if source.sequence else {}
         name = f"{source.stem}.mp4" if source.is_video else f"{_stem(source, frame)}.jpg"
-        return {"picture": f"{PICTURES_FOLDER}/{name}"}
+        return {"picture": f"{PICTURES_FOLDER}/{name}", **files} if self.pictures else files
 
     def _require_free(self, names: list[str], sources: Sequence[Source]) -> None:
         written_in = {name.partition("/")[0] for name in self.folder.listed_files()}
@@ -204,7 +220,11 @@ class Outputs(ABC):
     ) -> None:
         journal = self._journal
         known = self.identities.known
-        keys = {s: journal.key_of(s, s.path and known.get(s.path)) for s in sources}
+        # A tracker must see a sequence of images from its start, so those are never taken up.
+        keys = {
+            s: journal.key_of(s, s.path and known.get(s.path)) if s.position is None else None
+            for s in sources
+        }
         journal.take_up(keys.values())
         summary.taken_up = len(journal.entries)
         for source, entry in zip(sources, journal.entries, strict=False):
@@ -241,6 +261,10 @@ class Outputs(ABC):
                     image["frame"] = result.frame
                     if key:
                         self._journal.keep(key, result.frame, result.prediction)
+                if source.position is not None:
+                    image["frame"] = source.position
+                if source.sequence:
+                    image["sequence"] = source.sequence
                 height, width = result.image.shape[:2]
                 image |= {"width": width, "height": height, **self._files_of(source, result.frame)}
                 self._add(image, result.prediction)
@@ -249,6 +273,8 @@ class Outputs(ABC):
                         result.draw().save(path, quality=92, subsampling=0)
                 elif self.pictures and result.moment is not None:
                     if video is None:
+                        from cmt_dense.media.video import VideoWriter  # FFmpeg is slow to load
+
                         path = held.enter_context(self.folder.writing(image["picture"]))
                         video = held.enter_context(closing(VideoWriter(path)))
                     video.write(result.draw(), result.moment)
@@ -276,9 +302,11 @@ class Outputs(ABC):
         summary.to_label = ranking(images)
         summary.errors = [error for entry in self._journal.entries for error in entry.errors]
         own_fields = self._finish()
+        summary.counts = own_fields.get("counts")
         if self.with_tables:
             with self.folder.writing(self.table_names[0]) as path:
-                write_tallies(path, images, self.trained.classes)
+                classes = self.trained.classes
+                write_csv(path, tally_columns(classes), (tally_cells(x, classes) for x in images))
             with self.folder.writing(RANKING_FILE) as path:
                 write_ranking(path, summary.to_label)
         files = self.folder.listed_files()
@@ -307,8 +335,7 @@ class ClassOutputs(Outputs):
 
     def _add(self, image: dict[str, Any], prediction: Any) -> None:
         origin = {"image_id": image["id"], "file_name": image["file_name"]}
-        if "frame" in image:
-            origin["frame"] = image["frame"]
+        origin |= {key: image[key] for key in ("frame", "sequence") if key in image}
         rows = prediction.rows(self.identities.category_ids)
         self._journal.add_rows(origin | row for row in rows)
 
@@ -325,11 +352,36 @@ class ObjectOutputs(ClassOutputs):
 
     def _finish(self) -> dict[str, Any]:
         super()._finish()
+        results = self.folder.path / RESULTS_FILE
         if self.with_tables:
-            results = self.folder.path / RESULTS_FILE
+            shown = (
+                x for x in _rows_in(results) if x["score"] >= self.threshold or x.get("track_id")
+            )
+            names = self._class_names
             with self.folder.writing(OBJECTS_FILE) as path:
-                write_objects(path, results, self._class_names, self.threshold)
-        return {"threshold": self.threshold}
+                write_csv(
+                    path, object_columns(self.is_tracked), (object_cells(x, names) for x in shown)
+                )
+        counts = {"counts": self._write_tracks(results)} if self.is_tracked else {}
+        return {"threshold": self.threshold, **counts}
+
+    def _write_tracks(self, results: Path) -> dict[str, int]:
+        """Returns how many objects of each class were tracked."""
+        images = (image for entry in self._journal.entries for image in entry.images)
+        frames = groupby(_rows_in(results), itemgetter("sequence", "frame"))
+        due, rows = next(frames, (None, iter(())))
+        counts = Counter[str]()
+        with self.folder.writing(TRACKS_FILE) as table, csv_file(table, TRACK_COLUMNS) as write_row:
+            for (name, file), own in groupby(images, itemgetter("sequence", "tracks")):
+                with self.folder.writing(file) as path, path.open("w", encoding="ascii") as boxes:
+                    writer = TrackWriter(name, self._class_names, boxes, write_row)
+                    for image in own:
+                        if due == (name, frame := image["frame"]):  # a frame may have no rows
+                            writer.add(frame, frame, image["seconds"], rows)
+                            due, rows = next(frames, (None, iter(())))
+                    writer.close()
+                counts += writer.counts
+        return dict(counts)
 
 
 class MaskOutputs(Outputs):
@@ -350,7 +402,7 @@ class MaskOutputs(Outputs):
         return {}
 
 
-OUTPUTS: dict[type, Callable[..., Outputs]] = {
+OUTPUTS: dict[type, type[Outputs]] = {
     Detections: ObjectOutputs,
     Segmentation: MaskOutputs,
     Classification: ClassOutputs,

@@ -1,7 +1,11 @@
 """Predicts with a trained model, whatever its task."""
 
+from __future__ import annotations
+
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import fields, replace
 from functools import partial
 from itertools import islice
@@ -11,26 +15,37 @@ from typing import Any, overload
 import numpy as np
 
 from cmt_dense import __version__
-from cmt_dense.compat.environment import require_onnx
-from cmt_dense.console import LibraryWarnings, progress, warn
+from cmt_dense.compat.environment import (
+    require_full,
+    require_onnx,
+    require_torchvision,
+    require_working,
+)
+from cmt_dense.console import LibraryWarnings, StopRequest, progress, warn
 from cmt_dense.data.files import Unused
 from cmt_dense.data.problems import printable, summarise
 from cmt_dense.errors import MissingOperatorError, UserError, explain
 from cmt_dense.files import OutputFolder
+from cmt_dense.inference.base import Model
 from cmt_dense.inference.journal import digest_of
-from cmt_dense.inference.model import Model, TrainedModel
 from cmt_dense.inference.outputs import OUTPUTS, Recall, Result, Summary
-from cmt_dense.inference.sources import NO_MEDIA, Input, Source, is_several, list_sources
-from cmt_dense.inference.tiling import Tiling, tiling_for
+from cmt_dense.inference.sources import (
+    NO_MEDIA,
+    Input,
+    Source,
+    in_sequences,
+    is_several,
+    list_sources,
+)
+from cmt_dense.inference.tiling import Tiling
+from cmt_dense.inference.tracking import Tracker, require_trackers
+from cmt_dense.media.header import Moment
 from cmt_dense.media.pixels import PixelRule
-from cmt_dense.media.video import Moment
-from cmt_dense.models.backbone import compile_backbones, fuse_backbones
 from cmt_dense.options.commands import PREDICTION_FORMATS, PredictorOptions
 from cmt_dense.options.declaring import StrPath
+from cmt_dense.options.values import duration
 from cmt_dense.options.wording import worded, wording_errors
-from cmt_dense.runs.run import Run
-from cmt_dense.structures import USUAL_THRESHOLD, Prediction
-from cmt_dense.tasks.base import Identities
+from cmt_dense.structures import USUAL_THRESHOLD, Identities, Prediction
 
 _MUCH_LARGER = 3  # times the typical training image's longer side
 _SHRUNK = (
@@ -45,7 +60,7 @@ _SCALED_ALONE = (
 
 
 class Predictor:
-    """Runs a trained model on files, folders, videos, RGB arrays, tensors and Pillow images.
+    """Runs a trained model on files, folders, videos, streams, bytes, arrays and Pillow images.
 
     Args:
         work_dir: What `train` or `export` returned, a work directory, a checkpoint in one, a
@@ -64,6 +79,8 @@ class Predictor:
         max_objects: The most objects that a detector keeps in an image or a tile. By default, all
             that reach the threshold.
         cfg_options: Changes to the config, by dotted key.
+        track: Gives objects `track_ids` that last from frame to frame. Images that are passed to
+            the predictor itself count as the frames of one video.
     """
 
     task: str
@@ -86,14 +103,18 @@ class Predictor:
         image_size: int | Sequence[int] | None = None,
         max_objects: int | None = None,
         cfg_options: Mapping[str, Any] | None = None,
+        track: bool = False,
     ) -> None:
         given = locals()
         options = PredictorOptions(
             **{each.name: given[each.name] for each in fields(PredictorOptions)}
         )
         with wording_errors(work_dir, checkpoint), LibraryWarnings():
-            self.trained, self.tiling = _load(Run.open(work_dir, options.checkpoint), options)
-            self._rule = self.trained.setup.record.pixels
+            self.trained, self.tiling = _load(work_dir, options)
+            if track:
+                self.trained.task.require_objects("--track")
+                require_trackers()
+            self._rule = self.trained.record.pixels
             self._rule = self._rule.picking(options.bands) if options.bands else self._rule
         self.task = self.trained.task.name
         self.classes = self.trained.classes
@@ -101,7 +122,9 @@ class Predictor:
         self.validated_threshold = self.trained.facts.threshold
         choices = (options.threshold, self.validated_threshold, USUAL_THRESHOLD)
         self.threshold = next(choice for choice in choices if choice is not None)
+        self.category_ids = self.trained.task.category_ids(self.trained.record, len(self.classes))
         self._remarked: set[str] = set()
+        self._tracker = Tracker(self.threshold) if track else None
 
     @overload
     def __call__(self, image: Input) -> Prediction: ...  # type: ignore[overload-overlap]
@@ -121,10 +144,14 @@ class Predictor:
             found: list[Prediction] = []
             while batch := list(islice(sources, self.batch_size)):
                 found += self._predict([(each.name, next(self._images(each))[0]) for each in batch])
+        found = list(map(self._tracker.update, found)) if self._tracker else found
         return found if is_several(image) else found[0]
 
     def predict(self, *inputs: Input | Iterable[Input], progress: bool = True) -> Iterator[Result]:
-        """Yields a result for each image and frame. An unreadable one has an `error`."""
+        """Yields a result for each image and frame. An unreadable one has an `error`.
+
+        A camera or a stream gives its newest frame each time, for as long as you ask.
+        """
         return self._results(self._sources(inputs)[0], None, progress)
 
     def save(
@@ -135,18 +162,31 @@ class Predictor:
         data: StrPath | None = None,
         progress: bool = True,
         format: str | None = None,
+        max_time: float | str | None = None,
     ) -> Summary:
-        """Writes the files of `cmt-dense predict`. Ids come from `data`, or the run's own data."""
+        """Writes the files of `cmt-dense predict`. Ids come from `data`, or the run's own data.
+
+        A camera or a stream is read until Ctrl-C, SIGTERM or `max_time`.
+        """
         with wording_errors(inputs, out, data):
             if format not in (None, *PREDICTION_FORMATS):
                 raise UserError(f"--format {format}: must be one of {PREDICTION_FORMATS}")
             sources, unused = self._sources(inputs)
             trained = self.trained
+            if format not in (None, "csv") and (self._tracker or sources[0].stream):
+                raise UserError(f"--format {format}: takes neither --track nor a stream")
+            if sources[0].stream:
+                return self._record(
+                    sources[0], Path(out), pictures, bool(format), progress, max_time
+                )
+            if max_time is not None:
+                raise UserError("--max-time is for a camera or a stream")
             files = [s.path for s in sources if s.path and not s.is_video]
             identities = self._identities(files, Path(data) if data else None)
             sources = [replace(s, labelled=identities.labelled_size(s.path)) for s in sources]
             output = OutputFolder(out)
             if format not in (None, "csv"):
+                require_full(f"--format {format}")
                 from cmt_dense.inference.label_sets import write_label_set
 
                 output.require_empty()
@@ -154,7 +194,14 @@ class Predictor:
                 summary = write_label_set(output, str(format), trained, results)
                 return replace(summary, unused=unused)
             outputs = OUTPUTS[trained.task.prediction](
-                output, trained, identities, pictures, self.threshold, unused, format == "csv"
+                output,
+                trained,
+                identities,
+                pictures,
+                self.threshold,
+                unused,
+                format == "csv",
+                bool(self._tracker),
             )
             method = digest_of(__version__, trained.fingerprint(), self.tiling, self._rule)
             return outputs.write(sources, partial(self._results, has_bar=progress), method)
@@ -163,25 +210,52 @@ class Predictor:
         """Returns the prediction for an image that already has the model's bands, in 8 bits."""
         return self._predict([(name, image)])[0]
 
+    def _record(
+        self,
+        source: Source,
+        out: Path,
+        pictures: bool,
+        with_tables: bool,
+        is_loud: bool,
+        max_time: float | str | None,
+    ) -> Summary:
+        from cmt_dense.inference.live import Recording
+
+        assert source.stream is not None
+        if max_time is not None:
+            try:
+                source.stream.deadline = time.monotonic() + duration(max_time)
+            except ValueError as error:
+                raise UserError(f"--max-time {max_time}: {error}") from None
+        recording = Recording(source, self.trained, self.category_ids, self.threshold)
+        request = StopRequest()
+        with (
+            request.listening(),
+            request.at_once(source.stream.stop),
+            closing(self._results([source], None, has_bar=False)) as results,
+        ):
+            return recording.write(results, out, pictures, with_tables, is_loud)
+
     def _identities(self, files: Sequence[Path], data: Path | None) -> Identities:
         trained = self.trained
         if trained.facts.is_exported and data is None:  # such a file names no data
-            return Identities(trained.task.category_ids(trained.setup.record, len(self.classes)))
-        from cmt_dense.tasks.data import data_side
+            return Identities(self.category_ids)
+        require_full("--data")
+        from cmt_dense.inference.model import identify
 
-        return data_side(trained.task).identify(trained.setup, self.classes, files, data)
+        return identify(trained, files, data)
 
     def _sources(self, inputs: Iterable[Any]) -> tuple[list[Source], list[Unused]]:
         unused: list[Unused] = []
         sources = list_sources(inputs, self._rule, unused)
         if missed := [each.problem for each in unused if each.reason != NO_MEDIA]:
             warn(summarise(missed))
-        return sources, unused
+        return in_sequences(sources) if self._tracker else sources, unused
 
     def _images(self, source: Source) -> Iterator[tuple[np.ndarray, Moment | None]]:
         """Yields each frame of a source in 8 bits and with the model's bands, and its time."""
         for pixels, moment in source.frames():
-            image = self._rule.apply(pixels, source.path or source.name)
+            image = self._rule.apply(pixels, source.file or source.name)
             if (pixels.dtype != np.uint8) != bool(self._rule.ranges):
                 self._remark(source.name, _UNSCALED if self._rule.ranges else _SCALED_ALONE)
             yield image, moment
@@ -193,13 +267,15 @@ class Predictor:
 
     def _frames(
         self, sources: Sequence[Source], recall: Recall | None, failed: set[Source]
-    ) -> Iterator[Result]:
+    ) -> Generator[Result, None, None]:
         """Yields a result for each image and frame, with a stopped run's prediction if any."""
         for source in sources:
             try:
-                for number, (image, moment) in enumerate(self._images(source)):
+                number = -1
+                for image, moment in self._images(source):
                     if source in failed:
                         break
+                    number += 1 + (moment.skipped if moment else 0)
                     frame = number if source.has_frames else None
                     known = recall(source, number) if recall and source.has_frames else None
                     yield Result(source, frame, image, known, moment=moment)
@@ -208,18 +284,28 @@ class Predictor:
 
     def _results(
         self, sources: Sequence[Source], recall: Recall | None, has_bar: bool
-    ) -> Iterator[Result]:
+    ) -> Generator[Result, None, None]:
         total = sum(source.count() for source in sources)
         failed = set[Source]()
         frames = self._frames(sources, recall, failed)
-        with progress("Predicting", total, "image", disable=not has_bar) as bar:
-            while batch := list(islice(frames, self.batch_size)):
+        is_live = any(source.stream for source in sources)  # a batch would keep frames waiting
+        sequence = None
+        with (
+            progress("Predicting", total, "image", disable=is_live or not has_bar) as bar,
+            closing(frames),
+        ):
+            while batch := list(islice(frames, 1 if is_live else self.batch_size)):
                 for result in self._completed(batch):
                     if result.source in failed:  # a video ends at its first error
                         continue
                     if result.error is not None:
                         failed.add(result.source)
-                        bar.write(f"Skipped {printable(result.error)}", sys.stderr)
+                        if not is_live:
+                            bar.write(f"Skipped {printable(result.error)}", sys.stderr)
+                    elif self._tracker:
+                        if result.source.sequence != sequence:
+                            sequence, tracker = result.source.sequence, Tracker(self.threshold)
+                        result = replace(result, prediction=tracker.update(result.prediction))
                     bar.update()
                     yield result
 
@@ -254,13 +340,13 @@ class Predictor:
         return [each.at_threshold(self.threshold) for each in found]
 
     def _advise_tiles(self, image: np.ndarray, name: str) -> None:
-        typical = self.trained.setup.record.typical_image
+        typical = self.trained.record.typical_image
         (height, width) = image.shape[:2]
         if typical is not None and max(width, height) >= _MUCH_LARGER * max(typical):
             self._remark(name, _SHRUNK, width, height, *typical)
 
 
-def _load(run: Run, options: PredictorOptions) -> tuple[Model, Tiling | None]:
+def _load(source: StrPath, options: PredictorOptions) -> tuple[Model, Tiling | None]:
     tile: Any = options.tile
     if options.threshold is not None and not 0 <= options.threshold <= 1:
         raise UserError(f"--threshold {options.threshold}: must be from 0 to 1")
@@ -268,24 +354,20 @@ def _load(run: Run, options: PredictorOptions) -> tuple[Model, Tiling | None]:
         raise UserError(f"--overlap {options.overlap}: must be from 0 to 0.5")
     if isinstance(tile, list) and len(tile) > 2:
         raise UserError("--tile takes a side, or a width and a height")
-    if run.is_onnx:
-        require_onnx(str(run.source))
-        from cmt_dense.inference.onnx_model import OnnxModel
+    path = Path(source).expanduser()
+    if path.suffix.lower() != ".onnx":
+        require_full(f"{path}: is no ONNX file, so it")
+        require_working()
+        require_torchvision()
+        from cmt_dense.inference.model import load_for_prediction
 
-        file = OnnxModel(run.source, options)
-        size = file.setup.record.tile if tile is None else None
-        return file, Tiling(size, (1, 1), options.overlap) if size else None
-    trained = TrainedModel(run, options, options.device)
-    if options.threshold is not None:
-        trained.counted_from = options.threshold
-    fuse_backbones(trained.model)
-    if options.compile:
-        compile_backbones(trained.model)
-    tile = bool(trained.setup.record.tile) if tile is None else tile
-    if options.scale is not None and not tile:
-        raise UserError("--scale resizes tiles, so it needs --tile. Or pass --image-size")
-    size = (tile[0], tile[-1]) if isinstance(tile, list) else None
-    return trained, tiling_for(trained, size, options.scale, options.overlap) if tile else None
+        return load_for_prediction(source, options)
+    require_onnx(str(path))
+    from cmt_dense.inference.onnx_model import OnnxModel
+
+    file = OnnxModel(path, options)
+    size = file.record.tile if tile is None else None
+    return file, Tiling(size, (1, 1), options.overlap) if size else None
 
 
 def _only_source(image: Input, rule: PixelRule) -> Source:

@@ -1,5 +1,8 @@
-"""Describes an image from its file's header, before it is decoded."""
+"""Describes an image before it is decoded: its file, its header, and its time in a video."""
 
+from contextlib import suppress
+from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +14,7 @@ Size = tuple[int, int]  # width, height
 
 MAX_PIXELS = 2**28  # 16,384 squared, which is above a 200-megapixel photo
 OVER_LIMIT = f"over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles, or scale it down"
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # How to make each EXIF orientation upright: whether to transpose, then the axes to flip.
 UPRIGHT = {
     2: (False, (1,)),
@@ -21,6 +25,31 @@ UPRIGHT = {
     7: (True, (0, 1)),
     8: (True, (0,)),
 }
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """An image file's contents, in memory. It can be read as a path can."""
+
+    name: str
+    contents: bytes
+
+    def __str__(self) -> str:
+        return self.name
+
+    def open(self, mode: str = "rb") -> BytesIO:
+        return BytesIO(self.contents)
+
+
+ImageFile = Path | Encoded
+
+
+class Moment(NamedTuple):
+    """When a frame is shown, in seconds."""
+
+    start: float
+    length: float
+    skipped: int = 0  # of a live source: the frames since the last one, for which there was no time
 
 
 class Header(NamedTuple):
@@ -58,6 +87,12 @@ class Header(NamedTuple):
         return np.flip(pixels.swapaxes(0, 1) if is_transposed else pixels, flips)
 
 
-def require_within_limit(path: Path, size: Size) -> None:
+def is_tiff(path: ImageFile) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4) in _TIFF_SIGNATURES
+    return False
+
+
+def require_within_limit(path: ImageFile, size: Size) -> None:
     if size[0] * size[1] > MAX_PIXELS:
         raise UserError(f"{path}: is {size[0]} by {size[1]}, {OVER_LIMIT}")

@@ -3,12 +3,11 @@
 import json
 from base64 import b64decode
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-import cv2
 import numpy as np
 import pi_heif
 from PIL import ExifTags, Image
@@ -20,16 +19,16 @@ from cmt_dense.media.header import (
     OVER_LIMIT,
     UPRIGHT,
     Header,
+    ImageFile,
     Size,
+    is_tiff,
     require_within_limit,
 )
 from cmt_dense.media.pixels import PLAIN, PixelRule
-from cmt_dense.media.tiff import is_tiff, opened_tiff
 
-# Pillow would keep only the high byte of 16-bit colour, and is slower.
-_BY_OPENCV = ("JPEG", "MPO", "PNG", "BMP", "WEBP")
-_TO_RGB = {3: cv2.COLOR_BGR2RGB, 4: cv2.COLOR_BGRA2RGBA}
-
+# What bytes may hold. Pillow also knows formats for which it would start another program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "AVIF", "HEIF")
+_STRIP_PIXELS = 2**16
 
 pi_heif.register_heif_opener()
 
@@ -42,12 +41,14 @@ def embedded_image(path: Path) -> bytes | None:
 
 
 @contextmanager
-def opened(path: Path, what: str = "image") -> Iterator[Image.Image]:
+def opened(path: ImageFile, what: str = "image") -> Iterator[Image.Image]:
     """Opens an image in Pillow without decoding it. An error in the block is blamed on the file."""
     try:
-        source = path if (held := embedded_image(path)) is None else BytesIO(held)
+        is_plain_file = isinstance(path, Path) and path.suffix.lower() != ".json"
+        source: Any = path if is_plain_file else _stream(path)
+        formats = None if isinstance(path, Path) else _FORMATS
         # Above our own limit, so that Pillow does not warn of what we then refuse.
-        with allowing_pixels(4 * MAX_PIXELS), Image.open(source) as file:
+        with allowing_pixels(4 * MAX_PIXELS), Image.open(source, formats=formats) as file:
             require_within_limit(path, file.size)
             yield file
     except UserError:
@@ -60,10 +61,7 @@ def opened(path: Path, what: str = "image") -> Iterator[Image.Image]:
         raise UserError(
             f"{path}: not a readable {what} (damaged, or of an unknown kind)"
         ) from error
-    except (
-        *(OSError, ValueError, SyntaxError, EOFError, RuntimeError, KeyError, TypeError),
-        cv2.error,
-    ) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, KeyError, TypeError) as error:
         raise UserError(f"{path}: not a readable {what} ({error})") from error
 
 
@@ -76,7 +74,7 @@ def header_of(file: Any) -> Header:
     return Header(file.size, turn if turn in UPRIGHT else None, bands, is_deep, alpha)
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: ImageFile) -> Header:
     if is_tiff(path):
         with opened_tiff(path) as tiff:
             return tiff.header
@@ -84,7 +82,9 @@ def read_header(path: Path) -> Header:
         return header_of(file)
 
 
-def read_pages(path: Path, labelled: Size | None = None, bands: int = 0) -> Iterator[np.ndarray]:
+def read_pages(
+    path: ImageFile, labelled: Size | None = None, bands: int = 0
+) -> Iterator[np.ndarray]:
     """Yields each page as [height, width, bands], with the file's own values.
 
     EXIF rotation is applied, unless the size that the image was `labelled` at shows that the
@@ -109,20 +109,47 @@ def read_image(path: Path, labelled: Size | None = None, rule: PixelRule = PLAIN
     return rule.apply(next(read_pages(path, labelled, rule.count)), path)
 
 
-def _decoded(path: Path, file: Image.Image, all_bands: bool, header: Header) -> np.ndarray:
-    if all_bands and header.alpha is not None and not header.is_deep:
-        return np.array(file)
-    if file.format not in _BY_OPENCV:
-        return np.atleast_3d(np.array(file if header.is_deep else file.convert("RGB")))[
-            ..., : header.bands
-        ]
-    flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
-    flags |= cv2.IMREAD_COLOR if header.bands == 3 else cv2.IMREAD_GRAYSCALE
-    contents = np.frombuffer(embedded_image(path) or path.read_bytes(), np.uint8)
-    with_alpha = all_bands and header.alpha is not None
-    pixels = cv2.imdecode(contents, cv2.IMREAD_UNCHANGED if with_alpha else flags)
-    if pixels is None:
-        raise OSError("damaged or truncated")
-    if pixels.ndim == 2:
-        return pixels[..., None]
-    return cv2.cvtColor(pixels, _TO_RGB[pixels.shape[2]], dst=pixels)  # in place: it may be huge
+def opened_tiff(path: ImageFile, what: str = "image") -> AbstractContextManager[Any]:
+    from cmt_dense.media import tiff  # slow to import, and most images need none of it
+
+    return tiff.opened_tiff(path, what)
+
+
+def _decoded(path: ImageFile, file: Image.Image, all_bands: bool, header: Header) -> np.ndarray:
+    bands = header.bands + (all_bands and header.alpha is not None)
+    if header.is_deep and file.format == "PNG" and header.bands == 3:
+        return _deep_png(path, bands)
+    is_kept = header.is_deep or bands > header.bands
+    mode = file.mode if is_kept else "L" if bands == 1 else "RGB"
+    width, height = file.size
+    # In strips: Pillow copies what it hands over twice, and large copies cost page faults.
+    step = max(1, _STRIP_PIXELS // width)
+    pixels = None
+    for top in range(0, height, step):
+        strip = file.crop((0, top, width, min(top + step, height))) if height > step else file
+        rows = np.atleast_3d(np.asarray(strip if strip.mode == mode else strip.convert(mode)))
+        pixels = np.empty((height, width, bands), rows.dtype) if pixels is None else pixels
+        pixels[top : top + step] = rows[..., :bands]
+    assert pixels is not None
+    return pixels
+
+
+def _deep_png(path: ImageFile, bands: int) -> np.ndarray:
+    """Decodes 16-bit colour with FFmpeg, since Pillow would keep only the high byte."""
+    import av
+
+    with _stream(path) as stream:
+        try:
+            (frame,) = av.CodecContext.create("png", "r").decode(av.Packet(stream.read()))
+        except av.FFmpegError:
+            raise OSError("damaged or truncated") from None
+    stored = len(frame.format.components)
+    rows = np.frombuffer(bytes(frame.planes[0]), ">u2").reshape(frame.height, -1)
+    pixels = rows[:, : frame.width * stored].reshape(frame.height, frame.width, stored)
+    order = [0, 0, 0, 1] if stored == 2 else [0, 1, 2, 3]  # grey with alpha reads as RGBA
+    return pixels.take(order[:bands], axis=2).astype(np.uint16)
+
+
+def _stream(path: ImageFile) -> BinaryIO:
+    held = embedded_image(path) if isinstance(path, Path) else None
+    return path.open("rb") if held is None else BytesIO(held)

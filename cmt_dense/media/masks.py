@@ -5,14 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 from PIL import Image
 
 from cmt_dense.errors import UserError
-from cmt_dense.media.header import Size
-from cmt_dense.media.images import opened
-from cmt_dense.media.tiff import is_tiff, opened_tiff
+from cmt_dense.media.header import Size, is_tiff
+from cmt_dense.media.images import opened, opened_tiff
 
 WHITE = 0xFFFFFF
 IGNORED = 255  # the label that mmseg's losses, padding and metrics skip
@@ -97,6 +95,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _solid(labels: np.ndarray) -> frozenset[int]:
+    import cv2  # the small install has none, and checks no masks
+
     labels = labels.astype(np.uint16)
     block = np.ones((3, 3), np.uint8)
     inner = labels[cv2.erode(labels, block) == cv2.dilate(labels, block)]

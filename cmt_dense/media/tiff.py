@@ -3,7 +3,8 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,9 @@ from PIL import Image
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 from cmt_dense.errors import UserError
-from cmt_dense.media.header import UPRIGHT, Header, require_within_limit
+from cmt_dense.media.header import UPRIGHT, Header, ImageFile, require_within_limit
 
 MOST_BANDS = 16
-_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PLAIN_KINDS = ("generic", "uniform", "shaped")  # a slide's later series are its label and so on
 _PLAIN_COLOURS = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
 _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
@@ -26,16 +26,10 @@ _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
-def is_tiff(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(4) in _SIGNATURES
-    return False
-
-
 class Tiff:
     """An open TIFF file. A page is one picture with all its bands, in one or more directories."""
 
-    def __init__(self, file: tifffile.TiffFile, path: Path) -> None:
+    def __init__(self, file: tifffile.TiffFile, path: ImageFile) -> None:
         self._file = file
         self._path = path
         first, *others = file.series
@@ -72,7 +66,7 @@ class Tiff:
     def read(self, number: int = 0) -> np.ndarray:
         """Returns a page as [height, width, bands], as it is stored."""
         if self._needs_pillow:  # CMYK, Lab or a palette
-            with Image.open(self._path) as file:
+            with self._path.open("rb") as stream, Image.open(stream) as file:
                 file.seek(number)
                 return np.array(file.convert("RGB"))
         series, directories = self._pages[number]
@@ -95,15 +89,17 @@ class Tiff:
 
 
 @contextmanager
-def opened_tiff(path: Path, what: str = "image") -> Iterator[Tiff]:
+def opened_tiff(path: ImageFile, what: str = "image") -> Iterator[Tiff]:
     try:
-        with tifffile.TiffFile(path) as file:
+        with tifffile.TiffFile(path if isinstance(path, Path) else path.open()) as file:
             yield Tiff(file, path)
     except UserError:
         raise
     except MemoryError:
         raise UserError(f"{path}: too large for the memory that is free") from None
     except Exception as error:  # each of its codecs has an error of its own
+        if not find_spec("imagecodecs") and "imagecodecs" in str(error):  # as in the small install
+            raise UserError(f"{path}: its compression needs `pip install imagecodecs`") from error
         raise UserError(f"{path}: not a readable {what} ({error})") from error
 
 

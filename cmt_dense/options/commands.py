@@ -399,3 +399,24 @@ class PredictorOptions(RunningOptions, ModelOptions, BandOptions):
         "F",
         float,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions(Options):
+    host: str = flag(
+        "the address to listen on; by default, 127.0.0.1. Any but a loopback one needs a token in "
+        "the variable CMT_DENSE_TOKEN",
+        "ADDRESS",
+        str,
+        default="127.0.0.1",
+    )
+    port: int = flag("by default, 8000; 0 takes a free one", "N", count, default=8000)
+    max_bytes: int = flag(
+        "of a request's body; by default, 64 MB", "N", positive_int, default=64_000_000
+    )
+    max_pixels: int = flag(
+        "of an image; by default, 70 million", "N", positive_int, default=70_000_000
+    )
+    max_waiting: int = flag(
+        "the requests that may wait for the model; by default, 64", "N", count, default=64
+    )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from cmt_dense.compat.environment import require_working
+from cmt_dense.compat.environment import require_full, require_working
 from cmt_dense.errors import UserError
 
 StrPath = str | os.PathLike[str]
@@ -119,6 +119,7 @@ class KeyValues(argparse.Action):
     """mmengine's DictAction, imported only once the flag is given."""
 
     def __call__(self, *args: Any, **options: Any) -> None:
+        require_full("--cfg-options")
         require_working()
         from mmengine.config import DictAction
 

@@ -28,7 +28,7 @@ from cmt_dense.compat.lone_values import tolerate_lone_values
 from cmt_dense.compat.one_process import whole_sampler
 from cmt_dense.errors import UserError
 from cmt_dense.files import replacing
-from cmt_dense.inference.model import Model
+from cmt_dense.inference.base import Model
 from cmt_dense.media.header import Size
 from cmt_dense.runner.batches import for_recipe
 from cmt_dense.runner.distributed import join_processes

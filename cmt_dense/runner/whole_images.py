@@ -12,11 +12,12 @@ from mmengine.runner import TestLoop, ValLoop
 from torch.utils.data import DataLoader
 
 from cmt_dense.data.mm.load_image import image_of, rule_of
-from cmt_dense.inference.model import Forward, Model
-from cmt_dense.inference.tiling import Tiling
+from cmt_dense.inference.base import Model
+from cmt_dense.inference.model import Forward
 from cmt_dense.media.header import Size
 from cmt_dense.media.images import read_image
 from cmt_dense.tasks import task_of
+from cmt_dense.tasks.base import AnyTask
 
 Step = Callable[[Any], list[Any]]  # from a loader's batch to data samples with predictions
 
@@ -60,12 +61,12 @@ def whole_image_loop(stock: Any, phase: str, tile: Size | None, exported: Model 
     loop = _ValLoop if phase == "val" else _TestLoop
     if tile is None:
         assert exported is not None
-        return loop(stock, loader, partial(_exported_step, exported, dataset))
+        return loop(stock, loader, partial(_exported_step, task, exported, dataset))
 
     model = runner.model.module if is_model_wrapper(runner.model) else runner.model
     forward = Forward(runner.cfg, model)
     forward.classes = tuple(dataset.metainfo["classes"])
-    tiling = Tiling.like_training(forward, tile)
+    tiling = forward.tiling_like_training(tile)
     predict = exported.predict if exported else forward.predict
 
     def step(records: list[dict[str, Any]]) -> list[Any]:
@@ -80,7 +81,9 @@ def whole_image_loop(stock: Any, phase: str, tile: Size | None, exported: Model 
     return loop(stock, DataLoader(dataset, sampler=loader.sampler, collate_fn=list), step)
 
 
-def _exported_step(exported: Model, dataset: Any, batch: dict[str, Any]) -> list[Any]:
+def _exported_step(
+    task: AnyTask, exported: Model, dataset: Any, batch: dict[str, Any]
+) -> list[Any]:
     """Predicts a batch with an ONNX file, from the original images: it does its own resizing."""
     for sample in batch["data_samples"]:
         if "sample_idx" in sample:  # a classifier's, whose image may have no file
@@ -88,5 +91,5 @@ def _exported_step(exported: Model, dataset: Any, batch: dict[str, Any]) -> list
         else:
             size = tuple(sample.ori_shape[1::-1])
             image = read_image(Path(sample.img_path), size, rule_of(dataset))
-        exported.task.fill(sample, exported.predict([image])[0])
+        task.fill(sample, exported.predict([image])[0])
     return list(batch["data_samples"])

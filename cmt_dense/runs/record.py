@@ -5,14 +5,15 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypedDict
-
-from mmengine.config import Config
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypedDict
 
 from cmt_dense.data.files import DataSource
 from cmt_dense.data.holdout import Holdout
 from cmt_dense.media.header import Size
 from cmt_dense.media.pixels import PLAIN, PixelRule
+
+if TYPE_CHECKING:  # the small install has no OpenMMLab
+    from mmengine.config import Config
 
 
 class RunSize(TypedDict):
@@ -124,17 +125,17 @@ class Note(NamedTuple):
 class Setup:
     """A config, with the record and the notes that a command gathers before running it."""
 
-    cfg: Config
+    cfg: "Config"
     record: RunRecord
     notes: list[Note] = field(default_factory=list)
 
     @classmethod
-    def of(cls, cfg: Config) -> Self:
+    def of(cls, cfg: "Config") -> Self:
         """Returns the setup of `cfg`, and moves the record's keys out of `cfg`."""
         values = {name: cfg.pop(name) for name in RECORD_KEYS if name in cfg}
         return cls(cfg, RunRecord.from_config(values))
 
-    def stored(self) -> Config:
+    def stored(self) -> "Config":
         """Returns a copy of the config with the record's keys put back, as a run stores it."""
         whole = deepcopy(self.cfg)
         whole.update(self.record.to_config())
@@ -161,7 +162,7 @@ class Facts:
     record: RunRecord = field(default_factory=RunRecord)
     threshold: float | None = None  # the score that did best on validation
     # The config that it was trained with. That can name any function, so never build from it.
-    cfg: Config | None = None
+    cfg: "Config | None" = None
     recipe: str | None = None  # the name of that config
     # Only a checkpoint has these.
     meta: Mapping[str, Any] = field(default_factory=dict)  # mmengine's, with `iter` and `seed`

@@ -5,16 +5,17 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-from mmengine.config import Config
+from typing import TYPE_CHECKING, Any
 
 from cmt_dense.errors import UserError
+
+if TYPE_CHECKING:  # the small install has no OpenMMLab
+    from mmengine.config import Config
 
 FORMAT_VERSION = 1
 
 
-def dump_config(cfg: Config, folder: Path) -> str:
+def dump_config(cfg: "Config", folder: Path) -> str:
     document = {
         "format": FORMAT_VERSION,
         "name": Path(cfg.filename or "config").stem,
@@ -24,8 +25,10 @@ def dump_config(cfg: Config, folder: Path) -> str:
     return json.dumps(document, indent=1) + "\n"
 
 
-def parse_config(text: str | bytes, source: Path) -> Config:
+def parse_config(text: str | bytes, source: Path) -> "Config":
     """Parses a stored config. If the run has moved, its paths follow it to `source`'s folder."""
+    from mmengine.config import Config
+
     with blaming_damage(source):
         document = json.loads(text, object_hook=decode)
         require_known_format(document["format"], source)

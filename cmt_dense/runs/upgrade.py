@@ -3,8 +3,11 @@
 import json
 import math
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from mmengine.config import Config
+if TYPE_CHECKING:  # the small install has no OpenMMLab
+    from mmengine.config import Config
+
 
 CARD_KEY = "cmt_dense"  # in an exported file's metadata
 
@@ -26,12 +29,12 @@ def upgrade(metadata: Mapping[str, str]) -> Mapping[str, str]:
     return {**metadata, CARD_KEY: json.dumps(card)}
 
 
-def has_stored_features(cfg: Config) -> bool:
+def has_stored_features(cfg: "Config") -> bool:
     """Whether it is a pretraining of release 0.1, which only `pretrain --resume` can continue."""
     return cfg.model.get("type") == "cmt_dense.Distiller" and "width" in cfg.model
 
 
-def planned_steps(cfg: Config) -> int:
+def planned_steps(cfg: "Config") -> int:
     """Returns the number of steps of a release 0.1 pretraining, whose config counts epochs."""
     batch = cfg.train_dataloader.batch_size * cfg.run_size["processes"]
     return cfg.train_cfg.max_epochs * math.ceil(cfg.run_size["images"] / batch)

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from itertools import chain, count
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from mmengine.config import Config
 
 from cmt_dense.compat.configs import literal
 from cmt_dense.errors import UserError
 from cmt_dense.files import (
     OutputFolder,
+    locked,
     remove_partial_files,
     require_writable,
     write_atomically,
@@ -26,7 +26,6 @@ from cmt_dense.run_files import (
 )
 from cmt_dense.runs.stored_config import dump_config, parse_config
 
-_LOCK_FILE = ".cmt-dense-lock"
 _LOCK_WAIT_SECONDS = 6  # a killed run's data workers take up to five seconds to exit
 
 
@@ -64,22 +63,6 @@ def claimed(folder: Path) -> Iterator[None]:
     with locked(folder, f"{folder}: another training is running there", _LOCK_WAIT_SECONDS):
         remove_partial_files(folder)
         yield
-
-
-@contextmanager
-def locked(folder: Path, refusal: str, wait: float) -> Iterator[None]:
-    """Locks a folder, or raises `refusal` after `wait` seconds. A killed process frees the lock."""
-    lock = FileLock(folder / _LOCK_FILE, timeout=wait)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise UserError(refusal) from None
-    except NotImplementedError:
-        pass  # some cluster file systems have no locks
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def write_run_config(folder: Path, cfg: Config) -> None:

@@ -1,28 +1,23 @@
 """Defines the interface of a task. Code outside this package never branches on the task."""
 
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import count
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import numpy as np
 from mmengine.config import Config
 
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
+from cmt_dense.postprocessing import Arrays, Found, Postprocessing
 from cmt_dense.runs.config_tree import dicts_in
 from cmt_dense.runs.record import RunRecord, Setup
-from cmt_dense.structures import Prediction, Tile
 from cmt_dense.tasks.image_size import resize_step, scale_pipelines
 
 WEAK = 0.25  # of the best possible score
 _NEVER = 0.02
 
-Found = TypeVar("Found", bound=Prediction)
-Arrays = Mapping[str, np.ndarray]  # an exported file's outputs, by name
 Axes = Mapping[str, Mapping[int, str]]  # each tensor's name, and the names of its free axes
 Step = dict[str, Any]  # of a pipeline
 
@@ -39,32 +34,7 @@ class Figure(NamedTuple):
         return f"{metrics[self.key]:.{self.digits}f}"
 
 
-Known = dict[Path, dict[str, Any]]  # each input's record in an annotation file
-
-
-@dataclass
-class Identities:
-    """The category ids and the image ids under which predictions are written."""
-
-    category_ids: Sequence[int]  # by label
-    known: Known = field(default_factory=dict)
-    annotations: Path | None = None  # where the known images are listed
-    unused_ids: Iterator[int] = field(default_factory=lambda: count(1))
-
-    def labelled_size(self, path: Path | None) -> Size | None:
-        record = self.known.get(path) if path else None
-        return (record["width"], record["height"]) if record else None
-
-    def image(self, path: Path | None, name: str) -> dict[str, Any]:
-        """Returns an image's `id` and `file_name`. An unknown image gets a new id on each call."""
-        record = self.known.get(path, {}) if path else {}
-        if "id" in record:
-            return {"id": record["id"], "file_name": record["file_name"]}
-        return {"id": next(self.unused_ids), "file_name": name}
-
-
-class Task(ABC, Generic[Found]):
-    name: str  # as index.json, exported files and `Predictor.task` give it
+class Task(Postprocessing[Found]):
     noun: str  # one of its models, in a message
     scope: str  # the OpenMMLab library that its models come from
     dataset: str  # the registered data set that reads its labels
@@ -74,10 +44,8 @@ class Task(ABC, Generic[Found]):
     pickler = "mmengine.DumpResults"  # the metric that writes `test --out`
     adamw = (1e-4, 0.05)  # the rate and the weight decay of a transformer, at a batch of 16
     headlines: Sequence[Sequence[Figure]]  # a sequence per line. The first scored picks best.pth
-    prediction: type[Found]
     outputs: Axes  # of an exported file
     unit: str  # what `agreement` counts
-    default_threshold: float | None = None  # the least score worth showing, if objects have scores
 
     @abstractmethod
     def claims(self, cfg: Config, model: Any) -> bool:
@@ -194,9 +162,6 @@ class Task(ABC, Generic[Found]):
     ) -> Found:
         """Converts the model's output for an image of this size into a prediction."""
 
-    def join_tiles(self, views: Iterable[tuple[Tile, Found]], size: Size) -> Found:
-        raise NotImplementedError
-
     def labelled_sample(self, record: dict[str, Any], size: Size) -> Any:
         """Returns the data sample of a data set's record, without loading or resizing its image."""
         raise NotImplementedError
@@ -205,19 +170,11 @@ class Task(ABC, Generic[Found]):
     def fill(self, sample: Any, found: Found) -> None:
         """Puts a prediction into a data sample, where the metrics look for the model's."""
 
-    def category_ids(self, record: RunRecord, classes: int) -> Sequence[int]:
-        """Returns each class's id in the results, for when no label file gives them."""
-        return range(classes)
-
     @abstractmethod
     def classes_to_label(self, classes: Sequence[str], form: str) -> list[str]:
         """Returns the classes that `predict --format` writes, or raises if it cannot."""
 
     # Export.
-
-    @abstractmethod
-    def read_exported(self, found: Arrays, size: Size, classes: Sequence[str]) -> Found:
-        """Converts an ONNX file's outputs for an image of this size into a prediction."""
 
     @abstractmethod
     def agreement(self, found: Arrays, sample: Any) -> tuple[int, int]:

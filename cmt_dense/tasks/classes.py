@@ -11,9 +11,10 @@ from mmengine.config import Config
 from cmt_dense.compat.environment import require_mmpretrain
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
+from cmt_dense.postprocessing import Arrays, Scores
 from cmt_dense.runs.config_tree import LOADERS, dicts_in, type_name
 from cmt_dense.structures import Classification
-from cmt_dense.tasks.base import Arrays, Axes, Figure, Step, Task
+from cmt_dense.tasks.base import Axes, Figure, Step, Task
 from cmt_dense.tasks.image_size import require_usable_size
 
 _FIGURES = (
@@ -24,8 +25,7 @@ _FIGURES = (
 _OUTPUTS: Axes = {"scores": {}}
 
 
-class Classifying(Task[Classification]):
-    name = "classification"
+class Classifying(Scores, Task[Classification]):
     noun = "classifier"
     scope = "mmpretrain"
     dataset = "cmt_dense.ClassFolderDataset"
@@ -33,7 +33,6 @@ class Classifying(Task[Classification]):
     recipe = "classifier_cmt_ti_small"
     pretrained_recipe = "classifier_cmt_micro"
     headlines = (_FIGURES,)
-    prediction = Classification
     outputs = _OUTPUTS
     unit = "images"
 
@@ -84,9 +83,6 @@ class Classifying(Task[Classification]):
         self, sample: Any, size: Size, classes: Sequence[str], model: Any, is_tile: bool
     ) -> Classification:
         return Classification(classes, sample.pred_score.float().cpu().numpy())
-
-    def read_exported(self, found: Arrays, size: Size, classes: Sequence[str]) -> Classification:
-        return Classification(classes, found["scores"])
 
     def agreement(self, found: Arrays, sample: Any) -> tuple[int, int]:
         return int(np.allclose(found["scores"], sample.pred_score.numpy(), 1e-2, 1e-5)), 1

@@ -1,7 +1,7 @@
 """The object detection and instance segmentation tasks."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,16 @@ from mmengine.structures import InstanceData
 from cmt_dense.compat import outside_masks
 from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
+from cmt_dense.postprocessing import Arrays, Boxes, Instances
 from cmt_dense.runs.config_tree import dicts_in, type_name
 from cmt_dense.runs.record import RunRecord, Setup
 from cmt_dense.structures import (
     COCO_MOST_OBJECTS,
     LEAST_THRESHOLD,
-    USUAL_THRESHOLD,
     Detections,
-    Patch,
-    Tile,
 )
 from cmt_dense.tasks import anchors
-from cmt_dense.tasks.base import Arrays, Figure, Step, Task
-from cmt_dense.tasks.merge_tiles import merge_objects
+from cmt_dense.tasks.base import Figure, Step, Task
 from cmt_dense.tasks.object_limits import (
     has_limit,
     limits_in,
@@ -49,8 +46,7 @@ _MASK_FIGURES = (
 )
 
 
-class Detecting(Task[Detections]):
-    name = "detection"
+class Detecting(Boxes, Task[Detections]):
     noun = "detector"
     scope = "mmdet"
     dataset = "cmt_dense.CocoDataset"
@@ -60,10 +56,8 @@ class Detecting(Task[Detections]):
     pretrained_recipe = "light_det_cmt_micro"
     kinds: tuple[str, ...] = ("bbox",)
     headlines = (_MASK_FIGURES, _BOX_FIGURES)
-    prediction = Detections
     outputs = _OBJECTS
     unit = "objects"
-    default_threshold = USUAL_THRESHOLD
 
     def claims(self, cfg: Config, model: Any) -> bool:
         return True
@@ -135,9 +129,6 @@ class Detecting(Task[Detections]):
         found = Detections.of(sample.pred_instances, tuple(sample.ori_shape[::-1]), classes)
         return found if found.size == size else found.resized(size)
 
-    def join_tiles(self, views: Iterable[tuple[Tile, Detections]], size: Size) -> Detections:
-        return merge_objects(list(views), size)
-
     def labelled_sample(self, record: dict[str, Any], size: Size) -> Any:
         from mmdet.structures import DetDataSample
 
@@ -158,18 +149,10 @@ class Detecting(Task[Detections]):
         if found.patches is not None:
             sample.pred_instances.masks = [patch.to_coco(found.size) for patch in found.patches]
 
-    def category_ids(self, record: RunRecord, classes: int) -> Sequence[int]:
-        return record.category_ids or range(1, classes + 1)
-
     def classes_to_label(self, classes: Sequence[str], form: str) -> list[str]:
         if form == "masks" and "segm" not in self.kinds:
             raise UserError("--format masks: this model finds boxes, and no masks")
         return list(classes)
-
-    def read_exported(self, found: Arrays, size: Size, classes: Sequence[str]) -> Detections:
-        boxes, scores = (found[name].astype(float) for name in ("boxes", "scores"))
-        patches = list(map(Patch.of, found["masks"])) if "masks" in found else None
-        return Detections(size, classes, boxes, found["labels"], scores, patches)
 
     def agreement(self, found: Arrays, sample: Any) -> tuple[int, int]:
         expected = sample.pred_instances.numpy()
@@ -191,8 +174,7 @@ class Detecting(Task[Detections]):
         return agreed, len(expected) + int((~beyond).sum() if is_cut else len(beyond))
 
 
-class SegmentingInstances(Detecting):
-    name = "instance"
+class SegmentingInstances(Instances, Detecting):
     recipe = "light_ins_cmt_n_small"
     kinds = ("bbox", "segm")
     pretrained_recipe = "light_ins_cmt_micro"

@@ -1,23 +1,26 @@
 """The semantic segmentation task, which gives each pixel a class."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from mmengine.config import Config
 from mmengine.structures import PixelData
+from torch import Tensor
 
 from cmt_dense.compat import install_for_mmseg
 from cmt_dense.data.names import object_classes
 from cmt_dense.media.header import Size
+from cmt_dense.postprocessing import Arrays, LabelMaps
+from cmt_dense.postprocessing.merge_tiles import grid_step
 from cmt_dense.runs.config_tree import dicts_in, type_name
-from cmt_dense.structures import Segmentation, Tile
-from cmt_dense.tasks.base import Arrays, Figure, Step, Task
+from cmt_dense.structures import Segmentation
+from cmt_dense.tasks.base import Figure, Step, Task
 from cmt_dense.tasks.image_size import scale_pipelines
-from cmt_dense.tasks.merge_tiles import join_labels, label_pixels
 from cmt_dense.tasks.wiring import (
     LABEL_READERS,
 )
@@ -34,8 +37,7 @@ _FIGURES = (
 _OUTPUTS = {"labels": {0: "height", 1: "width"}}
 
 
-class Segmenting(Task[Segmentation]):
-    name = "semantic"
+class Segmenting(LabelMaps, Task[Segmentation]):
     noun = "segmenter"
     scope = "mmseg"
     dataset = MASK_DATASET
@@ -44,7 +46,6 @@ class Segmenting(Task[Segmentation]):
     pretrained_recipe = "light_seg_cmt_micro"
     adamw = (6e-5, 0.01)
     headlines = (_FIGURES,)
-    prediction = Segmentation
     outputs = _OUTPUTS
     unit = "pixels"
 
@@ -96,10 +97,7 @@ class Segmenting(Task[Segmentation]):
         logits = sample.seg_logits.data.float()
         if len(logits) == 1:  # a binary head, whose output is already a probability
             logits = torch.cat([torch.full_like(logits, model.decode_head.threshold), logits])
-        return label_pixels(logits, size, classes, rated=is_tile)
-
-    def join_tiles(self, views: Iterable[tuple[Tile, Segmentation]], size: Size) -> Segmentation:
-        return join_labels(views, size)
+        return _label_pixels(logits, size, classes, rated=is_tile)
 
     def labelled_sample(self, record: dict[str, Any], size: Size) -> Any:
         from mmseg.structures import SegDataSample
@@ -115,8 +113,27 @@ class Segmenting(Task[Segmentation]):
     def classes_to_label(self, classes: Sequence[str], form: str) -> list[str]:
         return list(classes) if form == "masks" else object_classes(classes)
 
-    def read_exported(self, found: Arrays, size: Size, classes: Sequence[str]) -> Segmentation:
-        return Segmentation(classes, found["labels"].astype(np.min_scalar_type(len(classes))))
-
     def agreement(self, found: Arrays, sample: Any) -> tuple[int, int]:
         return (found["labels"] == sample.pred_sem_seg.data[0].numpy()).sum(), found["labels"].size
+
+
+def _label_pixels(logits: Tensor, size: Size, classes: Sequence[str], rated: bool) -> Segmentation:
+    """Returns each pixel's best class at `size`, and its probability too if `rated`."""
+    shape = size[::-1]
+    dtype = np.min_scalar_type(len(classes))
+    best = _enlarged(logits[0], shape).clone()
+    labels = torch.zeros_like(best, dtype=torch.uint8 if dtype == np.uint8 else torch.int16)
+    for label in range(1, len(logits)):
+        plane = _enlarged(logits[label], shape)
+        labels.masked_fill_(plane > best, label)
+        torch.maximum(best, plane, out=best)
+    chances = _enlarged(logits.softmax(dim=0).amax(dim=0), shape).cpu().numpy() if rated else None
+    step = grid_step(logits.shape[1:])
+    coarse = logits[:, ::step, ::step].softmax(dim=0).amax(dim=0).cpu().numpy()
+    return Segmentation(classes, labels.cpu().numpy().astype(dtype, copy=False), chances, coarse)
+
+
+def _enlarged(plane: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if plane.shape == shape:
+        return plane
+    return F.interpolate(plane[None, None], shape, mode="bilinear")[0, 0]

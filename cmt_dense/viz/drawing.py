@@ -1,14 +1,16 @@
 """Draws boxes, masks and captions, and lays pictures out on a sheet."""
 
+import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from colorsys import hsv_to_rgb
-from functools import cache
+from functools import cache, lru_cache
+from importlib.util import find_spec
+from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib import font_manager
 from PIL import Image, ImageDraw, ImageFont
 
 # Okabe and Ito's colours, which stay distinct under colour blindness.
@@ -18,6 +20,10 @@ _COLOURS += ("#8A6BFF", "#7CFC5A", "#FF3355", "#22FFF0", "#FF4DFF", "#F5F5F5")
 _COLOURS += ("#9C7A4A", "#FFC2B0", "#8A9A1E", "#3F7BFF", "#8C8C96", "#D5C2FF")
 
 _STYLED = re.compile("bold|black|italic|oblique|light|thin|emoji", re.IGNORECASE)
+_FONT_FOLDERS = (
+    *("/usr/share/fonts", "/usr/local/share/fonts", "~/.fonts", "~/.local/share/fonts"),
+    *("/System/Library/Fonts", "/Library/Fonts", "~/Library/Fonts", "$WINDIR/Fonts"),
+)
 _GAP = 4
 _LARGEST_FONT = 36
 _TITLE_HEIGHT = 18
@@ -36,40 +42,46 @@ def colour_of(label: int) -> str:
 def lettering(text: str, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
     """Returns the text to draw, and a font for it.
 
-    If no installed font has every character, those that the default lacks are spelled as U+4E09.
+    If no installed font has every character, those that Pillow's own lacks are spelled as U+4E09.
     """
-    needed = {*map(ord, text)}
-    path = next((path for path in _font_files() if needed <= _characters(path)), None)
-    if path is None or not text.isprintable():
-        path = _font_files()[0]
-        drawn = _characters(path)
-        text = "".join(
-            c if ord(c) in drawn and c.isprintable() else f"U+{ord(c):04X} " for c in text
-        )
-    return text.rstrip(), _font(path, size)
+    if text.isprintable():
+        for path in _font_files():
+            if all(_has_glyph(path, character) for character in text):
+                return text.rstrip(), _font(path, size)
+    spelled = (c if c.isprintable() and _has_glyph(None, c) else f"U+{ord(c):04X} " for c in text)
+    return "".join(spelled).rstrip(), _font(None, size)
+
+
+def _font_files() -> Iterator[str | None]:
+    """Yields None for Pillow's own font, which every install has, and then the paths of others."""
+    yield None
+    yield from _installed_fonts()
 
 
 @cache
-def _font_files() -> list[str]:
-    """Returns the paths of DejaVu Sans, which matplotlib ships, and then of the system's fonts."""
-    own = font_manager.findfont("DejaVu Sans")
-    # Scan again, since matplotlib's cached list misses fonts installed after its first use.
-    others = sorted(font_manager.findSystemFonts(), key=lambda f: (bool(_STYLED.search(f)), f))
+def _installed_fonts() -> list[str]:
+    spec = find_spec("matplotlib")  # which ships DejaVu Sans
+    own = Path(spec.origin).parent.rglob("DejaVuSans.ttf") if spec and spec.origin else ()
+    folders = (Path(os.path.expandvars(folder)).expanduser() for folder in _FONT_FOLDERS)
+    found = (str(file) for folder in folders for file in folder.rglob("*.[oOtT][tT][fFcC]"))
+    others = sorted(found, key=lambda file: (bool(_STYLED.search(file)), file))
     # Last Resort has every character, each as an empty box.
-    return [str(own), *(file for file in others if "lastresort" not in file.lower())]
+    return [*map(str, own), *(file for file in others if "lastresort" not in file.lower())]
 
 
 @cache
-def _characters(path: str) -> frozenset[int]:
+def _has_glyph(path: str | None, character: str) -> bool:
+    """Whether the font draws the character otherwise than one that no font has."""
     try:
-        return frozenset(font_manager.get_font(path).get_charmap())
-    except (OSError, RuntimeError):  # a kind that FreeType cannot load
-        return frozenset()
+        ours, missing = (bytes(_font(path, 16).getmask(each)) for each in (character, "\U0010ffff"))
+    except OSError:  # a kind that FreeType cannot load
+        return False
+    return ours != missing or character == " "
 
 
-@cache
-def _font(path: str, size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(path, size)
+@lru_cache(maxsize=64)
+def _font(path: str | None, size: int) -> Any:
+    return ImageFont.truetype(path, size) if path else ImageFont.load_default(size)
 
 
 class Box(NamedTuple):

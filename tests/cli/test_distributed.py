@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,17 @@ import torch
 
 from cmt_dense.compat.checkpoint import read_checkpoint
 from tests import mishaps
-from tests.helpers import ROOT, WIDTHS, cli, last_weights, log_of, metrics_of, read, tiny_config
+from tests.helpers import (
+    ROOT,
+    WIDTHS,
+    cli,
+    free_port,
+    last_weights,
+    log_of,
+    metrics_of,
+    read,
+    tiny_config,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -32,12 +41,6 @@ CASES = {
         [f"model.decode_head.in_channels={WIDTHS[:3]}", "model.decode_head.in_index=[0,1,2]"],
     ),
 }
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def environment_with(**variables):

@@ -13,8 +13,7 @@ import pytest
 from PIL import Image
 
 from cmt_dense import Predictor
-from cmt_dense.files import MANIFEST
-from cmt_dense.runs.work_dir import locked
+from cmt_dense.files import MANIFEST, locked
 from tests.cli.test_predict import write_video
 from tests.helpers import cli, contents, read
 from tests.mishaps import finish, start

@@ -14,10 +14,10 @@ from cmt_dense.data.cache import once
 from cmt_dense.data.files import each
 from cmt_dense.data.problems import Problem
 from cmt_dense.errors import UserError
-from cmt_dense.media.header import Header
+from cmt_dense.media.header import Header, is_tiff
 from cmt_dense.media.images import opened, read_header, read_pages
 from cmt_dense.media.pixels import PLAIN, Levels, PixelRule, Range, is_transparency, scaled
-from cmt_dense.media.tiff import MOST_BANDS, is_tiff, opened_tiff
+from cmt_dense.media.tiff import MOST_BANDS, opened_tiff
 
 THUMBNAIL = 16
 _LARGE_PIXELS = 2**25

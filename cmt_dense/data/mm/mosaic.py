@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 from mmdet.structures.bbox import HorizontalBoxes
 from mmdet.structures.mask import BitmapMasks
 
 from cmt_dense.data.mm.jitter import Jitter, ScaledImage, View
-from cmt_dense.structures import Patch, Record, resized_mask
+from cmt_dense.structures import Patch, Record
 
 _LEAST_VISIBLE = 0.2  # a piece is ignored below this share of what the view has room for
 _LEAST_SIDE = 2  # of such a piece, below which it is not even worth ignoring
@@ -103,7 +104,7 @@ def _shown(objects: _Objects, view: View, side: int) -> tuple[np.ndarray, ...]:
     for mask, row in zip(masks, rows, strict=False):
         assert objects.masks is not None
         inside = objects.masks[row].within((*view.start, *(view.start + view.taken)))
-        mask[view.target] = shown = resized_mask(inside, view.size)
+        mask[view.target] = shown = _resized_mask(inside, view.size)
         if not np.array_equal(seen[row], boxes[row]):  # a cut object may end before the cut
             seen[row] = np.reshape(Patch.of(shown).box, (2, 2))
     flags = (objects.is_ignored | _is_sliver(seen, boxes, view))[rows]
@@ -121,3 +122,13 @@ def _quarters(side: int) -> list[tuple[int, int, int, int]]:
     spans = product(((0, x), (x, side)), ((0, y), (y, side)))
     parts = [(left, top, right, bottom) for (left, right), (top, bottom) in spans]
     return sorted(parts, key=lambda part: (part[0] - part[2]) * (part[3] - part[1]))
+
+
+def _resized_mask(bitmap: np.ndarray, size: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Resizes a boolean mask. One that becomes thinner than a pixel keeps a pixel's width."""
+    levels = bitmap.astype(np.uint8) * 255
+    resized = cv2.resize(levels, tuple(size)) > 127
+    if 2 * np.count_nonzero(resized) * bitmap.size >= np.count_nonzero(bitmap) * resized.size:
+        return resized
+    covered = cv2.resize(levels.astype(np.float32), tuple(size), interpolation=cv2.INTER_AREA)
+    return covered >= covered.max() / 2

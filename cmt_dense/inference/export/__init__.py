@@ -83,7 +83,7 @@ def export(options: ExportOptions) -> Exported:
         if is_model_file(out):
             output.write(out.name, _model_file(options, out))
             return Exported(out, None)
-        require_onnx("export to ONNX")
+        require_onnx("export to ONNX", writes=True)
         from cmt_dense.inference.export.as_onnx import write_onnx
         from cmt_dense.inference.export.portable import write_portable
 

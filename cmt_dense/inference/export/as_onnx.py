@@ -27,16 +27,16 @@ from cmt_dense.inference.export.families import describe_part
 from cmt_dense.inference.export.graphs import INPUTS, PROBES, WholeModel, as_loaded, flattened
 from cmt_dense.inference.export.operators import trace
 from cmt_dense.inference.model import Inputs, TrainedModel
-from cmt_dense.inference.onnx_model import open_session
+from cmt_dense.inference.onnx_model import NO_RESIZE_KEY, open_session
 from cmt_dense.inference.sources import list_sources
 from cmt_dense.media.header import Size
 from cmt_dense.media.pixels import PixelRule
 from cmt_dense.models.backbone import CMT, fuse_backbones
 from cmt_dense.options.commands import ExportOptions
 from cmt_dense.options.declaring import StrPath
-from cmt_dense.runs.model_file import card_of
+from cmt_dense.postprocessing import Arrays
+from cmt_dense.runs.card import card_of
 from cmt_dense.runs.run import Run
-from cmt_dense.tasks.base import Arrays
 from cmt_dense.tasks.building import quietly
 
 _CHECKED_SIZES = ((640, 480), (333, 517), (224, 96))  # none of them is the traced one
@@ -140,7 +140,7 @@ def write_onnx(options: ExportOptions) -> Agreement:
                 {**outputs, **PROBES},
                 is_standard,
             )
-        finish(model, len(outputs), trained)
+        finish(model, len(outputs), trained, **({} if resize else {NO_RESIZE_KEY: "true"}))
         partial.write_bytes(model.SerializeToString())
         agreement = _checked(partial, trained, checked, resize)
         if int8:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cmt_dense.errors import UserError
 from cmt_dense.inference.export.operators import AlignRegions, Suppress, sides
-from cmt_dense.tasks.base import Arrays
+from cmt_dense.postprocessing import Arrays
 
 Objects = tuple[Tensor, Tensor, Tensor]  # boxes, scores and labels
 

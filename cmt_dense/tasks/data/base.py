@@ -17,8 +17,8 @@ from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
 from cmt_dense.media.images import read_header
 from cmt_dense.runs.record import Note, Setup
-from cmt_dense.structures import Sample
-from cmt_dense.tasks.base import AnyTask, Identities
+from cmt_dense.structures import Identities, Sample
+from cmt_dense.tasks.base import AnyTask
 from cmt_dense.tasks.image_size import (
     SAMPLED_IMAGES,
     median_size,

@@ -14,7 +14,7 @@ from cmt_dense.data.split import ObjectSplit
 from cmt_dense.errors import UserError
 from cmt_dense.media.images import read_header
 from cmt_dense.runs.record import RunRecord
-from cmt_dense.tasks.base import Identities, Known
+from cmt_dense.structures import Identities, Known
 
 
 def identify(

@@ -22,9 +22,8 @@ from cmt_dense.errors import UserError
 from cmt_dense.media.header import Size
 from cmt_dense.runs.config_tree import LOADERS, datasets_in, dicts_in, listed, type_name
 from cmt_dense.runs.record import Note, Setup
-from cmt_dense.structures import Record, Sample
+from cmt_dense.structures import Identities, Record, Sample
 from cmt_dense.tasks import anchors
-from cmt_dense.tasks.base import Identities
 from cmt_dense.tasks.data.base import Extent, TaskData, is_benchmark
 from cmt_dense.tasks.data.identities import identify
 from cmt_dense.tasks.image_size import resize_step

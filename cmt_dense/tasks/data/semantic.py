@@ -26,8 +26,7 @@ from cmt_dense.errors import UserError
 from cmt_dense.media.masks import IGNORED, read_contents, read_mask
 from cmt_dense.runs.config_tree import datasets_in, dicts_in, type_name
 from cmt_dense.runs.record import Setup
-from cmt_dense.structures import Sample
-from cmt_dense.tasks.base import Identities
+from cmt_dense.structures import Identities, Sample
 from cmt_dense.tasks.data.base import Extent, TaskData
 from cmt_dense.tasks.semantic import MASK_DATASET
 from cmt_dense.tasks.wiring import (

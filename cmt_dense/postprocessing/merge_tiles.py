@@ -1,13 +1,10 @@
-"""Merges the predictions for overlapping tiles, and turns a segmenter's logits into labels."""
+"""Merges the predictions for overlapping tiles."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from cmt_dense.media.header import Size
 from cmt_dense.structures import Detections, Patch, Segmentation, Tile
@@ -126,22 +123,6 @@ def _holds(outer: np.ndarray, inner: np.ndarray) -> Any:
     return ((outer[..., :2] <= inner[..., :2]) & (inner[..., 2:] < outer[..., 2:])).all(axis=-1)
 
 
-def label_pixels(logits: Tensor, size: Size, classes: Sequence[str], rated: bool) -> Segmentation:
-    """Returns each pixel's best class at `size`, and its probability too if `rated`."""
-    shape = size[::-1]
-    dtype = np.min_scalar_type(len(classes))
-    best = _enlarged(logits[0], shape).clone()
-    labels = torch.zeros_like(best, dtype=torch.uint8 if dtype == np.uint8 else torch.int16)
-    for label in range(1, len(logits)):
-        plane = _enlarged(logits[label], shape)
-        labels.masked_fill_(plane > best, label)
-        torch.maximum(best, plane, out=best)
-    chances = _enlarged(logits.softmax(dim=0).amax(dim=0), shape).cpu().numpy() if rated else None
-    step = _grid_step(logits.shape[1:])
-    coarse = logits[:, ::step, ::step].softmax(dim=0).amax(dim=0).cpu().numpy()
-    return Segmentation(classes, labels.cpu().numpy().astype(dtype, copy=False), chances, coarse)
-
-
 def join_labels(views: Iterable[tuple[Tile, Segmentation]], size: Size) -> Segmentation:
     """Merges tiles' label maps. A pixel goes to the tile that is most confident and most central.
 
@@ -149,7 +130,7 @@ def join_labels(views: Iterable[tuple[Tile, Segmentation]], size: Size) -> Segme
     """
     labels = None
     claims = np.zeros(size[::-1], np.uint8)
-    step = _grid_step(size)
+    step = grid_step(size)
     is_rated = False
     coarse = np.zeros_like(claims[::step, ::step], np.float32)
     for tile, found in views:
@@ -167,7 +148,7 @@ def join_labels(views: Iterable[tuple[Tile, Segmentation]], size: Size) -> Segme
     return Segmentation(found.classes, labels, confidence=coarse if is_rated else None)
 
 
-def _grid_step(sides: Sequence[int]) -> int:
+def grid_step(sides: Sequence[int]) -> int:
     return -(-max(sides) // _COARSE_SIDE)
 
 
@@ -184,9 +165,3 @@ def _inwardness(tile: Tile, size: Size) -> np.ndarray:
             ramp = np.minimum(ramp, steps[::-1])
         ramps.append(ramp.astype(np.float32))
     return np.outer(*ramps)
-
-
-def _enlarged(plane: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if plane.shape == shape:
-        return plane
-    return F.interpolate(plane[None, None], shape, mode="bilinear")[0, 0]
