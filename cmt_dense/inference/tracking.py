@@ -21,6 +21,9 @@ TRACK_COLUMNS = (
 
 _LOST_FRAMES = 30  # for which a track waits for its object
 _FRAMES_TO_START = 2
+# A track starts above the threshold by this share of it, much as in ByteTrack's own settings. Over
+# many frames, most false boxes reach the threshold itself now and then.
+_MARGIN = 0.2
 _WEAK = 0.5  # of the threshold: the least score that may continue a track
 _SAME_OBJECT = 0.7  # the IoU from which boxes of two classes are one object
 
@@ -45,7 +48,7 @@ class Tracker:
         self._tracker = ByteTrackTracker(
             lost_track_buffer=_LOST_FRAMES,
             minimum_consecutive_frames=_FRAMES_TO_START,
-            track_activation_threshold=threshold,
+            track_activation_threshold=threshold + _MARGIN * min(threshold, 1 - threshold),
             high_conf_det_threshold=threshold,
         )
 

@@ -15,6 +15,7 @@ from cmt_dense.data.discovery import OBJECTS
 from cmt_dense.data.formats import OBJECT_FORMATS
 from cmt_dense.data.shapes import write_shapes
 from cmt_dense.data.split import ObjectSplit
+from cmt_dense.inference.tracking import Tracker
 from tests import exports, published
 from tests.helpers import ROOT, cli, metrics_of, read
 
@@ -103,14 +104,13 @@ def test_every_link_in_the_manual_leads_somewhere():
 
 
 def test_the_example_of_counting_counts_an_object_once(monkeypatch, capsys):
-    pytest.importorskip("trackers")
-
     def frame(x):
         box, label, score = np.array([[x, 100.0, x + 40, 140]]), np.array([0]), np.array([0.5])
         found = cmt_dense.Detections((320, 240), ["fish"], box, label, score, threshold=0.3)
-        return SimpleNamespace(prediction=found)
+        return SimpleNamespace(prediction=tracker.update(found))
 
-    swimming = SimpleNamespace(threshold=0.3, predict=lambda _: map(frame, range(40, 260, 5)))
-    monkeypatch.setattr(cmt_dense, "Predictor", lambda _: swimming, raising=False)
-    exec(blocks("prediction.md", "python")[-1], {})
+    tracker = Tracker(0.3)
+    swimming = SimpleNamespace(predict=lambda _: map(frame, range(40, 260, 5)))
+    monkeypatch.setattr(cmt_dense, "Predictor", lambda _, track: swimming, raising=False)
+    exec(blocks("video.md", "python")[-1], {})
     assert capsys.readouterr().out == "1 crossed one way, and 0 the other\n"
