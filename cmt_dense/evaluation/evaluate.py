@@ -32,7 +32,7 @@ from cmt_dense.runs.config_tree import tested_dataset, type_name
 from cmt_dense.runs.record import Note, Setup
 from cmt_dense.runs.run import Run
 from cmt_dense.structures import USUAL_THRESHOLD
-from cmt_dense.tasks import task_of
+from cmt_dense.tasks import task_named, task_of
 from cmt_dense.tasks.data import (
     check_config_data,
     check_pixels,
@@ -220,7 +220,7 @@ def _staged(scope: RunScope, flag: str, folder: Path, names: Sequence[str]) -> P
 
 def _require_same_classes(exported: Model, runner: Runner) -> None:
     classes = tuple(map(str, runner.test_dataloader.dataset.metainfo["classes"]))
-    if (exported.task.name, exported.classes) != (task_of(runner.cfg).name, classes):
+    if (task_named(exported.facts.task), exported.classes) != (task_of(runner.cfg), classes):
         raise UserError(f"{exported.checkpoint}: was not exported for this run's task and classes")
 
 

@@ -374,6 +374,7 @@ def _only_source(image: Input, rule: PixelRule) -> Source:
     source, *others = list_sources([image], rule)
     if others or source.has_frames:
         raise UserError(
-            "this takes images. For a folder, a video or a stack of pages, use Predictor.predict"
+            "this takes images. For a folder, a video, a stack of pages, a stream or a camera, "
+            "use Predictor.predict"
         )
     return source

@@ -51,8 +51,9 @@ class Stream:
         if self._camera:
             self.name = f"camera:{next(filter(None, self._camera.groups()))}"
         else:
-            # The name goes into files and messages, so it holds no password and no query.
-            self.name = f"{scheme}://{re.split(r'[?#]', rest.rpartition('@')[2])[0]}"
+            # The name goes into files and messages, and cameras take passwords even in the path.
+            host = re.fullmatch(r"(?:[^/?#]*@)?([^/?#@]*)(?:[/?#][^@]*)?", rest)
+            self.name = f"{scheme}://{host[1] if host else 'stream'}"
             if scheme.lower() not in _SCHEMES:
                 raise UserError(f"{self.name}: a stream must be one of {', '.join(_SCHEMES)}")
         self.deadline = math.inf  # on time.monotonic()
@@ -114,6 +115,8 @@ class Stream:
         return None
 
     def _opened(self) -> Any:
+        import ssl
+
         import av
 
         if self._camera:
@@ -121,6 +124,8 @@ class Stream:
         else:
             options = {"protocol_whitelist": _PROTOCOLS, "rtsp_flags": "prefer_tcp"}
             options["tls_verify"] = "1"  # FFmpeg would take any certificate
+            if trusted := ssl.get_default_verify_paths().cafile:
+                options["ca_file"] = trusted
             file = av.open(self._address, options=options, timeout=_TIMEOUTS)
         if not file.streams.video:
             file.close()

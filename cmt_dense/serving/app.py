@@ -22,6 +22,7 @@ from starlette.datastructures import UploadFile
 from starlette.requests import ClientDisconnect
 
 from cmt_dense import __version__
+from cmt_dense.data.problems import printable
 from cmt_dense.errors import UserError
 from cmt_dense.inference.predictor import Predictor
 from cmt_dense.media.header import OVER_LIMIT, Encoded
@@ -44,7 +45,7 @@ def create_app(predictor: Predictor, limits: ServeOptions, token: str | None = N
     # FastAPI's own pages load their scripts from another host.
     app = FastAPI(title="cmt-dense", version=__version__, docs_url=None, redoc_url=None)
     guard = [Depends(_requiring(token) if token else _require_local)]
-    queue = _Queue(limits)
+    queue = _Queue(limits, predictor.trained.record.pixels.count)
     page = _PAGE.read_text(encoding="utf-8")
     posted: dict[str, Any] = {"dependencies": guard, "responses": schemas.refusals()}
 
@@ -136,7 +137,8 @@ async def _require_local(request: Request) -> None:
 class _Queue:
     """Admits requests up to the limits, and passes them through the model one at a time."""
 
-    def __init__(self, limits: ServeOptions) -> None:
+    def __init__(self, limits: ServeOptions, bands: int) -> None:
+        self._bands = bands
         self._limits = limits
         self._requests = 0
         self._bytes = 0
@@ -182,13 +184,17 @@ class _Queue:
         try:
             header = read_header(image)
             width, height = header.displayed
+            if header.pages > 1 and not header.gives_extra_bands(self._bands):
+                raise UserError(f"{image}: has {header.pages} pages. Send one at a time")
             # An image of many bands takes the memory of several in colour.
             if width * height * max(1, header.bands / 4) > (most := self._limits.max_pixels):
                 cause = f"{image}: is {width} by {height}, over the limit of {most:,} pixels"
-                raise HTTPException(413, cause)
+                raise HTTPException(413, printable(cause))
             return json.dumps(work(image))
         except UserError as error:
-            raise HTTPException(413 if OVER_LIMIT in str(error) else 400, str(error)) from None
+            raise HTTPException(
+                413 if OVER_LIMIT in str(error) else 400, printable(str(error))
+            ) from None
 
 
 async def _image_in(request: Request, body: bytes) -> Encoded:

@@ -67,6 +67,12 @@ def guarded(tmp_path_factory):
         yield client
 
 
+def stack():
+    page = Image.new("RGB", (8, 8))
+    page.save(file := BytesIO(), "TIFF", save_all=True, append_images=[page])
+    return file.getvalue()
+
+
 def begun(client, headers, body=b""):
     """Returns a connection on which a request has started."""
     connection = socket.create_connection((client.base_url.host, client.base_url.port), 60)
@@ -112,6 +118,7 @@ def test_the_other_tasks(segmenter, classifier):
             dict(content=PHOTO.read_bytes()[:300]),
             "image: not a readable image (image file is trunc",
         ),
+        (dict(content=stack()), "has 2 pages"),
         (dict(content=str(PHOTO)), "image: not a readable image"),
         (dict(files={"file": (str(PHOTO), b"")}), "not a readable image"),
         (dict(files={"file": (None, str(PHOTO))}), "the form holds no file"),

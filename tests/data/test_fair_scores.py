@@ -123,7 +123,10 @@ def test_guesses_are_trained_on_and_never_scored(form):
 
 def test_a_guess_that_convert_renames_is_still_one():
     write_set("mine", shots(10, name="a{}.png"))
-    namesakes = [shot._replace(name=f"a{n}.png") for n, shot in enumerate(shots(3, 50))]
+    moved = [("thing", (40, 50, 70, 20))]
+    namesakes = [
+        shot._replace(name=f"a{n}.png", objects=moved) for n, shot in enumerate(shots(3, 50))
+    ]
     write_set("guessed", namesakes)
     mark_as_guesses(Path("guessed"), "coco")
     convert(["mine", "guessed"], to="voc", out="voc")

@@ -28,7 +28,7 @@ def number_of(image):
 
 
 @contextmanager
-def camera(draw=grey, pause=0.01, per_connection=None):
+def camera(draw=grey, pause=0.01, per_connection=None, tls=None):
     """Serves Motion JPEG, as an IP camera does. Yields the server, with its `url` and `sent`."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -48,6 +48,8 @@ def camera(draw=grey, pause=0.01, per_connection=None):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.url, server.sent = f"http://127.0.0.1:{server.server_port}/video", 0
         Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import ssl
 import subprocess
 import sys
 from contextlib import closing
@@ -125,6 +126,34 @@ def test_a_playlist_cannot_name_a_local_file(predictor, tmp_path):
     assert "cannot be read" in local.error
 
 
+@pytest.mark.parametrize(
+    ("address", "name"),
+    [
+        ("rtsp://me:hun@ter2@cam:554/live", "rtsp://cam:554"),
+        ("rtsp://cam/user=me_password=hunter2", "rtsp://cam"),
+        ("http://me:hun?ter2@cam/live", "http://stream"),
+        ("http://cam/live?user=me@home&key=hunter2", "http://stream"),
+    ],
+)
+def test_a_streams_name_holds_no_password(address, name):
+    assert streams.Stream(address).name == name
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_an_encrypted_stream_needs_a_trusted_certificate(predictor, monkeypatch):
+    words = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem"
+    names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost"]
+    subprocess.run([*words.split(), *names], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain("cert.pem", "key.pem")
+    with camera(tls=context) as server:
+        address = f"https://localhost:{server.server_port}"
+        assert "cannot be read" in next(predictor.predict(address)).error
+        monkeypatch.setenv("SSL_CERT_FILE", "cert.pem")
+        with closing(predictor.predict(address)) as results:
+            assert next(results).error is None
+
+
 def test_a_camera_is_named_by_its_number(predictor, monkeypatch):
     opened = []
 
@@ -144,7 +173,7 @@ def test_a_camera_is_named_by_its_number(predictor, monkeypatch):
 def test_bad_sources_fail_at_once_and_write_nothing(predictor, capsys):
     address = f"rtsp://me:hunter2@127.0.0.1:{free_port()}/cam"
     for inputs, message in (
-        ([address], "/cam: cannot be read (Connection refused)"),
+        ([address], ": cannot be read (Connection refused)"),
         ([address, LIGHT_IMAGES], "must be the only input"),
         (["ftp://127.0.0.1/a"], "a stream must be one of rtsp"),
         ([address, "--format", "coco"], "takes neither --track nor a stream"),

@@ -32,7 +32,7 @@ def test_every_form_of_an_image_gives_the_same_result(detector, shapes):
     [
         (np.zeros((8, 8, 3)), "holds float64"),
         (np.zeros((3, 8, 8), np.uint8), "has the shape"),
-        (7, "is of type int"),
+        (7.5, "is of type float"),
         (torch.zeros(8, 8, 3), "a tensor must be"),
         (torch.full((3, 8, 8), -0.5), "values from 0 to 1"),
         (torch.full((3, 8, 8), torch.nan), "values from 0 to 1"),

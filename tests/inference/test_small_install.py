@@ -1,6 +1,7 @@
 """What runs with only the dependencies of runtime/pyproject.toml."""
 
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,8 @@ from PIL import Image
 import cmt_dense
 from cmt_dense import Predictor, UserError, postprocessing
 from cmt_dense.inference import onnx_model
-from cmt_dense.media.header import Moment
+from cmt_dense.media.header import Encoded, Moment
+from cmt_dense.media.images import read_header
 from cmt_dense.media.video import VideoWriter
 from tests.helpers import LIGHT_IMAGES, LIGHT_ONNX, ROOT, cli, contents
 
@@ -146,6 +148,20 @@ def test_bytes_give_what_their_file_gives(photos):
     ):
         with pytest.raises(UserError, match="bytes_0: not a readable image"):
             predictor(bad)
+
+
+def test_damaged_bytes_give_a_prediction_or_a_message(photos):
+    predictor, random = Predictor(LIGHT_ONNX), np.random.default_rng(0)
+    refused = 0
+    for file in photos * 12:
+        damaged = np.frombuffer(file.read_bytes(), np.uint8).copy()
+        damaged[random.integers(0, 200, 3)] = random.integers(0, 256, 3)
+        try:
+            if math.prod(read_header(Encoded("a", damaged.tobytes())).stored) < 10**6:
+                predictor(damaged.tobytes())
+        except UserError:
+            refused += 1
+    assert 10 < refused < 12 * len(photos)
 
 
 def test_a_large_photos_masks_are_built_at_a_smaller_size(label_maps, monkeypatch):
