@@ -103,9 +103,10 @@ def requests_a_second(announcement: str, bodies: Sequence[bytes], count: int) ->
     return count / (time.perf_counter() - began)
 
 
-def resident_megabytes(process: int) -> float:
-    pages = int(Path(f"/proc/{process}/statm").read_text(encoding="ascii").split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
+def own_megabytes(process: int) -> float:
+    """Leaves out the libraries' pages, which the system may take back, and so hide a leak."""
+    status = Path(f"/proc/{process}/status").read_text(encoding="utf-8")
+    return int(re.findall(r"RssAnon:\s+(\d+)", status)[0]) * 1024 / 1e6
 
 
 def memory_of_server(model: str, bodies: Sequence[bytes]) -> list[float]:
@@ -113,7 +114,7 @@ def memory_of_server(model: str, bodies: Sequence[bytes]) -> list[float]:
         sizes = []
         for count in (_COUNTS[0], _COUNTS[1] - _COUNTS[0]):
             requests_a_second(line, bodies, count)
-            sizes.append(resident_megabytes(process))
+            sizes.append(own_megabytes(process))
         return sizes
 
 
@@ -143,7 +144,7 @@ def memory_of_stream(model: str, frame: bytes, rate: float, flags: Sequence[str]
                 for count in _COUNTS:
                     while (done := done + lines.read().count(b"\n")) < count:
                         time.sleep(0.5)
-                    sizes.append(resident_megabytes(process))
+                    sizes.append(own_megabytes(process))
         camera.shutdown()
     return sizes
 
