@@ -8,7 +8,7 @@ from typing import Any
 from cmt_dense.cli.commands import MODEL_HELP
 from cmt_dense.data.problems import printable
 from cmt_dense.errors import Interrupted, UserError
-from cmt_dense.options.commands import PREDICTION_FORMATS, PredictorOptions
+from cmt_dense.options.commands import PREDICTION_FORMATS, PredictorOptions, TrackOptions
 from cmt_dense.options.declaring import add_flags
 
 _NAMED = 3  # how many of the most uncertain images are named
@@ -38,9 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=PREDICTION_FORMATS,
         help="write a data set to correct, in place of the usual files; or, with csv, add tables",
     )
-    parser.add_argument(
-        "--track", action="store_true", help="give objects lasting ids, and count each one once"
-    )
+    add_flags(parser, TrackOptions)
     parser.add_argument(
         "--max-time",
         metavar="TIME",

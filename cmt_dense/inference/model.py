@@ -33,7 +33,7 @@ from cmt_dense.runs.run import Run
 from cmt_dense.structures import Identities
 from cmt_dense.tasks import task_named, task_of
 from cmt_dense.tasks.base import AnyTask
-from cmt_dense.tasks.building import build_model, in_scope, quietly, usable_device
+from cmt_dense.tasks.building import build_model, in_scope, own_metainfo, quietly, usable_device
 from cmt_dense.tasks.image_size import typical_size
 from cmt_dense.tasks.setup import fit_to_weights, load_for_inference, require_data
 from cmt_dense.tasks.wiring import LABEL_READERS, size_heads, use_pixels
@@ -182,8 +182,7 @@ def _stock_metainfo(cfg: Config) -> Mapping[str, Any]:
 
         return {"classes": imagenet_names()}
     for dataset in datasets_in(cfg.test_dataloader):
-        with in_scope(cfg):
-            stock = getattr(DATASETS.get(dataset["type"]), "METAINFO", {})
+        stock = own_metainfo(cfg, dataset)
         if (metainfo := {**stock, **(dataset.get("metainfo") or {})}).get("classes"):
             return metainfo
     count = next((part["num_classes"] for part in dicts_in(cfg.model) if "num_classes" in part), 0)

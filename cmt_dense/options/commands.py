@@ -402,6 +402,11 @@ class PredictorOptions(RunningOptions, ModelOptions, BandOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrackOptions(Options):
+    track: bool = switch("give objects ids that last from frame to frame, and count each one once")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ServeOptions(Options):
     host: str = flag(
         "the address to listen on; by default, 127.0.0.1. Any but a loopback one needs a token in "

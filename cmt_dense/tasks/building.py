@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.model import revert_sync_batchnorm
-from mmengine.registry import MODELS, DefaultScope
+from mmengine.registry import DATASETS, MODELS, DefaultScope
 
 from cmt_dense.compat.devices import obstacle_to_cuda
 from cmt_dense.console import warn
@@ -27,6 +27,13 @@ def in_scope(cfg: Config) -> Iterator[None]:
     scope = cfg.get("default_scope") or task_of(cfg).scope
     with DefaultScope.overwrite_default_scope(scope):
         yield
+
+
+def own_metainfo(cfg: Config, dataset: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the metainfo that a data set's class has of its own, such as COCO's classes."""
+    scope = dataset.get("_scope_") or cfg.get("default_scope") or task_of(cfg).scope
+    with DATASETS.switch_scope_and_registry(scope) as registry:
+        return getattr(registry.get(dataset.get("type", "")), "METAINFO", None) or {}
 
 
 @contextmanager

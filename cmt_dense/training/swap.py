@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from mmengine.config import Config
-from mmengine.registry import DATASETS, MODELS
+from mmengine.registry import MODELS
 
 from cmt_dense import shipped
 from cmt_dense.compat.configs import stock_config
@@ -23,7 +23,7 @@ from cmt_dense.models.weights import DEFAULT_WEIGHTS, PUBLISHED_FILES
 from cmt_dense.options.declaring import StrPath
 from cmt_dense.runs.config_tree import datasets_in, dicts_in, listed, settings_in, type_name
 from cmt_dense.tasks import task_of
-from cmt_dense.tasks.building import in_scope, quietly
+from cmt_dense.tasks.building import in_scope, own_metainfo, quietly
 from cmt_dense.tasks.setup import load_setup
 from cmt_dense.tasks.wiring import preprocessors_of, retype, set_backbone_widths
 from cmt_dense.training.configure import set_arch, set_learning_rate
@@ -270,9 +270,7 @@ def _name_benchmark(cfg: Config) -> None:
     """Marks the config as a benchmark's, so that `train` keeps its batch on any devices."""
     if "benchmark" in cfg or not (datasets := datasets_in(cfg.get("train_dataloader"))):
         return
-    with in_scope(cfg):
-        stock = getattr(DATASETS.get(datasets[0].get("type", "")), "METAINFO", None) or {}
-    classes = stock.get("classes") or [""]
+    classes = own_metainfo(cfg, datasets[0]).get("classes") or [""]
     cfg.benchmark = {"classes": len(classes), "first": classes[0]}
     scaling = {"enable": False, **(cfg.get("auto_scale_lr") or {})}
     cfg.auto_scale_lr = scaling | {"base_batch_size": _total_batch(cfg)}
