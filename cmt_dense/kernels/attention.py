@@ -101,4 +101,4 @@ def _backward(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
     return *biased_attention_backward(*ctx.saved_tensors, gradient), None, None
 
 
-torch.library.register_autograd(biased_attention, _backward, setup_context=keep)
+biased_attention.register_autograd(_backward, keep)

@@ -104,4 +104,4 @@ def _backward(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
     return *batch_norm_backward(*ctx.saved_tensors, *ctx.settings, gradient), None, None, None
 
 
-torch.library.register_autograd(batch_norm, _backward, setup_context=_keep)
+batch_norm.register_autograd(_backward, _keep)

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -56,21 +56,47 @@ def require_shapes(operator: str, **tensors: tuple[Tensor | None, tuple[int, ...
             raise ValueError(f"{operator}: {name} must have {wanted}, not {list(tensor.shape)}")
 
 
-def operator(shapes: Callable[..., Any], key: str = "CPU") -> Callable[[Any], Any]:
-    """Returns a decorator that registers a function as the operator cmt_dense::NAME.
+class Operator:
+    """A function that is registered as cmt_dense::NAME, for torch.compile and other tracers.
 
-    `shapes` returns empty tensors in the shapes of the results, for torch.compile.
-    torch.library.custom_op would do the same, but imports the compiler at its first call.
+    Other callers go straight to the function. PyTorch's dispatcher takes 0.3 ms for a layer's two
+    passes, which is longer than many of a small model's layers do.
     """
 
-    def register(function: Callable[..., Any]) -> Any:
+    def __init__(self, function: Callable[..., Any], shapes: Callable[..., Any], key: str) -> None:
         name = function.__name__
         _OPERATORS.define(name + torch.library.infer_schema(function, mutates_args=()))
         _OPERATORS.impl(name, function, key)
         torch.library.register_fake(f"cmt_dense::{name}", shapes, lib=_OPERATORS)
-        return getattr(torch.ops.cmt_dense, name).default
+        self._registered = getattr(torch.ops.cmt_dense, name).default
+        self._direct = function
 
-    return register
+    def __call__(self, *inputs: Any) -> Any:
+        if torch.compiler.is_compiling() or is_watched():
+            return self._registered(*inputs)
+        return self._direct(*inputs)
+
+    def register_autograd(self, backward: Callable[..., Any], keep: Callable[..., None]) -> None:
+        """Takes the `backward` and `setup_context` of `torch.library.register_autograd`."""
+        torch.library.register_autograd(self._registered, backward, setup_context=keep)
+        function = self._direct
+
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            keep(ctx, inputs, output := function(*inputs))
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        node: Any = type(function.__name__, (torch.autograd.Function,), methods)
+        self._direct = node.apply
+
+
+def operator(shapes: Callable[..., Any], key: str = "CPU") -> Callable[[Any], Operator]:
+    """Returns a decorator that makes a function an `Operator`.
+
+    `shapes` returns empty tensors in the shapes of the results, for torch.compile.
+    torch.library.custom_op would do the same, but imports the compiler at its first call.
+    """
+    return partial(Operator, shapes=shapes, key=key)
 
 
 @cache

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -50,8 +49,7 @@ def depthwise_backward(
 
 
 native = depthwise
-torch.library.register_autograd(
-    depthwise,
+depthwise.register_autograd(
     once_differentiable(lambda ctx, gradient: depthwise_backward(*ctx.saved_tensors, gradient)),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )

@@ -112,4 +112,4 @@ def _backward(ctx: Any, gradient: Tensor, *_: None) -> tuple[Tensor | None, ...]
     return *found[:7], None, None, *found[7:], None, None
 
 
-torch.library.register_autograd(irffn, _backward, setup_context=_keep)
+irffn.register_autograd(_backward, _keep)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -14,17 +13,21 @@ plain = F.linear
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """Returns a @ b + bias. Either matrix may be a transposed view, which is not copied."""
+    return _product_into(a.new_empty(len(a), b.shape[1]), a, b, bias)
+
+
+def _product_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     (rows, depth) = a.shape
     columns = b.shape[1]
     require_shapes("linear", a=(a, a.shape), b=(b, (depth, columns)), bias=(bias, (columns,)))
-    out = a.new_empty(rows, columns)
     bias = bias if bias is None else bias.contiguous()
     call("matmul", *_matrix(a), *_matrix(b), rows, depth, columns, bias, out)
     return out
 
 
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return product(as_rows(x), weight.T, bias).view(*x.shape[:-1], len(weight))
+    # The result is no view, since autograd would forbid changing one in place.
+    return _product_into(x.new_empty(*x.shape[:-1], len(weight)), as_rows(x), weight.T, bias)
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -60,6 +63,4 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 
 native = linear
-torch.library.register_autograd(
-    linear, _backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:2])
-)
+linear.register_autograd(_backward, lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:2]))

@@ -52,4 +52,4 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
 
 # The convolution is its own shape function, since it also runs on the compiler's fake tensors.
 _sealed = operator(convolve_by_channel, ANY_DEVICE)(convolve_by_channel)
-torch.library.register_autograd(_sealed, _backward, setup_context=_keep)
+_sealed.register_autograd(_backward, _keep)

@@ -108,4 +108,4 @@ def _backward(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
     return *triton_attention_backward(*ctx.saved_tensors, gradient), None
 
 
-torch.library.register_autograd(triton_attention, _backward, setup_context=keep)
+triton_attention.register_autograd(_backward, keep)

@@ -36,32 +36,55 @@ class Muon(torch.optim.AdamW):
         held = {}
         turns = count()
         for group in self.param_groups:
-            weights = filter(_mixes_channels, group["params"] if group.get("muon", True) else ())
+            weights = list(
+                filter(_mixes_channels, group["params"] if group.get("muon", True) else ())
+            )
+            if not weights:
+                continue
+            self._add_to_momenta(weights, group["betas"][0])
             for batch in _batches(weights):
-                self._update(batch, group, next(turns))
-                for weight in batch:
-                    held[weight] = weight.grad
-                    weight.grad = None  # so that AdamW skips it
-        super().step()
+                if (int(self.state[batch[0]]["step"]) + next(turns)) % self.interval == 0:
+                    self._update(batch, group)
+            for weight in weights:
+                held[weight] = weight.grad
+                weight.grad = None  # so that AdamW skips it
+        self._adamw_step()
         for weight, gradient in held.items():
             weight.grad = gradient
         return loss
 
+    def _adamw_step(self) -> None:
+        """Runs AdamW, by its fused kernel on a CPU, where it would take one tensor at a time.
+
+        The constructor's `fused` would also tell a loss scaler to leave overflows to AdamW.
+        """
+        groups = [
+            group
+            for group in self.param_groups
+            if group["fused"] is None and all(each.is_cpu for each in group["params"])
+        ]
+        for group in groups:
+            group["fused"] = True
+        super().step()
+        for group in groups:
+            group["fused"] = None
+
     @torch.no_grad()
-    def _update(self, weights: list[Any], group: dict[str, Any], turn: int) -> None:
-        """Applies one Muon step to weights of the same shape."""
+    def _add_to_momenta(self, weights: list[Any], beta: float) -> None:
         states = [self.state[weight] for weight in weights]
-        beta = group["betas"][0]
         for weight, state in zip(weights, states, strict=True):
             if not state:  # AdamW's loader expects a step
                 state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))
-            state["step"] += 1
-        gradients = [w.grad for w in weights]
+        torch._foreach_add_([state["step"] for state in states], torch.ones(()))
         averages = [state["exp_avg"] for state in states]
-        torch._foreach_lerp_(averages, gradients, 1 - beta)
-        if (int(states[0]["step"]) + turn) % self.interval:
-            return
-        ahead = torch.stack(torch._foreach_lerp(gradients, averages, beta))
+        torch._foreach_lerp_(averages, [weight.grad for weight in weights], 1 - beta)
+
+    @torch.no_grad()
+    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
+        """Applies one Muon step to weights of the same shape."""
+        gradients = [weight.grad for weight in weights]
+        averages = [self.state[weight]["exp_avg"] for weight in weights]
+        ahead = torch.stack(torch._foreach_lerp(gradients, averages, group["betas"][0]))
         directions = orthogonalised(ahead.flatten(2).squeeze(0)).reshape(ahead.shape).to(ahead)
         rate = group["lr"] * self.interval
         size = max(ahead.flatten(2).shape[1:])
