@@ -86,7 +86,7 @@ class Operator:
             return output
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        node: Any = type(function.__name__, (torch.autograd.Function,), methods)
+        node: Any = type(self._registered.name(), (torch.autograd.Function,), methods)
         self._direct = node.apply
 
 
