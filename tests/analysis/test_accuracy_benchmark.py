@@ -1,0 +1,102 @@
+"""tools/accuracy_benchmark.py, and its report."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from tests.helpers import metrics_of, read
+from tools import accuracy_report
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it pins cores as only Linux can")
+
+# Stands for Ultralytics' Python. At size 32 it finds every object, and at any other it finds none.
+PEER = """#!{python}
+import json, pathlib, sys
+step = sys.argv[6]
+flags = dict(zip(sys.argv[7::2], sys.argv[8::2]))
+with open({calls!r}, "a") as calls:
+    print(step, file=calls)
+if step == "predict":
+    objects = json.loads(pathlib.Path(flags["--truth"]).read_text())["annotations"]
+    rows = [each | dict(score=1) for each in objects if flags["--size"] == "32"]
+    pathlib.Path(flags["--file"]).write_text(json.dumps(rows))
+if step == "export":
+    pathlib.Path(flags["--file"]).touch()
+"""
+
+
+@pytest.fixture
+def benchmark():
+    from tools import accuracy_benchmark
+
+    cores = os.sched_getaffinity(0)
+    yield accuracy_benchmark
+    os.sched_setaffinity(0, cores)
+
+
+@pytest.fixture
+def with_peer(benchmark, shapes, monkeypatch):
+    monkeypatch.setattr(benchmark, "detector_in", lambda file: len)
+    (peer := Path("peer")).write_text(PEER.format(python=sys.executable, calls="calls"))
+    peer.chmod(0o755)
+    flags = "--out out --contenders yolo-scratch --ultralytics peer --seeds 0 --yolo-sizes 64 32"
+    return lambda *more: benchmark.main([str(shapes), *flags.split(), *more])
+
+
+def test_the_peer_gets_its_best_size_and_nothing_runs_twice(with_peer, capsys):
+    with_peer()
+    assert "| yolo-scratch at 32 | 0.0 | 1.000 | 1.000 | One seed |" in capsys.readouterr().out
+    assert [each["scores"]["val"]["AP"] for each in read("out/results.json")] == [0, 1]
+    assert Image.open("out/results.png").format == "PNG"
+    calls = Path("calls").read_text()
+    assert calls.count("train") == 2
+    with_peer()
+    assert Path("calls").read_text() == calls
+
+
+def test_it_refuses_what_would_spoil_the_comparison(with_peer, capsys):
+    with pytest.raises(SystemExit, match="has no test split"):
+        with_peer("--split", "test")
+    with pytest.raises(SystemExit, match="--device was cpu"):
+        with_peer("--device", "cuda")
+    with pytest.raises(SystemExit, match="new or empty folder"):
+        with_peer("--out", ".")
+    with pytest.raises(SystemExit):
+        with_peer("--contenders", "yolo-coco")
+    assert "needs --yolo-weights" in capsys.readouterr().err
+    assert not Path("calls").exists()
+
+
+def test_a_failed_training_names_its_log(with_peer):
+    Path("peer").write_text("#!/bin/sh\necho no memory; exit 1")
+    with pytest.raises(SystemExit, match=r"log\.txt: yolo-scratch failed to train"):
+        with_peer()
+    assert next(Path("out").rglob("log.txt")).read_text() == "no memory\n"
+
+
+def trial(data, contender, val, test, size=None):
+    scores = {"val": {"AP": val, "AP50": 1}, "test": {"AP": test, "AP50": 1}}
+    costs = dict(seconds=480, minutes=8, latency=1, latency_at_640=2)
+    return dict(data=data, contender=contender, size=size, scores=scores, **costs)
+
+
+def test_the_size_is_chosen_on_val_and_the_ratio_is_a_geometric_mean():
+    trials = [trial("a", "ours", 0, 0.3), trial("a", "ours", 0, 0.5), trial("b", "ours", 0, 0.8)]
+    trials += [trial("a", "peer", 0.2, 0.9, 64), trial("a", "peer", 0.3, 0.2, 32)]
+    trials += [trial("b", "peer", 0.1, 0.1, 32)]
+    table = accuracy_report.table(accuracy_report.best_rows(trials), "test")
+    assert "| a | ours | 8.0 | 0.400 | 1.000 | 0.200 | 1 | 2 |" in table
+    assert "peer is 4.00, as a geometric mean of 2.00 on a, 8.00 on b." in table
+
+
+@pytest.mark.full
+def test_our_score_is_the_one_that_train_prints(benchmark, shapes):
+    flags = "--out out --contenders ours --seeds 0 --time 30s"
+    benchmark.main([str(shapes), *flags.split()])
+    (result,) = read("out/results.json")
+    printed = metrics_of(next(Path("out").glob("*/ours*/run")))
+    assert 0 < result["scores"]["val"]["AP"] == pytest.approx(printed["coco/segm_mAP"], abs=0.01)
+    assert 0 < result["latency"] < result["latency_at_640"]

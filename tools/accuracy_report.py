@@ -1,0 +1,114 @@
+"""Turns the results.json of accuracy_benchmark.py into a table and a plot."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from io import BytesIO
+from statistics import geometric_mean, mean
+from typing import Any
+
+from matplotlib.figure import Figure
+
+OURS = "ours"
+_COLUMNS = 3
+_COLOURS = ("#0072B2", "#56B4E9", "#009E73", "#E69F00", "#D55E00")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One contender on one data set, in one time and at one image size, with a trial per seed."""
+
+    data: str
+    seconds: float
+    contender: str
+    size: int | None
+    trials: Sequence[Mapping[str, Any]]
+
+    def scores(self, split: str, name: str = "AP") -> list[float]:
+        return [trial["scores"][split][name] for trial in self.trials]
+
+    def mean_of(self, name: str) -> float:
+        return mean(trial[name] for trial in self.trials)
+
+
+def best_rows(trials: Iterable[Mapping[str, Any]]) -> list[Row]:
+    """Groups the seeds, and keeps each contender's image size with the best validation AP."""
+    by_size: dict[Any, dict[Any, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for trial in trials:
+        by_size[trial["data"], trial["seconds"], trial["contender"]][trial["size"]].append(trial)
+    return [
+        max(
+            (Row(data, seconds, contender, size, seeds) for size, seeds in sizes.items()),
+            key=lambda row: mean(row.scores("val")),
+        )
+        for (data, seconds, contender), sizes in by_size.items()
+    ]
+
+
+def table(rows: Sequence[Row], split: str) -> str:
+    """Returns Markdown, which ends with our AP's ratio to each other contender's."""
+    titles = ["Data", "Contender", "Minutes", "AP", "AP50", "Seeds' range of AP"]
+    titles += ["Milliseconds", "At 640×640"]
+    lines = [titles, ["---"] * len(titles)]
+    for row in rows:
+        scores = row.scores(split)
+        lines.append(
+            [
+                row.data.replace("|", r"\|"),
+                row.contender + (f" at {row.size}" if row.size else ""),
+                f"{row.mean_of('minutes'):.1f}",
+                f"{mean(scores):.3f}",
+                f"{mean(row.scores(split, 'AP50')):.3f}",
+                f"{max(scores) - min(scores):.3f}" if len(scores) > 1 else "One seed",
+                f"{row.mean_of('latency'):.0f}",
+                f"{row.mean_of('latency_at_640'):.0f}",
+            ]
+        )
+    text = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+    return text + "".join(f"\n{line}\n" for line in _ratios(rows, split))
+
+
+def _ratios(rows: Sequence[Row], split: str) -> list[str]:
+    ours = {(r.data, r.seconds): mean(r.scores(split)) for r in rows if r.contender == OURS}
+    ratios: dict[tuple[float, str], dict[str, float]] = defaultdict(dict)
+    for row in rows:
+        own, other = ours.get((row.data, row.seconds)), mean(row.scores(split))
+        if row.contender != OURS and own is not None and other > 0:
+            ratios[row.seconds, row.contender][row.data] = own / other
+    return [
+        f"At {seconds / 60:.3g} minutes, our AP over that of {contender} is "
+        f"{geometric_mean(found.values()) if all(found.values()) else 0:.2f}, as a geometric mean "
+        f"of {', '.join(f'{ratio:.2f} on {data}' for data, ratio in found.items())}."
+        for (seconds, contender), found in ratios.items()
+    ]
+
+
+def plot(rows: Sequence[Row], split: str) -> bytes:
+    """Returns a PNG of AP against minutes, with a panel for each data set."""
+    names = list(dict.fromkeys(row.data for row in rows))
+    contenders = list(dict.fromkeys(row.contender for row in rows))
+    columns = min(_COLUMNS, len(names))
+    lines = math.ceil(len(names) / columns)
+    figure = Figure(figsize=(max(5, 3.2 * columns), 0.6 + 2.6 * lines), layout="constrained")
+    handles = {}
+    for number, name in enumerate(names, 1):
+        axes = figure.add_subplot(lines, columns, number)
+        for contender, colour, marker in zip(contenders, _COLOURS, "osD^v", strict=False):
+            own = [row for row in rows if (row.data, row.contender) == (name, contender)]
+            own.sort(key=lambda row: row.seconds)
+            minutes = [row.mean_of("minutes") for row in own]
+            scores = [row.scores(split) for row in own]
+            means = list(map(mean, scores))
+            (handles[contender],) = axes.plot(minutes, means, color=colour, marker=marker)
+            axes.vlines(minutes, list(map(min, scores)), list(map(max, scores)), color=colour)
+        axes.set_title(name, parse_math=False)
+        axes.set(xlabel="minutes", ylabel=f"{split} AP")
+        axes.update_datalim([(0, 0)])
+        axes.margins(0.1)
+        axes.set_xlim(left=0)
+        axes.set_ylim(bottom=0)
+        axes.grid(alpha=0.3)
+    figure.legend(handles.values(), handles.keys(), loc="outside upper center", ncols=_COLUMNS)
+    figure.savefig(png := BytesIO(), format="png", dpi=100)
+    return png.getvalue()
