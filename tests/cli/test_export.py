@@ -16,7 +16,7 @@ from cmt_dense import Predictor, UserError
 from cmt_dense.analysis.speed.contenders import in_openvino
 from cmt_dense.files import OutputFolder
 from cmt_dense.inference.export import export, families
-from tests.helpers import ROOT, cli, contents, metrics_of, read
+from tests.helpers import ROOT, cli, contents, metrics_of, quick_train, read
 
 
 def run_file(path, image):
@@ -85,6 +85,13 @@ def test_int8_is_near_float32_and_is_the_model_that_test_scores(
     assert metrics_of("scored") != metrics_of(segmenter)
     assert cli("test", classifier, "--onnx", "model.onnx", "--work-dir", "other") == 2
     assert "was not exported for this run" in capsys.readouterr().err
+
+
+def test_the_shipped_weights_survive_int8(shapes):
+    # Their channels differ far more in scale than those of a barely trained model.
+    flags = ("--image-size", 64, 64, "--task", "detection")
+    assert quick_train("light_det_cmt_micro", shapes, "run", *flags) == 0
+    assert export("run", "model.onnx", int8=True).agreement.int8_error < 0.2
 
 
 def test_a_classifier_carries_its_names_and_needs_no_data(classifier, cells):

@@ -40,7 +40,7 @@ def build(name: str, settings: Settings) -> Any:
         backbone = NaiveCMT(backbone)
     elif peer is not None and not name.endswith("-stock"):
         peers.tuned(backbone)
-    elif peer is None and not is_training and name != "unfused":
+    elif peer is None and not is_training and name != "unfused" and not is_exported(name):
         backbone.fuse()
     return _in_retinanet(backbone, widths).train(is_training) if settings.detector else backbone
 

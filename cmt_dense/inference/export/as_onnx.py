@@ -31,7 +31,7 @@ from cmt_dense.inference.onnx_model import NO_RESIZE_KEY, open_session
 from cmt_dense.inference.sources import list_sources
 from cmt_dense.media.header import Size
 from cmt_dense.media.pixels import PixelRule
-from cmt_dense.models.backbone import CMT, fuse_backbones
+from cmt_dense.models.backbone import CMT
 from cmt_dense.options.commands import ExportOptions
 from cmt_dense.options.declaring import StrPath
 from cmt_dense.postprocessing import Arrays
@@ -120,10 +120,10 @@ def write_onnx(options: ExportOptions) -> Agreement:
     int8 = options.int8
     if options.image_size is not None and not resize:
         raise UserError("--image-size and --no-resize contradict each other")
-    trained, fused = stock_and_fused(options)
+    trained = model_to_trace(options)
     if not resize:
         trained.task.require_any_size("--no-resize")
-    whole = WholeModel(fused, resize)
+    whole = WholeModel(trained, resize)
     rule = trained.setup.record.pixels
     photos = typical_photos(trained, options.images)
     if int8 and not photos:
@@ -152,12 +152,13 @@ def write_onnx(options: ExportOptions) -> Agreement:
         return agreement
 
 
-def stock_and_fused(options: ExportOptions) -> tuple[TrainedModel, TrainedModel]:
-    """Loads the model twice: unchanged to check against, and with a fused backbone to trace."""
-    run = Run.open(options.model, options.checkpoint)
-    trained, fused = (TrainedModel(run, options, "cpu") for _ in range(2))
-    fuse_backbones(fused.model)
-    return trained, fused
+def model_to_trace(options: ExportOptions) -> TrainedModel:
+    """Loads the model, and leaves its backbone unfused.
+
+    Runtimes are no faster on a fused one. And the IRFFN's channels can differ a thousandfold before
+    its second norm, so a projection that had absorbed that norm would not fit into 8 bits.
+    """
+    return TrainedModel(Run.open(options.model, options.checkpoint), options, "cpu")
 
 
 def at_sizes(

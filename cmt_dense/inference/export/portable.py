@@ -30,8 +30,8 @@ def write_portable(options: ExportOptions) -> Agreement:
         raise UserError("--int8 is for ONNX Runtime. Quantise a --portable file in its own runtime")
     if not options.resize:
         raise UserError("--portable never resizes. Give its size with --image-size W H")
-    trained, fused = as_onnx.stock_and_fused(options)
-    module = PortableModel(fused)
+    trained = as_onnx.model_to_trace(options)
+    module = PortableModel(trained)
     photos = as_onnx.typical_photos(trained, options.images)
     size = _fixed_size(trained, module.form, options.size)
     batch = options.batch_size
