@@ -1,10 +1,16 @@
-"""Turns the results.json of accuracy_benchmark.py into a table and a plot."""
+"""Turns the results of accuracy_benchmark.py into a table and a plot.
 
+By itself, it joins several runs: python tools/accuracy_report.py */results.json --plot all.png
+"""
+
+import argparse
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from io import BytesIO
+from pathlib import Path
 from statistics import geometric_mean, mean
 from typing import Any
 
@@ -112,3 +118,29 @@ def plot(rows: Sequence[Row], split: str) -> bytes:
     figure.legend(handles.values(), handles.keys(), loc="outside upper center", ncols=_COLUMNS)
     figure.savefig(png := BytesIO(), format="png", dpi=100)
     return png.getvalue()
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("results", nargs="+", type=Path, help="files named results.json")
+    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="a new file")
+    parser.add_argument("--split", choices=["val", "test"], default="val", help="by default, val")
+    options = parser.parse_args(words)
+    if options.plot and options.plot.exists():
+        parser.error(f"--plot {options.plot}: exists. Name a new file")
+    trials = []
+    for file in options.results:
+        try:
+            found = json.loads(file.read_bytes())
+        except (OSError, ValueError) as error:
+            parser.error(f"{file}: {error}")
+        if not all(options.split in trial["scores"] for trial in found):
+            parser.error(f"{file}: has no scores on the {options.split} split")
+        trials += found
+    print(table(rows := best_rows(trials), options.split))
+    if options.plot:
+        options.plot.write_bytes(plot(rows, options.split))
+
+
+if __name__ == "__main__":
+    main()

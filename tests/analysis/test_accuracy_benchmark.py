@@ -1,5 +1,6 @@
 """tools/accuracy_benchmark.py, and its report."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -83,11 +84,14 @@ def trial(data, contender, val, test, size=None):
     return dict(data=data, contender=contender, size=size, scores=scores, **costs)
 
 
-def test_the_size_is_chosen_on_val_and_the_ratio_is_a_geometric_mean():
+def test_the_size_is_chosen_on_val_and_the_ratio_is_a_geometric_mean(capsys):
     trials = [trial("a", "ours", 0, 0.3), trial("a", "ours", 0, 0.5), trial("b", "ours", 0, 0.8)]
     trials += [trial("a", "peer", 0.2, 0.9, 64), trial("a", "peer", 0.3, 0.2, 32)]
     trials += [trial("b", "peer", 0.1, 0.1, 32)]
-    table = accuracy_report.table(accuracy_report.best_rows(trials), "test")
+    Path("first.json").write_text(json.dumps(trials[:4]))
+    Path("second.json").write_text(json.dumps(trials[4:]))
+    accuracy_report.main(["first.json", "second.json", "--split", "test"])
+    table = capsys.readouterr().out
     assert "| a | ours | 8.0 | 0.400 | 1.000 | 0.200 | 1 | 2 |" in table
     assert "peer is 4.00, as a geometric mean of 2.00 on a, 8.00 on b." in table
 
