@@ -47,6 +47,9 @@ SPARE_STEPS = 2
 _LARGER = ("ti", "s")
 _PIXELS_TO_OVERTAKE = 2e9
 _WANTED_SAMPLES = 20_000  # images are shrunk until the time allows about this many
+# The shipped detector needs fewer: this many passes over the data, and at least this many images.
+_TUNING_PASSES = 4
+_TUNING_SAMPLES = 4000
 _WANTED_STEPS = 2500  # the batch stays small enough for about this many steps
 _OBJECTS_SHARE = 0.7  # the share of a crop's side that a large object may span
 _MOST_ENLARGEMENT = 2  # of the images, for labels that are too thin even at their own size
@@ -105,7 +108,8 @@ def plan_run(
         tile = (_TILE, _TILE)
         chosen_tile = [_TILE]
         reasons.append(f"Windows of {_TILE} keep the labels that would vanish in a whole image")
-    size = options.size or tile or _image_size(extent, pixels, fitting_pixels)
+    image_pixels = min(pixels / _wanted_samples(extent, pretrained), fitting_pixels)
+    size = options.size or tile or _image_size(extent, image_pixels)
     images: float = extent.images
     if tile:
         images *= max(1, math.prod(extent.typical) / math.prod(tile))
@@ -293,10 +297,17 @@ def _length_reason(epochs: int, is_capped: bool, has_budget: bool) -> str:
     return f"{epochs} epoch(s) take about an hour"
 
 
-def _image_size(extent: Extent, pixels: float, fitting_pixels: float) -> Size:
+def _wanted_samples(extent: Extent, pretrained: StrPath | None) -> int:
+    has_objects = math.isfinite(extent.large_share)
+    if pretrained != SHIPPED or not has_objects:
+        return _WANTED_SAMPLES
+    return min(max(_TUNING_PASSES * extent.images, _TUNING_SAMPLES), _WANTED_SAMPLES)
+
+
+def _image_size(extent: Extent, most_pixels: float) -> Size:
     """Returns a size as large as the objects need, and as the time and the memory allow."""
     aspect = max(extent.typical) / min(extent.typical)
-    affordable = math.sqrt(min(pixels / _WANTED_SAMPLES, fitting_pixels) * aspect)
+    affordable = math.sqrt(most_pixels * aspect)
     return _fitted(extent, max(min(extent.needed_side, affordable), extent.sides[0]))
 
 

@@ -46,9 +46,17 @@ def test_the_sizes_follow_the_objects_and_the_time():
     assert sizes(plan(small, minutes=30, pretrained="none")) == ((352, 256), None, 8)
 
 
+def test_the_shipped_detector_gives_up_steps_for_size_unless_it_has_many_images():
+    many = PHOTOS._replace(needed_side=640, large_share=0.9)
+    few = many._replace(images=500)
+    assert plan(many, minutes=8).image_size == (256, 192)
+    assert plan(few, minutes=8, pretrained="none").image_size == (256, 192)
+    assert plan(few, minutes=9).image_size == (416, 320)
+
+
 def test_trained_weights_see_small_objects_larger_in_crops_that_cost_no_more():
-    assert sizes(plan(extent_of(60), minutes=5)) == ((640, 480), 160, 8)
-    assert plan(extent_of(20), minutes=5).image_size == (640, 480)
+    assert sizes(plan(extent_of(60), minutes=3)) == ((640, 480), 160, 8)
+    assert plan(extent_of(20), minutes=3).image_size == (640, 480)
     assert sizes(plan(extent_of(800), minutes=5)) == ((256, 192), None, 8)
     assert sizes(plan(extent_of(60, scored=20), minutes=0.01)) == ((256, 192), None, 8)
 
