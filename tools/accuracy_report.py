@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 
 OURS = "ours"
 _COLUMNS = 3
-_COLOURS = ("#0072B2", "#56B4E9", "#009E73", "#E69F00", "#D55E00")
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9")
 
 
 @dataclass(frozen=True)

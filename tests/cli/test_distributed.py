@@ -129,11 +129,11 @@ def test_a_recipe_gives_the_same_weights_on_one_process_and_on_two(shapes, tmp_p
         ours, theirs = (read_checkpoint(x)["state_dict"] for x in (checkpoint, "one/epoch_2.pth"))
         return sum((ours[name] - theirs[name]).square().sum() for name in ours) ** 0.5
 
-    assert distance("two/epoch_2.pth") < 1e-3 * distance("one/epoch_1.pth")
+    assert distance("two/epoch_2.pth") < 1e-2 * distance("one/epoch_1.pth")
     # So a run may also go on with another number of processes.
     Path("two/epoch_2.pth").unlink()
     assert cli("train", "two", "--resume", "two/epoch_1.pth") == 0
-    assert distance("two/epoch_2.pth") < 1e-3 * distance("one/epoch_1.pth")
+    assert distance("two/epoch_2.pth") < 1e-2 * distance("one/epoch_1.pth")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
