@@ -129,6 +129,7 @@ def test_a_recipe_gives_the_same_weights_on_one_process_and_on_two(shapes, tmp_p
         ours, theirs = (read_checkpoint(x)["state_dict"] for x in (checkpoint, "one/epoch_2.pth"))
         return sum((ours[name] - theirs[name]).square().sum() for name in ours) ** 0.5
 
+    # Rounding may flip a ReLU, which moves the layers before it by a few thousandths of that.
     assert distance("two/epoch_2.pth") < 1e-2 * distance("one/epoch_1.pth")
     # So a run may also go on with another number of processes.
     Path("two/epoch_2.pth").unlink()
