@@ -287,8 +287,10 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     add("--yolo-weights", type=_absolute, metavar="FILE", help="COCO weights, for yolo-coco")
     add("--yolo-sizes", nargs="+", type=positive_int, default=[224, 320, 448, 640], help="to try")
     options = parser.parse_args(words)
-    needs = {"--ultralytics": (options.ultralytics, _YOLOS)}
-    needs["--yolo-weights"] = options.yolo_weights, _YOLOS[1:]
+    needs = {
+        "--ultralytics": (options.ultralytics, _YOLOS),
+        "--yolo-weights": (options.yolo_weights, _YOLOS[1:]),
+    }
     for flag, (file, users) in needs.items():
         if (named := [each for each in users if each in options.contenders]) and not file:
             parser.error(f"{named[0]} needs {flag}. Pass it, or choose other --contenders")
