@@ -30,7 +30,7 @@ from pycocotools.cocoeval import COCOeval
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import cmt_dense
 from cmt_dense.errors import UserError
-from cmt_dense.files import replacing
+from cmt_dense.files import write_atomically
 from cmt_dense.inference.onnx_model import open_session
 from cmt_dense.options.values import count, duration, positive_int
 from tools import accuracy_report
@@ -53,9 +53,12 @@ _PADDING = 114
 class Data:
     """A data set, converted to COCO and to YOLO, so that all contenders get the same splits."""
 
-    name: str
     folder: Path
     has_masks: bool
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
 
     @classmethod
     def prepared(cls, source: Path, out: Path) -> "Data":
@@ -66,7 +69,7 @@ class Data:
         for layout in ("coco", "yolo"):
             if not (folder / layout).exists():
                 cmt_dense.convert(source, to=layout, out=folder / layout)
-        return cls(source.name, folder, task == "instance")
+        return cls(folder, task == "instance")
 
     def truth(self, split: str) -> Path:
         return self.folder / "coco" / "annotations" / f"instances_{split}.json"
@@ -98,7 +101,7 @@ class Trial:
             self.folder.mkdir()
             started = time.monotonic()
             self._train()
-            _write(record, json.dumps((time.monotonic() - started) / 60).encode())
+            write_atomically(record, json.dumps((time.monotonic() - started) / 60))
         return json.loads(record.read_bytes())
 
     def scores(self, split: str) -> dict[str, float]:
@@ -199,11 +202,12 @@ def latencies(trials: Sequence[Trial], side: int | None) -> list[float]:
         images.append(jpeg.getvalue())
     detectors = [detector_in(trial.onnx_file(side)) for trial in trials]
     rounds: list[list[float]] = [[] for _ in trials]
-    for _, (detect, times) in product(range(_ROUNDS), zip(detectors, rounds, strict=True)):
-        started = time.perf_counter()
-        for contents in images:
-            detect(contents)
-        times.append(1e3 * (time.perf_counter() - started) / len(images))
+    for _ in range(_ROUNDS):
+        for detect, times in zip(detectors, rounds, strict=True):
+            started = time.perf_counter()
+            for contents in images:
+                detect(contents)
+            times.append(1e3 * (time.perf_counter() - started) / len(images))
     return list(map(median, rounds))
 
 
@@ -239,15 +243,10 @@ def benchmark(options: argparse.Namespace) -> str:
     results = [result for data in sets for result in measure(data, options)]
     rows = accuracy_report.best_rows(results)
     table = accuracy_report.table(rows, options.split)
-    _write(options.out / "results.json", json.dumps(results, indent=1).encode())
-    _write(options.out / "results.md", table.encode())
-    _write(options.out / "results.png", accuracy_report.plot(rows, options.split))
+    write_atomically(options.out / "results.json", json.dumps(results, indent=1))
+    write_atomically(options.out / "results.md", table)
+    write_atomically(options.out / "results.png", accuracy_report.plot(rows, options.split))
     return table
-
-
-def _write(file: Path, contents: bytes) -> None:
-    with replacing(file) as partial:
-        partial.write_bytes(contents)
 
 
 def _claim(options: argparse.Namespace) -> None:
@@ -265,7 +264,7 @@ def _claim(options: argparse.Namespace) -> None:
         if known.get(name, value) != value:
             raise UserError(f"--out {options.out}: {name} was {known[name]}. Name another folder")
     options.out.mkdir(parents=True, exist_ok=True)
-    _write(record, json.dumps(known | conditions).encode())
+    write_atomically(record, json.dumps(known | conditions))
 
 
 def _absolute(word: str) -> Path:
