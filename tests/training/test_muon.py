@@ -29,8 +29,8 @@ def test_only_weights_that_mix_channels_differ_from_adamw():
     plain = copy.deepcopy(ours)
     groups = [dict(params=ours[:2].parameters()), dict(params=ours[2].parameters(), muon=False)]
     take_steps(ours, Muon(groups, lr=0.01), 1)
-    take_steps(plain, torch.optim.AdamW(plain.parameters(), lr=0.01), 1)
-    differing = [k for k, v in ours.state_dict().items() if not v.allclose(plain.state_dict()[k])]
+    take_steps(plain, torch.optim.AdamW(plain.parameters(), lr=0.01, fused=True), 1)
+    differing = [k for k, v in ours.state_dict().items() if not v.equal(plain.state_dict()[k])]
     assert differing == ["0.weight"]
 
 
