@@ -2,19 +2,23 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
+from cmt_dense.data.checks.images import look_alikes
+from cmt_dense.data.checks.scans import thumbnails_of
 from cmt_dense.data.discovery import AnySplit
 from cmt_dense.data.guesses import advice, guesses_in
 from cmt_dense.data.holdout import BY_VIDEO, VAL_SHARE, Holdout, group_of, identical
 from cmt_dense.data.names import WHOLE
-from cmt_dense.data.near_copies import bundles_of
+from cmt_dense.data.near_copies import bundles_of, near_copies_among
 from cmt_dense.data.split import Batch, Split
 from cmt_dense.errors import UserError
 
+_COMPARED_AT_ONCE = 64
 _SLACK = 0.25  # by which val's share of the images may exceed the one that was asked for
 
 
@@ -26,6 +30,8 @@ class HoldoutOptions:
     share: float | None = None
     group: str | None = None
     recorded: Sequence[Holdout] = ()
+    # Thumbnails of the model's training images. They tell those from others of the same names.
+    seen: np.ndarray | None = field(default=None, compare=False)
 
     @property
     def is_asked_for(self) -> bool:
@@ -159,7 +165,7 @@ def choose_splits(
     holdouts: list[Holdout | None] = [None] * len(unsplit)
     if unsplit and ("val" in wanted or not is_training):
         if not options.is_asked_for:
-            holdouts = _recorded([kind((batch,)) for batch in unsplit], options.recorded)
+            holdouts = _recorded([kind((batch,)) for batch in unsplit], options)
         if is_training:
             settled = {side: kind(tuple(parts[side])) for side in ("train", "val") if parts[side]}
             holdouts = draw_holdouts([kind((b,)) for b in unsplit], holdouts, settled, options)
@@ -193,17 +199,28 @@ def _unsplit(parts: Mapping[str, list[Batch]]) -> list[Batch]:
     return [batch for batch in parts["train"] if batch.export not in validated] + parts[WHOLE]
 
 
-def _recorded(batches: Sequence[Split], recorded: Sequence[Holdout]) -> list[Holdout | None]:
+def _recorded(batches: Sequence[Split], options: HoldoutOptions) -> list[Holdout | None]:
     """Matches each batch to the recorded holdout that was drawn for its images, or to None.
 
     A batch that was added later takes the holdout of another under the same path of --data.
     """
+    recorded = options.recorded
     found: list[Holdout | None] = []
     for number, batch in enumerate(batches):
         files = batch.files() if recorded else []
         in_place = [h for h in recorded[number : number + 1] if h.likeness(files) == 1]
         best = max(in_place or recorded, key=lambda each: each.likeness(files), default=None)
-        found.append(best if best and best.likeness(files) else None)
+        is_known = best and best.likeness(files) and _may_hold_any(files, options.seen)
+        found.append(best if is_known else None)
     roots = [batch.batches[0].root for batch in batches]
     by_root = {root: each for root, each in zip(roots, found, strict=True) if each}
     return [each or by_root.get(root) for root, each in zip(roots, found, strict=True)]
+
+
+def _may_hold_any(files: Sequence[Path], seen: np.ndarray | None) -> bool:
+    """Whether some file looks like one of the `seen` thumbnails, or there are none to go by."""
+    if seen is None or not len(seen):
+        return True
+    starts = range(0, len(files), _COMPARED_AT_ONCE)
+    asked = (thumbnails_of(files[start : start + _COMPARED_AT_ONCE])[1] for start in starts)
+    return any(look_alikes(seen, each) or near_copies_among(seen, each) for each in asked)

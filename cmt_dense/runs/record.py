@@ -6,11 +6,15 @@ from copy import deepcopy
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypedDict
+from zipfile import BadZipFile
+
+import numpy as np
 
 from cmt_dense.data.files import DataSource
 from cmt_dense.data.holdout import Holdout
 from cmt_dense.media.header import Size
 from cmt_dense.media.pixels import PLAIN, PixelRule
+from cmt_dense.run_files import SEEN_FILE
 
 if TYPE_CHECKING:  # the small install has no OpenMMLab
     from mmengine.config import Config
@@ -174,3 +178,16 @@ class Facts:
     @property
     def is_exported(self) -> bool:
         return self.task is not None
+
+    def training_thumbnails(self) -> np.ndarray | None:
+        """Returns thumbnails of the weights' training images, or None if their file is unreadable.
+
+        For weights that cmt-dense did not train, the array is empty.
+        """
+        if self.cfg is None:
+            return np.empty(0)
+        try:
+            with np.load(Path(self.source).with_name(SEEN_FILE)) as stored:
+                return stored["thumbnails"]
+        except (OSError, ValueError, KeyError, EOFError, BadZipFile):
+            return None

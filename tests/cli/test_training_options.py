@@ -6,6 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -258,6 +259,13 @@ def test_the_held_out_images_stay_held_out(shapes, tmp_path):
     assert scored("run", "--split", "all") == 8
     list(exports.voc_labels(shapes, "val", "unseen", "unseen", prefix="new_"))
     assert scored("run", "--data", "unseen") == 3
+
+    # Other pictures are scored whole, even under the names of the training images.
+    assert scored("run", "--data", "again") == 3
+    for seed, file in enumerate(sorted(Path("again").rglob("*.png"))):
+        blotches = np.random.default_rng(seed).integers(0, 256, (8, 8, 3), np.uint8)
+        Image.fromarray(blotches).resize(Image.open(file).size).save(file)
+    assert scored("run", "--data", "again") == 8
 
 
 def test_fine_tuning_from_a_work_directory_refits_its_schedule_to_the_new_data(segmenter):

@@ -109,7 +109,9 @@ def set_test_data(setup: Setup, options: RunOptions, split: str | None, facts: F
         data_of(setup.cfg).use_test_dev(setup.cfg, options.paths or stored or own, facts.metainfo)
         setup.record.set_data(None, ())
         return
-    holdout = HoldoutOptions(recorded=facts.record.holdouts or setup.record.holdouts)
+    recorded = facts.record.holdouts or setup.record.holdouts
+    seen = facts.training_thumbnails() if recorded and options.paths else None
+    holdout = HoldoutOptions(recorded=recorded, seen=seen)
     phases = {"test": split or "val"}
     dataset = dataset_for(setup, options, phases, holdout, facts.metainfo, split and "--split")
     if dataset is not None:

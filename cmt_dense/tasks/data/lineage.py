@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from io import BytesIO
 from pathlib import Path
-from zipfile import BadZipFile
 
 import numpy as np
 from mmengine.config import Config
@@ -22,7 +21,7 @@ _INHERITED_LEAK = "Val images that the starting weights were trained on, which f
 
 def check_lineage(cfg: Config, start: Facts) -> list[Note]:
     """Returns warnings if `start`, the starting checkpoint, may have been trained on val images."""
-    if (inherited := _inherited(start)) is None:
+    if (inherited := start.training_thumbnails()) is None:
         text = "does not record its training images, so val may hold some of them"
         return [Note(f"{start.source} {text}")]
     if not len(inherited):
@@ -35,7 +34,7 @@ def check_lineage(cfg: Config, start: Facts) -> list[Note]:
 def check_unseen(cfg: Config, model: Facts) -> list[Note]:
     """Returns a caveat if the images to test are, or are much like, those that the model saw."""
     split = data_of(cfg).split_of(cfg, "test")
-    if split is None or (seen := _inherited(model)) is None or not len(seen):
+    if split is None or (seen := model.training_thumbnails()) is None or not len(seen):
         return []
     asked = thumbnails_of(split.files())[1]
     if same := len(look_alikes(seen, asked)):
@@ -45,38 +44,24 @@ def check_unseen(cfg: Config, model: Facts) -> list[Note]:
 
 
 def knows_its_images(model: Facts) -> bool:
-    return _inherited(model) is not None
+    return model.training_thumbnails() is not None
 
 
 def seen_among(model: Facts, files: Sequence[Path]) -> int:
     """Returns how many of `files` the model was trained on, as far as its run recorded that."""
-    if (seen := _inherited(model)) is None or not len(seen):
+    if (seen := model.training_thumbnails()) is None or not len(seen):
         return 0
     return len(list(look_alikes(seen, thumbnails_of(files)[1])))
 
 
 def write_lineage(cfg: Config, start: Facts) -> None:
     seen = _thumbnails(cfg, "train")[1]
-    if (inherited := _inherited(start)) is not None and len(inherited):
+    if (inherited := start.training_thumbnails()) is not None and len(inherited):
         distinct = {each.tobytes(): each for each in (*inherited, *seen)}
         seen = np.stack(list(distinct.values()))
     if len(seen):
         np.savez(packed := BytesIO(), thumbnails=seen)
         write_atomically(Path(cfg.work_dir, SEEN_FILE), packed.getvalue())
-
-
-def _inherited(start: Facts) -> np.ndarray | None:
-    """Returns thumbnails of the weights' training images, or None if their file is unreadable.
-
-    For weights that cmt-dense did not train, the array is empty.
-    """
-    if start.cfg is None:
-        return thumbnails_of([])[1]
-    try:
-        with np.load(Path(start.source).with_name(SEEN_FILE)) as stored:
-            return stored["thumbnails"]
-    except (OSError, ValueError, KeyError, EOFError, BadZipFile):
-        return None
 
 
 def _thumbnails(cfg: Config, phase: str) -> tuple[list[Path], np.ndarray]:
