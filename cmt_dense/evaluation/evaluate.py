@@ -175,6 +175,9 @@ def _build(
         task.keep_output(cfg, out, _staged(scope, "--out", *task.output_files(out, images)))
     runner = scope.build_runner(cfg)
     runner.test_loop  # noqa: B018 (built now, while the annotations are still parsed)
+    for metric in runner.test_evaluator.metrics:
+        if hasattr(metric, "reserve_names"):
+            metric.reserve_names(images)
     if exported is not None:
         _require_same_classes(exported, runner)
         runner.cfg.load_from = exported.checkpoint  # which the report names
@@ -191,7 +194,7 @@ def _build(
     elif pictures is not None:
         stock = cfg.get("default_hooks", {}).get("visualization") or {}
         least = stock.get("score_thr", report.threshold or USUAL_THRESHOLD)
-        runner.register_hook(PicturesHook(pictures, least))
+        runner.register_hook(PicturesHook(pictures, least, images))
     return runner
 
 

@@ -1,6 +1,6 @@
 """mmseg's IoU metric, with each class's figure kept."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,11 @@ class IoUMetric(evaluation.IoUMetric):
         super().__init__(**options)
         self.png_dir = output_dir
         self._images: dict[str, Path] = {}  # by the name of their PNG
+
+    def reserve_names(self, images: Iterable[Path]) -> None:
+        """Names all the PNGs at once, since each process of a test sees only some of the images."""
+        for image in images:
+            self._name_for(image)
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
         super().process(data_batch, data_samples)

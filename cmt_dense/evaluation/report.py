@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mmengine.dist import get_rank, get_world_size, is_main_process
+from mmengine.dist import is_main_process
 from mmengine.hooks import Hook
 
 from cmt_dense.data.files import IMAGE_SUFFIXES
@@ -105,25 +105,24 @@ class PicturesHook(Hook):
     their font lacks most scripts.
     """
 
-    def __init__(self, folder: Path, threshold: float) -> None:
+    def __init__(self, folder: Path, threshold: float, images: Sequence[Path]) -> None:
         self.folder = folder
         self.threshold = threshold
-        self._names: set[str] = set()
+        # All are named at once, since each process of a test sees only some of them.
+        first = {image.name: image for image in reversed(images)}
+        self._names = {
+            image: image.name if first[image.name] == image else f"{image.stem}_{n}{image.suffix}"
+            for n, image in enumerate(images)
+        }
 
     def after_test_iter(
         self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Sequence[Any] = ()
     ) -> None:
         dataset = runner.test_dataloader.dataset
         scorer = _scorer_for(runner)
-        for row, sample in enumerate(outputs):
+        for sample in outputs:
             path = Path(sample.img_path)
-            name = path.name
-            if name in self._names:  # an image in another folder has the same name
-                number = (
-                    batch_idx * get_world_size() + get_rank()
-                ) * runner.test_dataloader.batch_size
-                name = f"{path.stem}_{number + row}{path.suffix}"
-            self._names.add(name)
+            name = self._names.get(path, path.name)
             size = (sample.ori_shape[1], sample.ori_shape[0])
             image = read_image(path, size, rule_of(dataset))
             side = int(np.clip(max(size), *_SIDES))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -106,6 +107,20 @@ def test_two_processes(task, shapes, masks, tmp_path):
         assert launch(1, lambda *_: test) == [0]
         assert metrics_of("unbroken/test") == pytest.approx(alone, abs=1e-4)
     assert not list(Path().glob("node_*/*"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_namesakes_on_two_processes_each_keep_their_mask_and_picture(segmenter, masks, tmp_path):
+    image = min((masks / "images/val").iterdir())
+    mask = next(file for file in masks.glob(f"*/val/{image.stem}.png") if file != image)
+    for clip in ("a", "b"):
+        for kind, file in (("images", image), (mask.parts[-3], mask)):
+            (folder := tmp_path / "clips" / kind / "val" / clip).mkdir(parents=True)
+            shutil.copy(file, folder)
+    flags = ["--data", tmp_path / "clips", "--work-dir", tmp_path / "scores"]
+    flags += ["--out", tmp_path / "found", "--show-dir", tmp_path / "shown"]
+    assert launch(1, lambda *_: [ROOT / "tools/dist_test.sh", segmenter, 2, *flags]) == [0]
+    assert len(list(Path("found").glob("*.png"))) == len(list(Path("shown").rglob("*.png"))) == 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
