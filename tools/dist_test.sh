@@ -10,4 +10,4 @@ fi
 
 exec torchrun --nproc-per-node "$3" --nnodes "${NNODES:-1}" --node-rank "${NODE_RANK:-0}" \
     --master-addr "${MASTER_ADDR:-127.0.0.1}" --master-port "${PORT:-29500}" \
-    "$(dirname "$0")/test.py" "$1" "$2" --launcher pytorch "${@:4}"
+    "$(dirname "$0")/test.py" "$1" "$2" "${@:4}"

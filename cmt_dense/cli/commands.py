@@ -90,7 +90,7 @@ def add_pretrain(parser: argparse.ArgumentParser) -> None:
         "images", type=Path, nargs="*", metavar="IMAGES", help="folders of images or videos"
     )
     add_flags(parser, PretrainOptions)
-    _add_local_rank(parser)
+    _add_launch(parser)
 
 
 def pretrain(local_rank: str, **options: Any) -> None:
@@ -108,7 +108,7 @@ def add_train(parser: argparse.ArgumentParser) -> None:
     )
     add_flags(parser, TrainOptions)
     _add_further_data(parser)
-    _add_local_rank(parser)
+    _add_launch(parser)
 
 
 def train(local_rank: str, **options: Any) -> None:
@@ -122,7 +122,7 @@ def add_test(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", nargs="?", help="by default, the work directory's last")
     add_flags(parser, EvaluateOptions)
     _add_further_data(parser)
-    _add_local_rank(parser)
+    _add_launch(parser)
 
 
 def test(local_rank: str, **options: Any) -> None:
@@ -183,7 +183,9 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_local_rank(parser: argparse.ArgumentParser) -> None:
+def _add_launch(parser: argparse.ArgumentParser) -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # which torchrun sets
+        parser.set_defaults(launcher="pytorch")
     parser.add_argument("--local-rank", "--local_rank", default="0", help="set by launchers")
 
 
