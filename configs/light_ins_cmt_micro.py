@@ -3,7 +3,7 @@ _base_ = "light_ins_cmt_n_small.py"
 
 weights = dict(type="Pretrained", checkpoint="cmt_dense://micro")
 model = dict(
-    backbone=dict(arch="micro", frozen_stages=0, init_cfg=weights),
+    backbone=dict(arch="micro", frozen_stages=0, max_keys=64, init_cfg=weights),
     neck=dict(in_channels=[64, 128, 192], init_cfg=weights),
     bbox_head=dict(init_cfg=weights),
 )

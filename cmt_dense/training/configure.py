@@ -80,6 +80,8 @@ def apply_options(
     if options.arch is not None:
         if options.pretrained is not None:
             forget_pretrained(cfg)
+        if options.arch != shipped.ARCH:
+            _keep_all_keys(cfg, options)
         set_arch(cfg, options.arch)
     if options.pretrained is not None:
         set_pretrained(cfg, os.fspath(options.pretrained))
@@ -116,6 +118,14 @@ def apply_options(
         task.restore(setup, start)
     if (record.max_time or record.accumulate) and not has_stock_loop(cfg):
         raise UserError("--max-time and --accumulate need one of mmengine's two training loops")
+
+
+def _keep_all_keys(cfg: Config, options: TrainOptions) -> None:
+    """Drops the `max_keys` of a config for CMT-Micro. A larger variant may rely on more keys."""
+    backbone = cfg.model.get("backbone") or {}
+    is_given = any("max_keys" in key for key in options.cfg_options or ())
+    if backbone.get("arch") == shipped.ARCH and not is_given:
+        backbone.pop("max_keys", None)
 
 
 def _fit_backbone_rate(cfg: Config, options: TrainOptions) -> None:

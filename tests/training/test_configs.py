@@ -211,3 +211,16 @@ def test_a_comparison_takes_a_step(name, shapes, masks):
     wrapper = runner.build_optim_wrapper(cfg.optim_wrapper)
     assert runner.model.train_step(next(iter(runner.train_dataloader)), wrapper)["loss"].isfinite()
     assert len(wrapper.optimizer.state) == len(list(runner.model.parameters()))  # as DDP needs
+
+
+@pytest.mark.parametrize(
+    ("flags", "keys"),
+    [
+        (dict(arch="micro"), 64),
+        (dict(arch="ti"), None),
+        (dict(arch="ti", cfg_options={"model.backbone.max_keys": 64}), 64),
+    ],
+)
+def test_only_the_shipped_detector_pools_its_keys_unasked(shapes, flags, keys):
+    cfg = configured("light_det_cmt_micro", data=shapes, **flags).cfg
+    assert cfg.model.backbone.get("max_keys") == keys
