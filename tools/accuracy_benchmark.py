@@ -13,7 +13,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from io import BytesIO
 from itertools import product
@@ -24,16 +23,15 @@ from typing import Any
 import cv2
 import numpy as np
 from PIL import Image
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import cmt_dense
 from cmt_dense.errors import UserError
 from cmt_dense.files import write_atomically
 from cmt_dense.inference.onnx_model import open_session
+from cmt_dense.options.declaring import for_argparse
 from cmt_dense.options.values import count, duration, positive_int
 from tools import accuracy_report
+from tools.accuracy_data import Data, prepared
 
 _TIMM = "mobilenetv4_conv_small.e2400_r224_in1k"
 _OUR_FLAGS = {
@@ -47,35 +45,6 @@ _COMMON_SIDE = 640
 _TIMED_IMAGES = 8
 _ROUNDS = 5
 _PADDING = 114
-
-
-@dataclass(frozen=True)
-class Data:
-    """A data set, converted to COCO and to YOLO, so that all contenders get the same splits."""
-
-    folder: Path
-    has_masks: bool
-
-    @property
-    def name(self) -> str:
-        return self.folder.name
-
-    @classmethod
-    def prepared(cls, source: Path, out: Path) -> "Data":
-        folder = out / source.name
-        task = cmt_dense.check(source).task
-        if task not in ("detection", "instance"):
-            raise UserError(f"{source}: is for the task {task}, and AP needs boxes or outlines")
-        for layout in ("coco", "yolo"):
-            if not (folder / layout).exists():
-                cmt_dense.convert(source, to=layout, out=folder / layout)
-        return cls(folder, task == "instance")
-
-    def truth(self, split: str) -> Path:
-        return self.folder / "coco" / "annotations" / f"instances_{split}.json"
-
-    def images(self, split: str) -> Path:
-        return self.folder / "coco" / "images" / split
 
 
 @dataclass(frozen=True)
@@ -105,8 +74,8 @@ class Trial:
         return json.loads(record.read_bytes())
 
     def scores(self, split: str) -> dict[str, float]:
-        file = self._made(f"{split}.json", lambda file: self._predict(split, file))
-        return coco_scores(self.data.truth(split), file, self.data.has_masks)
+        name = split + Path(self.data.PREDICTIONS).suffix
+        return self.data.scores(split, self._made(name, lambda path: self._predict(split, path)))
 
     def onnx_file(self, side: int | None) -> Path:
         """Exports the model for a square of `side`, or else for the size that it was trained at."""
@@ -120,13 +89,13 @@ class Trial:
 
     def _train(self) -> None:
         flags = "--max-time", self.seconds, "--seed", self.seed, *_OUR_FLAGS[self.contender]
-        places = "--data", self.data.folder / "coco", "--work-dir", self.folder / "run"
+        places = "--data", self.data.ours, "--work-dir", self.folder / "run"
         self._run("train", *places, *flags, "--device", self.options.device)
 
     def _predict(self, split: str, file: Path) -> None:
-        flags = "--out", (out := self.folder / split), "--no-pictures"
+        flags = "--out", (out := self.folder / f"predict_{split}"), "--no-pictures"
         self._run("predict", self.folder / "run", self.data.images(split), *flags)
-        shutil.copy(out / "predictions.json", file)
+        (out / self.data.PREDICTIONS).rename(file)
 
     def _export(self, side: int | None, file: Path) -> None:
         size = ("--image-size", side, side) if side else ()
@@ -147,8 +116,7 @@ class YoloTrial(Trial):
     def _train(self) -> None:
         flags: list[Any] = ["--seconds", self.seconds, "--seed", self.seed, "--size", self.size]
         flags += ["--weights", self.options.yolo_weights] if self.contender == "yolo-coco" else []
-        flags += ["--masks"] if self.data.has_masks else []
-        self._run("train", "--yolo", self.data.folder / "yolo", *flags)
+        self._run("train", "--yolo", self.data.yolo, "--task", self.data.task, *flags)
 
     def _predict(self, split: str, file: Path) -> None:
         inputs = "--truth", self.data.truth(split), "--images", self.data.images(split)
@@ -162,20 +130,8 @@ class YoloTrial(Trial):
         return [self.options.ultralytics, _PEER_SCRIPT, *flags]
 
 
-def coco_scores(truth: Path, predictions: Path, of_masks: bool) -> dict[str, float]:
-    if not (rows := json.loads(predictions.read_bytes())):
-        return {"AP": 0.0, "AP50": 0.0}
-    with redirect_stdout(None):
-        labels = COCO(truth)
-        scoring = COCOeval(labels, labels.loadRes(rows), "segm" if of_masks else "bbox")
-        scoring.evaluate()
-        scoring.accumulate()
-        scoring.summarize()
-    return {"AP": float(scoring.stats[0]), "AP50": float(scoring.stats[1])}
-
-
 def detector_in(file: Path) -> Callable[[bytes], Any]:
-    """Returns a function from an image file's bytes to its objects, on one thread."""
+    """Returns a function from an image file's bytes to the model's answer, on one thread."""
     session = open_session(file.read_bytes(), threads=1)
     (entry,) = session.get_inputs()
 
@@ -227,7 +183,8 @@ def measure(data: Data, options: argparse.Namespace) -> list[dict[str, Any]]:
         result = {name: getattr(trial, name) for name in ("contender", "seconds", "size", "seed")}
         result |= {"data": data.name, "minutes": trial.minutes()}
         result["scores"] = {split: trial.scores(split) for split in {"val", options.split}}
-        print(f"{data.name}/{trial.folder.name}: AP {result['scores']['val']['AP']:.3f} on val")
+        metric, score = next(iter(result["scores"]["val"].items()))
+        print(f"{data.name}/{trial.folder.name}: {metric} {score:.3f} on val")
         results.append(result)
     for name, side in (("latency", None), ("latency_at_640", _COMMON_SIDE)):
         for result, milliseconds in zip(results, latencies(trials, side), strict=True):
@@ -236,7 +193,7 @@ def measure(data: Data, options: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def benchmark(options: argparse.Namespace) -> str:
-    sets = [Data.prepared(source, options.out) for source in options.data]
+    sets = [prepared(source, options.out) for source in options.data]
     for data, source in zip(sets, options.data, strict=True):
         if not data.truth(options.split).exists():
             raise UserError(f"{source}: has no {options.split} split")
@@ -274,17 +231,18 @@ def _absolute(word: str) -> Path:
 def parse(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("data", nargs="+", type=_absolute, help="folders of labelled boxes or outlines")
+    seconds, number, side = map(for_argparse, (duration, count, positive_int))
+    add("data", nargs="+", type=_absolute, help="folders of boxes, outlines or label masks")
     add("--out", type=_absolute, required=True, help="a new folder, or one to continue")
-    add("--time", nargs="+", type=duration, default=[480], help="of a training; by default, 8m")
-    add("--seeds", nargs="+", type=count, default=[0, 1], help="by default, 0 1")
-    add("--cores", nargs="+", type=count, default=[min(os.sched_getaffinity(0))], help="their ids")
+    add("--time", nargs="+", type=seconds, default=[480], help="of a training; by default, 8m")
+    add("--seeds", nargs="+", type=number, default=[0, 1], help="by default, 0 1")
+    add("--cores", nargs="+", type=number, default=[min(os.sched_getaffinity(0))], help="their ids")
     add("--device", default="cpu", help="for training; by default, cpu")
     add("--split", choices=["val", "test"], default="val", help="to report; by default, val")
     add("--contenders", nargs="+", choices=[*_OUR_FLAGS, *_YOLOS], default=[*_OUR_FLAGS, *_YOLOS])
     add("--ultralytics", type=_absolute, metavar="PYTHON", help="of the environment that has it")
     add("--yolo-weights", type=_absolute, metavar="FILE", help="COCO weights, for yolo-coco")
-    add("--yolo-sizes", nargs="+", type=positive_int, default=[224, 320, 448, 640], help="to try")
+    add("--yolo-sizes", nargs="+", type=side, default=[224, 320, 448, 640], help="to try")
     options = parser.parse_args(words)
     needs = {
         "--ultralytics": (options.ultralytics, _YOLOS),

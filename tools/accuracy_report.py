@@ -31,15 +31,19 @@ class Row:
     size: int | None
     trials: Sequence[Mapping[str, Any]]
 
-    def scores(self, split: str, name: str = "AP") -> list[float]:
-        return [trial["scores"][split][name] for trial in self.trials]
+    @property
+    def metric(self) -> str:
+        return next(iter(self.trials[0]["scores"]["val"]))
+
+    def scores(self, split: str, name: str | None = None) -> list[float]:
+        return [trial["scores"][split][name or self.metric] for trial in self.trials]
 
     def mean_of(self, name: str) -> float:
         return mean(trial[name] for trial in self.trials)
 
 
 def best_rows(trials: Iterable[Mapping[str, Any]]) -> list[Row]:
-    """Groups the seeds, and keeps each contender's image size with the best validation AP."""
+    """Groups the seeds, and keeps each contender's image size with the best validation score."""
     by_size: dict[Any, dict[Any, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for trial in trials:
         by_size[trial["data"], trial["seconds"], trial["contender"]][trial["size"]].append(trial)
@@ -53,8 +57,8 @@ def best_rows(trials: Iterable[Mapping[str, Any]]) -> list[Row]:
 
 
 def table(rows: Sequence[Row], split: str) -> str:
-    """Returns Markdown, which ends with our AP's ratio to each other contender's."""
-    titles = ["Data", "Contender", "Minutes", "AP", "AP50", "Seeds' range of AP"]
+    """Returns Markdown, which ends with our score's ratio to each other contender's."""
+    titles = ["Data", "Contender", "Minutes", "AP or mIoU", "AP50", "Seeds' range"]
     titles += ["Milliseconds", "At 640×640"]
     lines = [titles, ["---"] * len(titles)]
     for row in rows:
@@ -65,7 +69,7 @@ def table(rows: Sequence[Row], split: str) -> str:
                 row.contender + (f" at {row.size}" if row.size else ""),
                 f"{row.mean_of('minutes'):.1f}",
                 f"{mean(scores):.3f}",
-                f"{mean(row.scores(split, 'AP50')):.3f}",
+                f"{mean(row.scores(split, 'AP50')):.3f}" if row.metric == "AP" else "",
                 f"{max(scores) - min(scores):.3f}" if len(scores) > 1 else "One seed",
                 f"{row.mean_of('latency'):.0f}",
                 f"{row.mean_of('latency_at_640'):.0f}",
@@ -77,21 +81,21 @@ def table(rows: Sequence[Row], split: str) -> str:
 
 def _ratios(rows: Sequence[Row], split: str) -> list[str]:
     ours = {(r.data, r.seconds): mean(r.scores(split)) for r in rows if r.contender == OURS}
-    ratios: dict[tuple[float, str], dict[str, float]] = defaultdict(dict)
+    ratios: dict[tuple[float, str, str], dict[str, float]] = defaultdict(dict)
     for row in rows:
         own, other = ours.get((row.data, row.seconds)), mean(row.scores(split))
         if row.contender != OURS and own is not None and other > 0:
-            ratios[row.seconds, row.contender][row.data] = own / other
+            ratios[row.seconds, row.contender, row.metric][row.data] = own / other
     return [
-        f"At {seconds / 60:.3g} minutes, our AP over that of {contender} is "
+        f"At {seconds / 60:.3g} minutes, our {metric} over that of {contender} is "
         f"{geometric_mean(found.values()) if all(found.values()) else 0:.2f}, as a geometric mean "
         f"of {', '.join(f'{ratio:.2f} on {data}' for data, ratio in found.items())}."
-        for (seconds, contender), found in ratios.items()
+        for (seconds, contender, metric), found in ratios.items()
     ]
 
 
 def plot(rows: Sequence[Row], split: str) -> bytes:
-    """Returns a PNG of AP against minutes, with a panel for each data set."""
+    """Returns a PNG of the score against minutes, with a panel for each data set."""
     names = list(dict.fromkeys(row.data for row in rows))
     contenders = list(dict.fromkeys(row.contender for row in rows))
     columns = min(_COLUMNS, len(names))
@@ -109,7 +113,8 @@ def plot(rows: Sequence[Row], split: str) -> bytes:
             (handles[contender],) = axes.plot(minutes, means, color=colour, marker=marker)
             axes.vlines(minutes, list(map(min, scores)), list(map(max, scores)), color=colour)
         axes.set_title(name, parse_math=False)
-        axes.set(xlabel="minutes", ylabel=f"{split} AP")
+        metric = next(row.metric for row in rows if row.data == name)
+        axes.set(xlabel="minutes", ylabel=f"{split} {metric}")
         axes.update_datalim([(0, 0)])
         axes.margins(0.1)
         axes.set_xlim(left=0)

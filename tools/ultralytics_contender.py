@@ -14,12 +14,19 @@ from typing import Any
 import numpy as np
 import torch
 import yaml
+from PIL import Image
 from pycocotools import mask as rle
 
 # These let a short run on a CPU take many steps. Left to itself, Ultralytics may choose an
 # optimizer that is ten times as slow there.
 _SETTINGS = dict(batch=8, nbs=8, warmup_epochs=1, close_mosaic=2, cache=True, optimizer="AdamW")
 _FROM_SCRATCH = "yolo26n"
+_SUFFIXES = {"detection": "", "instance": "-seg", "semantic": "-sem"}  # of a model's name
+# The last layer that gives YOLOv5n each of the other tasks: its inputs, repeats, type and options.
+_V5_HEADS = {
+    "instance": [[17, 20, 23], 1, "Segment", ["nc", 32, 256]],
+    "semantic": [[17, 20], 1, "SemanticSegment", ["nc"]],
+}
 _OLD_MODEL = "models.yolo."  # what a file of the separate YOLOv5 repository pickles
 _OLD_HEAD = "model.24."
 
@@ -51,14 +58,15 @@ def starting_model(options: argparse.Namespace) -> Any:
     from ultralytics import YOLO
 
     if options.weights is None:
-        return YOLO(f"{_FROM_SCRATCH}{'-seg' if options.masks else ''}.yaml")
+        return YOLO(f"{_FROM_SCRATCH}{_SUFFIXES[options.task]}.yaml")
     if (tensors := old_yolov5_tensors(options.weights)) is None:
         return YOLO(options.weights)
     model = YOLO("yolov5n.yaml")
-    if options.masks:
+    if options.task in _V5_HEADS:
         layout = model.model.yaml
-        layout["head"][-1][2:] = "Segment", ["nc", 32, 256]
-        (file := options.out / "yolov5n-seg.yaml").write_text(yaml.safe_dump(layout), "utf-8")
+        layout["head"][-1] = _V5_HEADS[options.task]
+        file = options.out / f"yolov5n{_SUFFIXES[options.task]}.yaml"
+        file.write_text(yaml.safe_dump(layout), "utf-8")
         model = YOLO(file)
 
     def load(trainer: Any) -> None:
@@ -72,6 +80,10 @@ def starting_model(options: argparse.Namespace) -> Any:
 
 def train(options: argparse.Namespace) -> None:
     description = options.yolo / "data.yaml"
+    if options.task == "semantic":
+        names = (options.yolo / "class_names.txt").read_text("utf-8").splitlines()
+        facts = dict(train="images/train", val="images/val", masks_dir="masks", names=names)
+        description.write_text(yaml.safe_dump(facts), "utf-8")
     classes = len(yaml.safe_load(description.read_bytes())["names"])
     model = starting_model(options)
     # Ultralytics would use one thread fewer than the machine has cores.
@@ -94,6 +106,19 @@ def train(options: argparse.Namespace) -> None:
 
 
 def predict(options: argparse.Namespace) -> None:
+    (_write_masks if options.truth.is_dir() else _write_objects)(options)
+
+
+def _write_masks(options: argparse.Namespace) -> None:
+    model = _trained(options)
+    options.file.mkdir(exist_ok=True)
+    for image in options.images.iterdir():
+        (found,) = model(image, verbose=False, imgsz=options.size, device=options.device)
+        labels = np.asarray(found.semantic_mask.data.cpu(), np.uint8)
+        Image.fromarray(labels).save(options.file / f"{image.stem}.png")
+
+
+def _write_objects(options: argparse.Namespace) -> None:
     """Writes COCO results, with the thresholds that Ultralytics' own scoring uses."""
     truth = json.loads(options.truth.read_bytes())
     categories = [each["id"] for each in truth["categories"]]
@@ -117,7 +142,7 @@ def predict(options: argparse.Namespace) -> None:
 def export(options: argparse.Namespace) -> None:
     model = _trained(options)
     # A model that was trained to need no NMS is faster without it.
-    needs_nms = not hasattr(model.model.model[-1], "one2one_cv2")
+    needs_nms = model.task != "semantic" and not hasattr(model.model.model[-1], "one2one_cv2")
     shutil.move(model.export(format="onnx", imgsz=options.size, nms=needs_nms), options.file)
 
 
@@ -136,7 +161,7 @@ def main() -> None:
     for name in ("size", "seed", "seconds"):
         parser.add_argument(f"--{name}", type=int)
     parser.add_argument("--device")
-    parser.add_argument("--masks", action="store_true")
+    parser.add_argument("--task", choices=_SUFFIXES)
     options = parser.parse_args()
 
     # Keep it offline, and away from the user's own settings.

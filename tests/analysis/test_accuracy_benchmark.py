@@ -78,6 +78,18 @@ def test_a_failed_training_names_its_log(with_peer):
     assert next(Path("out").rglob("log.txt")).read_text() == "no memory\n"
 
 
+def test_label_masks_are_scored_over_all_images_without_their_ignored_pixels():
+    from tools.accuracy_data import Masks
+
+    data = Masks(Path("set"), "semantic")
+    pairs = {"a": ([0, 0, 1, 255], [0, 1, 1, 2]), "b": ([1, 1, 1, 1], [1, 1, 1, 3])}
+    for name, rows in pairs.items():
+        for folder, row in zip((data.truth("val"), Path("found")), rows, strict=True):
+            folder.mkdir(parents=True, exist_ok=True)
+            Image.frombytes("L", (4, 1), bytes(row)).save(folder / f"{name}.png")
+    assert data.scores("val", Path("found")) == {"mIoU": pytest.approx((1 / 2 + 4 / 6 + 0) / 3)}
+
+
 def trial(data, contender, val, test, size=None):
     scores = {"val": {"AP": val, "AP50": 1}, "test": {"AP": test, "AP50": 1}}
     costs = dict(seconds=480, minutes=8, latency=1, latency_at_640=2)
@@ -94,6 +106,15 @@ def test_the_size_is_chosen_on_val_and_the_ratio_is_a_geometric_mean(capsys):
     table = capsys.readouterr().out
     assert "| a | ours | 8.0 | 0.400 | 1.000 | 0.200 | 1 | 2 |" in table
     assert "peer is 4.00, as a geometric mean of 2.00 on a, 8.00 on b." in table
+
+
+@pytest.mark.full
+def test_our_miou_is_the_one_that_train_prints(benchmark, masks):
+    flags = "--out out --contenders ours --seeds 0 --time 30s"
+    benchmark.main([str(masks), *flags.split()])
+    (result,) = read("out/results.json")
+    printed = metrics_of(next(Path("out").glob("*/ours*/run")))
+    assert 0 < 100 * result["scores"]["val"]["mIoU"] == pytest.approx(printed["mIoU"], abs=0.5)
 
 
 @pytest.mark.full
