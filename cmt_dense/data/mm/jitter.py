@@ -8,8 +8,8 @@ import cv2
 import numpy as np
 from mmcv.transforms import BaseTransform
 from mmengine.dataset import Compose
-from torch.utils.data import get_worker_info
 
+from cmt_dense.data.mm.image_cache import ImageCache
 from cmt_dense.media.masks import IGNORED
 from cmt_dense.structures import Record
 
@@ -19,8 +19,6 @@ GREY = 114
 _MULTIPLE = 32
 USUAL_AREA = 0.5
 _SHARPEST_RATIO = 1.5  # images are cached at up to this times their test size, then enlarged
-_CACHE_BYTES = 2**30  # for all of a loader's workers together
-
 _SEARCH_STEP = 3  # pixels
 
 
@@ -80,16 +78,15 @@ class Jitter(BaseTransform, Generic[Labels]):
         self.balance = balance
         self.colour = colour
         self.side = canvas_side(scale, area)
-        self._kept: dict[int, ScaledImage[Labels]] = {}
-        self._kept_bytes = 0
+        self._cache: ImageCache[ScaledImage[Labels]] = ImageCache()
 
     def labels_in(self, record: Record, size: Sequence[int]) -> Labels:
         """Returns the labels of a loaded record, scaled for its image resized to `size`."""
         raise NotImplementedError
 
     def scene(self, dataset: Any, index: int) -> ScaledImage[Labels]:
-        if index in self._kept:
-            return self._kept[index]
+        if (kept := self._cache.get(index)) is not None:
+            return kept
         steps = dataset.pipeline.transforms
         record: Any = Compose(steps[: steps.index(self)])(dataset.get_data_info(index))
         image = record["img"]
@@ -101,11 +98,8 @@ class Jitter(BaseTransform, Generic[Labels]):
         scene = ScaledImage(
             cv2.resize(image, size), labels, fit / shrink, str(record.get("img_path"))
         )
-        workers = getattr(get_worker_info(), "num_workers", 1)
-        # A window is not cached, since it moves each time that it is used.
-        if "window" not in record and self._kept_bytes < _CACHE_BYTES / workers:
-            self._kept[index] = scene
-            self._kept_bytes += scene.image.nbytes
+        if "window" not in record:  # a window moves each time that it is used
+            self._cache.put(index, scene, scene.image.nbytes)
         return scene
 
     def canvas_for(self, scene: ScaledImage[Labels]) -> np.ndarray:
