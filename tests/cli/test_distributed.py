@@ -130,6 +130,8 @@ def test_a_recipe_gives_the_same_weights_on_one_process_and_on_two(shapes, tmp_p
     extra = f"benchmark = dict(classes={len(names)}, first={names[0]!r})\n"
     extra += "auto_scale_lr = dict(base_batch_size=6)\n"
     extra += "model['backbone'].update(init_cfg=None, drop_path_rate=0.5)\n"
+    # Rounding may flip a ReLU, which would move the layers before it by far more than rounding.
+    extra += "model['bbox_head'] = dict(stacked_convs=0)\n"
     # AdamW would turn the rounding of a zero gradient into a whole step.
     extra += "optim_wrapper = dict(optimizer=dict(type='SGD', lr=0.01))"
     train = ["train", tiny_config(tmp_path, "retinanet_cmt_s_coco", extra), "--data", shapes]
@@ -144,12 +146,11 @@ def test_a_recipe_gives_the_same_weights_on_one_process_and_on_two(shapes, tmp_p
         ours, theirs = (read_checkpoint(x)["state_dict"] for x in (checkpoint, "one/epoch_2.pth"))
         return sum((ours[name] - theirs[name]).square().sum() for name in ours) ** 0.5
 
-    # Rounding may flip a ReLU, which moves the layers before it by a few thousandths of that.
-    assert distance("two/epoch_2.pth") < 1e-2 * distance("one/epoch_1.pth")
+    assert distance("two/epoch_2.pth") < 1e-3 * distance("one/epoch_1.pth")
     # So a run may also go on with another number of processes.
     Path("two/epoch_2.pth").unlink()
     assert cli("train", "two", "--resume", "two/epoch_1.pth") == 0
-    assert distance("two/epoch_2.pth") < 1e-2 * distance("one/epoch_1.pth")
+    assert distance("two/epoch_2.pth") < 1e-3 * distance("one/epoch_1.pth")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
