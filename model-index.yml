@@ -140,7 +140,7 @@ Models:
   Metadata:
     Purpose: Fine-tunes the shipped detector on your boxes
     Parameters: 1598303
-    FLOPs: 626661376
+    FLOPs: 605042688
     Image Size: 352x256
 - Name: light_det_cmt_n_small
   In Collection: CMT
@@ -156,7 +156,7 @@ Models:
   Metadata:
     Purpose: Fine-tunes the shipped detector on your instance masks, under a new mask head
     Parameters: 1639424
-    FLOPs: 1431986176
+    FLOPs: 1410367488
     Image Size: 352x256
 - Name: light_ins_cmt_n_small
   In Collection: CMT

@@ -231,7 +231,7 @@ def _absolute(word: str) -> Path:
 def parse(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    seconds, number, side = map(for_argparse, (duration, count, positive_int))
+    seconds, number, side = for_argparse(duration), for_argparse(count), for_argparse(positive_int)
     add("data", nargs="+", type=_absolute, help="folders of boxes, outlines or label masks")
     add("--out", type=_absolute, required=True, help="a new folder, or one to continue")
     add("--time", nargs="+", type=seconds, default=[480], help="of a training; by default, 8m")
