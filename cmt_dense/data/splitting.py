@@ -18,7 +18,7 @@ from cmt_dense.data.near_copies import bundles_of, near_copies_among
 from cmt_dense.data.split import Batch, Split
 from cmt_dense.errors import UserError
 
-_COMPARED_AT_ONCE = 64
+_COMPARED_FIRST = 64  # images, which nearly always suffice to recognise the training set
 _SLACK = 0.25  # by which val's share of the images may exceed the one that was asked for
 
 
@@ -221,6 +221,5 @@ def _may_hold_any(files: Sequence[Path], seen: np.ndarray | None) -> bool:
     """Whether some file looks like one of the `seen` thumbnails, or there are none to go by."""
     if seen is None or not len(seen):
         return True
-    starts = range(0, len(files), _COMPARED_AT_ONCE)
-    asked = (thumbnails_of(files[start : start + _COMPARED_AT_ONCE])[1] for start in starts)
+    asked = (thumbnails_of(x)[1] for x in (files[:_COMPARED_FIRST], files[_COMPARED_FIRST:]))
     return any(look_alikes(seen, each) or near_copies_among(seen, each) for each in asked)
