@@ -90,7 +90,7 @@ def _arguments(
     return *arrays, *q.shape, down.contiguous(), *down.shape, across.contiguous(), *across.shape
 
 
-def keep(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
+def _keep(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs, *output)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
@@ -101,4 +101,4 @@ def _backward(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
     return *biased_attention_backward(*ctx.saved_tensors, gradient), None, None
 
 
-biased_attention.register_autograd(_backward, keep)
+biased_attention.register_autograd(_backward, _keep)

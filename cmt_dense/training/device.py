@@ -13,6 +13,7 @@ from mmengine import dist
 from mmengine.device import get_device
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS
+from torch import nn
 
 from cmt_dense.errors import UserError
 from cmt_dense.media.images import read_pages
@@ -20,6 +21,11 @@ from cmt_dense.media.images import read_pages
 _BEYOND_BACKBONE = 1.7  # a whole step's time, or its memory, relative to the backbone's
 _TIMED_PASSES = 4
 _TIMED_SIDE = 192
+_TIMED_IMAGES = 4
+# A GPU is timed on larger batches too, until one keeps it busy or the memory would not hold one.
+_LARGER_BATCHES = (32, 256)
+_BUSY = 2  # a pass that takes this many times as long as the smallest one
+_TIMED_MEMORY_SHARE = 0.5
 _NOT_TIMED = ("init_cfg", "pretrained", "in_channels")  # backbone settings to leave out
 
 
@@ -28,6 +34,7 @@ class Speed(NamedTuple):
 
     pixels_per_second: float
     bytes_per_pixel: float = 0  # measured on CUDA alone
+    least_seconds: float = 0  # of a step on a GPU, however small: launching takes that long
 
 
 @dataclass(frozen=True)
@@ -40,11 +47,20 @@ class Device:
     loading_seconds: float = 0
     workers: int = 0
 
-    def seconds_per_sample(self, backbone: str, pixels: float) -> float:
-        computing = pixels / self.speeds[backbone].pixels_per_second
+    def seconds_per_sample(self, backbone: str, pixels: float, at_once: float) -> float:
+        speed = self.speeds[backbone]
+        computing = max(pixels / speed.pixels_per_second, speed.least_seconds / at_once)
         if self.workers:
             return max(computing, self.loading_seconds / self.workers)
         return computing + self.loading_seconds
+
+    def free_samples(self, backbone: str, pixels: float) -> float:
+        """Returns how many samples a step can take without lasting longer than with one."""
+        if not self.workers:  # the step would wait for each one to load
+            return 1
+        speed = self.speeds[backbone]
+        slowest = max(pixels / speed.pixels_per_second, self.loading_seconds / self.workers)
+        return speed.least_seconds / slowest
 
     def fitting_pixels(self, backbone: str) -> float:
         """Returns how many pixels can pass through the model at once."""
@@ -58,10 +74,7 @@ def measure_device(speeds: Mapping[str, Speed], image: Path | None, workers: int
     if device.type == "cpu":  # where a step takes far longer than loading its images
         return device
     device = replace(device, loading_seconds=_loading_seconds(image), workers=workers)
-    if device.type != "cuda":
-        return device
-    torch.cuda.empty_cache()
-    return replace(device, free_bytes=torch.cuda.mem_get_info()[0])
+    return replace(device, free_bytes=_free_bytes()) if device.type == "cuda" else device
 
 
 def measure_speed(backbone: Mapping[str, Any]) -> Speed:
@@ -72,7 +85,24 @@ def measure_speed(backbone: Mapping[str, Any]) -> Speed:
     device = get_device()
     settings = {name: value for name, value in backbone.items() if name not in _NOT_TIMED}
     model = revert_sync_batchnorm(MODELS.build(settings)).to(device).train()
-    inputs = torch.randn(4 if device == "cpu" else 32, 3, _TIMED_SIDE, _TIMED_SIDE, device=device)
+    speed = _speed_with(model, _TIMED_IMAGES)
+    least_seconds = speed.least_seconds
+    if device == "cpu":
+        return speed._replace(least_seconds=0)
+    for images in _LARGER_BATCHES:
+        if device == "cuda":
+            room = _TIMED_MEMORY_SHARE * _free_bytes() / speed.bytes_per_pixel
+            images = min(images, max(1, int(room * _BEYOND_BACKBONE / _TIMED_SIDE**2)))
+        speed = _speed_with(model, images)
+        if speed.least_seconds > _BUSY * least_seconds or device != "cuda":
+            break
+    return speed._replace(least_seconds=min(least_seconds, speed.least_seconds))
+
+
+def _speed_with(model: nn.Module, images: int) -> Speed:
+    """Returns the speed with a batch of this size. Its `least_seconds` is that batch's step."""
+    device = get_device()
+    inputs = torch.randn(images, 3, _TIMED_SIDE, _TIMED_SIDE, device=device)
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
     times = []
@@ -83,7 +113,12 @@ def measure_speed(backbone: Mapping[str, Any]) -> Speed:
         times.append(time.perf_counter() - started)
     peak_bytes = torch.cuda.max_memory_allocated() if device == "cuda" else 0
     pixels = inputs[:, 0].numel() / _BEYOND_BACKBONE
-    return Speed(pixels / min(times), peak_bytes / pixels)
+    return Speed(pixels / min(times), peak_bytes / pixels, _BEYOND_BACKBONE * min(times))
+
+
+def _free_bytes() -> int:
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
 
 
 def _loading_seconds(image: Path | None) -> float:

@@ -9,8 +9,6 @@ import torch
 from mmengine.optim import DefaultOptimWrapperConstructor
 from torch import Tensor, nn
 
-from cmt_dense.kernels import candidates
-
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Jordan et al., 2024
 _ITERATIONS = 5
 _ADAMW_RMS = 0.2  # AdamW's typical update (Liu et al., 2025), so both can share one rate
@@ -100,10 +98,10 @@ def _batches(weights: Iterable[Tensor]) -> list[list[Tensor]]:
     """Groups the weights into batches that are orthogonalised together.
 
     In float32, a CPU does best with one matrix at a time, which stays in its cache. In bfloat16
-    each product is costly to start, and a GPU may prefer few launches too.
+    each product is costly to start, and so is each kernel on a GPU.
     """
     weights = list(weights)
-    if not (candidates.is_on("batched-muon") or all(map(_has_fast_bfloat16, weights))):
+    if any(weight.is_cpu and not _has_fast_bfloat16(weight) for weight in weights):
         return [[weight] for weight in weights]
     by_kind = defaultdict(list)
     for weight in weights:

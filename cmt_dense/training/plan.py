@@ -150,7 +150,8 @@ def plan_run(
     fitting_images = fitting_pixels / sample_pixels
     batch = options.batch_size
     if batch is None:
-        room = min(steps_of_one, images / 8) / device.processes
+        free = device.free_samples(backbone, sample_pixels)
+        room = min(max(steps_of_one / device.processes, free), images / 8 / device.processes)
         batch = _batch_size(recipe, device, min(room, fitting_images * (options.accumulate or 1)))
         reasons.append(f"A batch of {batch} leaves enough steps, for this data and this time")
     parts = options.accumulate
@@ -160,7 +161,8 @@ def plan_run(
 
     epochs = options.epochs
     if epochs is None:
-        affordable = seconds / device.seconds_per_sample(backbone, sample_pixels) / images
+        at_once = batch / (parts or 1)
+        affordable = seconds / device.seconds_per_sample(backbone, sample_pixels, at_once) / images
         affordable *= SPARE_STEPS if options.max_time else 1
         most = max(_MOST_EPOCHS, _MOST_STEPS / math.ceil(images / batch / device.processes))
         epochs = max(1, round(min(affordable, most)))

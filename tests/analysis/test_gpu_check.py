@@ -3,13 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from cmt_dense import CMT
-from cmt_dense.analysis.gpu_check import choosing, parts
+from cmt_dense.analysis.gpu_check import parts
 from cmt_dense.analysis.gpu_check.probe import covered
 from cmt_dense.analysis.gpu_check.report import Part, check
-from cmt_dense.analysis.speed import contenders
-from cmt_dense.kernels.candidates import CANDIDATES, is_on
-from tests.helpers import ROOT, TINY, tiny_config
+from tests.helpers import ROOT, tiny_config
 
 
 def running(code):
@@ -53,34 +50,3 @@ def test_a_training_is_measured_before_and_after_its_stop(masks, tmp_path, monke
 
 def test_overlapping_kernels_count_once():
     assert covered([(5, 6), (0, 3), (1, 2), (2, 4)]) == 5
-
-
-@pytest.mark.usefixtures("plain")
-def test_the_candidate_that_is_faster_is_chosen(monkeypatch):
-    def timed(step, device):
-        seconds.clear()
-        step()
-        return seconds[0]
-
-    def build(name, settings):
-        model = CMT(TINY).train(settings.mode == "train")
-        model.register_forward_pre_hook(lambda *_: seconds.append(1 - 0.2 * is_on("keep-maps")))
-        return model
-
-    seconds = []
-    monkeypatch.setattr(choosing, "timed", timed)
-    monkeypatch.setattr(contenders, "build", build)
-    chooser = choosing.Chooser(contenders.Settings(image_size=(64, 64), repeats=1))
-    lines = list(chooser.report(["narrow-values", "keep-maps", "nonsense"]))
-    assert "inference 1.00, train 1.00" in lines[0]
-    assert lines[3].startswith("nonsense: failed")
-    assert lines[-1].startswith("With CMT_DENSE_CUDA=keep-maps, train takes 0.80 of")
-    assert {*choosing.TRIALS} == {*CANDIDATES, "--compile"}
-
-
-def test_a_candidate_that_is_wrong_or_slows_another_mode_is_not_chosen():
-    fast, slow = choosing.Timing([1] * 4, [2] * 4), choosing.Timing([3] * 4, [2] * 4)
-    assert choosing.is_worthwhile(1e-3, [fast])
-    assert not choosing.is_worthwhile(float("nan"), [fast])
-    assert not choosing.is_worthwhile(1e-3, [fast, slow])
-    assert not choosing.is_worthwhile(1e-3, [choosing.Timing([1, 1, 2.1, 2.1], [2] * 4)])

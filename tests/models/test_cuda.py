@@ -6,7 +6,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cmt_dense import CMT
 from cmt_dense.models import VARIANTS
-from cmt_dense.models.weights import convert_published
+from cmt_dense.models.weights import PUBLISHED_FILES, convert_published
 from tests import published
 
 pytestmark = pytest.mark.cuda
@@ -29,7 +29,12 @@ def run(backbone, images, dtype=None):
 @pytest.mark.parametrize("arch", VARIANTS)
 def test_outputs_and_gradients_match_the_cpu(arch, resize):
     backbone = CMT(arch, bias_resize=resize).eval()
-    backbone.load_state_dict(convert_published(published.weights(arch)))
+    if arch in PUBLISHED_FILES:
+        backbone.load_state_dict(convert_published(published.weights(arch)))
+    else:
+        for name, parameter in backbone.named_parameters():
+            if name.endswith("table"):
+                torch.nn.init.normal_(parameter)
     images = torch.randn(2, 3, 75, 130)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), sdpa_kernel(FUSED):
         found = run(copy.deepcopy(backbone).cuda(), images.cuda())

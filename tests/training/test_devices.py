@@ -248,3 +248,21 @@ def test_the_reason_that_a_card_is_unused(monkeypatch):
     assert "GTX 1080 is older" in devices.obstacle_to_cuda()
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 9))
     assert devices.obstacle_to_cuda() is None
+
+
+@pytest.mark.cuda
+def test_a_gpu_with_little_memory_can_be_timed(monkeypatch):
+    from cmt_dense.training import device
+
+    monkeypatch.setattr(device, "get_device", lambda: "cuda")
+    monkeypatch.setattr(device, "_free_bytes", lambda: 4e9)
+    speed = device.measure_speed({"type": "cmt_dense.CMT", "arch": "s"})
+    assert torch.cuda.max_memory_allocated() < 4e9
+    assert speed.least_seconds > 0
+
+
+@pytest.mark.cuda
+def test_the_default_training_runs_on_cuda(shapes):
+    flags = ("--pretrained", "shipped", "--epochs", 2, "--device", "cuda", "--work-dir", "run")
+    assert cli("train", "--data", shapes, *flags) == 0
+    assert "coco/bbox_mAP" in metrics_of("run")

@@ -64,11 +64,15 @@ def test_a_stored_state_continues_exactly(interval):
     torch.testing.assert_close(resumed_model.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
+def _by_shape(weights):
+    return [[x for x in weights if x.shape == shape] for shape in {x.shape for x in weights}]
+
+
 def test_batches_of_matrices_take_the_same_steps(monkeypatch, device):
     layers = (nn.Conv2d(8, 16, 1), nn.Conv2d(16, 8, 1), nn.Conv2d(8, 16, 1), nn.Conv2d(16, 8, 1))
     start, moves = nn.Sequential(*layers), []
-    for candidate in ("", "batched-muon"):
-        monkeypatch.setenv("CMT_DENSE_CUDA", candidate)
+    for batches in (lambda weights: [[each] for each in weights], _by_shape):
+        monkeypatch.setattr("cmt_dense.training.optimizer._batches", batches)
         model = copy.deepcopy(start)
         torch.manual_seed(0)
         for parameter in model.to(device).parameters():

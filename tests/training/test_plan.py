@@ -103,6 +103,17 @@ def test_loading_counts_unless_workers_do_it_meanwhile():
     assert free == helped > 3 * alone
 
 
+def test_a_gpu_takes_the_largest_batch_that_costs_no_time_and_plans_for_its_launches():
+    launching = replace(GPU, speeds={"micro": Speed(2e8, 500, 0.05)}, workers=8)
+    flags = dict(extent=PHOTOS._replace(images=1000), minutes=0.5, image_size=512, crop_size=512)
+    flags["pretrained"] = "shipped"
+    assert plan(device=GPU, **flags).batch_size == 8
+    assert plan(device=launching, **flags).batch_size == 32  # 38 images take 0.05 s
+    assert plan(device=replace(launching, loading_seconds=0.02), **flags).batch_size == 16
+    assert plan(device=replace(launching, workers=0), **flags).batch_size == 8
+    assert plan(device=launching, batch_size=10, **flags).epochs == 6  # 600 steps
+
+
 def test_the_users_own_options_stay_and_each_choice_has_a_reason():
     flags = dict(arch="n", pretrained="none", image_size=[96, 64], batch_size=3, epochs=7)
     assert plan(**flags).applied_to(TrainOptions(**flags)) == TrainOptions(**flags)

@@ -133,16 +133,8 @@ def benchmark(bench: Bench, mode: str) -> Iterator[str]:
     yield from (line for line in text.splitlines() if line.startswith(("Backbones", "+", "|")))
 
 
-def candidates(bench: Bench) -> Iterator[str]:
-    try:
-        bench.python("-m", f"{__package__}.choosing", bench.device)
-    finally:  # report what was measured, even if the command failed or ran out of time
-        lines = (bench.folder / _OUTPUT).read_text("utf-8", "replace").splitlines()
-        yield from (line[2:] for line in lines if line.startswith("> "))
-
-
 def cuda_tests(bench: Bench) -> Iterator[str]:
-    flags = ["-m", "cuda", "-q", "-rfE", "--tb=line", "--disable-warnings", "--maxprocesses", 4]
+    flags = ["-m", "cuda", "-q", "-rfE", "--tb=line", "--disable-warnings"]
     text = bench.python("-m", "pytest", bench.checkout / "tests", *flags, "-p", "no:cacheprovider")
     yield text.strip().splitlines()[-1]
 

@@ -23,11 +23,10 @@ class Part(NamedTuple):
 PARTS = (
     Part("Machine", parts.machine, 0),
     Part("Training retinanet_cmt_s_coco with --amp", parts.detector, 0),
-    Part("Training transposed_cmt_s_ade20k with --amp", parts.segmenter, 0.12),
-    Part("Benchmark of inference", partial(parts.benchmark, mode="inference"), 0.07),
-    Part("Benchmark of training", partial(parts.benchmark, mode="train"), 0.07),
-    Part("CUDA tests", parts.cuda_tests, 0.17),
-    Part("Candidates for CUDA", parts.candidates, 0.35),
+    Part("Training transposed_cmt_s_ade20k with --amp", parts.segmenter, 0.2),
+    Part("Benchmark of inference", partial(parts.benchmark, mode="inference"), 0.1),
+    Part("Benchmark of training", partial(parts.benchmark, mode="train"), 0.1),
+    Part("CUDA tests", parts.cuda_tests, 0.3),
 )
 
 

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cmt_dense.kernels import attention, candidates, triton_attention
-from cmt_dense.kernels.calling import is_watched, takes
+from cmt_dense.kernels import attention
+from cmt_dense.kernels.calling import takes
 from cmt_dense.models.backbone.position_bias import BiasFactors
 from cmt_dense.models.layers import is_eager_cpu_inference
 
@@ -41,9 +41,6 @@ def biased_attention(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tens
         return attention.native(q, k, v, bias.query, *axes).transpose(1, 2)
     if bias.is_zero:
         return F.scaled_dot_product_attention(q, k, v)
-    if q.is_cuda and q.dtype != torch.float64 and not is_watched() and candidates.is_on("triton"):
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return triton_attention.native(q, k, v, bias.query, bias.key).transpose(1, 2)
     if not is_eager_cpu_inference(q, k, v, bias.query):
         return attend_folded(q, k, v, bias)
     if bias.whole is None:
@@ -65,8 +62,7 @@ def attend_folded(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tensor:
         spare = -(width + key_factor.shape[1]) % _WIDTH_MULTIPLE
         query_factor = F.pad(query_factor, (0, spare))
         key_factor = F.pad(key_factor, (0, spare))
-        is_narrow = candidates.is_on("narrow-values")  # this rules out only flash attention
-        v = F.pad(v, (0, -width % _WIDTH_MULTIPLE if is_narrow else key_factor.shape[1]))
+        v = F.pad(v, (0, key_factor.shape[1]))
     q = torch.cat([q, query_factor.expand(batch, -1, -1, -1)], dim=-1)
     k = torch.cat([k, key_factor.expand(batch, heads, -1, -1)], dim=-1)
     attended = F.scaled_dot_product_attention(q, k, v, scale=scale)

@@ -16,8 +16,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from cmt_dense.compat.checkpoint import DownloadError, read_checkpoint
 from cmt_dense.errors import UserError
-from cmt_dense.kernels import candidates
-from cmt_dense.kernels.calling import is_watched
 from cmt_dense.models.backbone.block import Block
 from cmt_dense.models.backbone.dilation import OFFSETS, interleaved, shifted_copies
 from cmt_dense.models.backbone.irffn import IRFFN
@@ -258,9 +256,7 @@ class CMT(BaseModule):
             rows, columns = ((side + stride - 1) // stride for side in (height, width))
             maps.append(whole[..., :rows, :columns])
         # Some necks and heads call view() on these, which needs the contiguous layout.
-        is_last = candidates.is_on("channels-last") and not is_watched()
-        order = torch.channels_last if is_last else torch.contiguous_format
-        return tuple(maps[index].contiguous(memory_format=order) for index in self.out_indices)
+        return tuple(maps[index].contiguous() for index in self.out_indices)
 
     def stages_with_blocks(self) -> list[int]:
         """Returns the indices of the stages with blocks. The first may have none, as in "micro"."""

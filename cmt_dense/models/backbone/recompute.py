@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
-from cmt_dense.kernels import candidates
 from cmt_dense.models.backbone.norms import normalized
 
 _SMALL_MAP = 2**19  # elements; below this, running again costs more time than the memory is worth
@@ -39,7 +38,8 @@ def keeping_one_map(function: Callable[[Tensor], Tensor], owner: nn.Module, x: T
     # SyncBN would communicate a second time, and the compiler chooses what to recompute itself.
     if not x.requires_grad or _is_shared(owner) or torch.compiler.is_compiling():
         return function(x)
-    if x.numel() < _SMALL_MAP or candidates.is_on("keep-maps"):
+    # On CUDA, running again makes a step up to 1.6 times as long. `with_cp` saves memory there.
+    if x.is_cuda or x.numel() < _SMALL_MAP:
         return function(x)
     return recomputed(function, owner, x)
 
