@@ -22,9 +22,8 @@ _BEYOND_BACKBONE = 1.7  # a whole step's time, or its memory, relative to the ba
 _TIMED_PASSES = 4
 _TIMED_SIDE = 192
 _TIMED_IMAGES = 4
-# A GPU is timed on larger batches too, until one keeps it busy or the memory would not hold one.
-_LARGER_BATCHES = (32, 256)
-_BUSY = 2  # a pass that takes this many times as long as the smallest one
+# A GPU is timed again on a batch that keeps it busy, or on as much of one as its memory holds.
+_BUSY_IMAGES = {"cuda": 128, "mps": 32}
 _TIMED_MEMORY_SHARE = 0.5
 _NOT_TIMED = ("init_cfg", "pretrained", "in_channels")  # backbone settings to leave out
 
@@ -85,18 +84,14 @@ def measure_speed(backbone: Mapping[str, Any]) -> Speed:
     device = get_device()
     settings = {name: value for name, value in backbone.items() if name not in _NOT_TIMED}
     model = revert_sync_batchnorm(MODELS.build(settings)).to(device).train()
-    speed = _speed_with(model, _TIMED_IMAGES)
-    least_seconds = speed.least_seconds
-    if device == "cpu":
-        return speed._replace(least_seconds=0)
-    for images in _LARGER_BATCHES:
-        if device == "cuda":
-            room = _TIMED_MEMORY_SHARE * _free_bytes() / speed.bytes_per_pixel
-            images = min(images, max(1, int(room * _BEYOND_BACKBONE / _TIMED_SIDE**2)))
-        speed = _speed_with(model, images)
-        if speed.least_seconds > _BUSY * least_seconds or device != "cuda":
-            break
-    return speed._replace(least_seconds=min(least_seconds, speed.least_seconds))
+    small = _speed_with(model, _TIMED_IMAGES)
+    if device not in _BUSY_IMAGES:
+        return small._replace(least_seconds=0)
+    images = _BUSY_IMAGES[device]
+    if device == "cuda":
+        room = _TIMED_MEMORY_SHARE * _free_bytes() / small.bytes_per_pixel
+        images = min(images, max(1, int(room / _TIMED_SIDE**2)))
+    return _speed_with(model, images)._replace(least_seconds=small.least_seconds)
 
 
 def _speed_with(model: nn.Module, images: int) -> Speed:

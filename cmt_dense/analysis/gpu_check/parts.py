@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from PIL import Image
 
 from cmt_dense.data.shapes import write_shape_masks, write_shapes
@@ -124,11 +125,12 @@ def segmenter(bench: Bench) -> Iterator[str]:
 
 
 def benchmark(bench: Bench, mode: str) -> Iterator[str]:
-    flags: list[object] = ["--image-size", 1344, 800, "--amp", "fp16", "--repeats", 10]
-    rivals = ["pvtv2-b2", "resnet-50"]
-    if bench.device == "cpu":
-        flags = ["--image-size", 96, 64, "--amp", "bf16", "--repeats", 1]
-        rivals = rivals[-1:]
+    flags: list[object] = ["--image-size", 96, 64, "--amp", "bf16", "--repeats", 1]
+    rivals = ["pvtv2-b2"]
+    if bench.device == "cuda":
+        amp = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        flags = ["--image-size", 1344, 800, "--batch-size", _BATCH, "--amp", amp, "--repeats", 10]
+        rivals.append("swin-t")
     text = bench.command("benchmark", "--mode", mode, *flags, "--against", *rivals)
     yield from (line for line in text.splitlines() if line.startswith(("Backbones", "+", "|")))
 
