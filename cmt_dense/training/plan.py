@@ -43,9 +43,9 @@ USUAL_SECONDS = 3600  # the planned length of a run without --max-time
 # planned this many times as long as the estimate, which is rough.
 SPARE_STEPS = 2
 # The larger published variants that the plan may choose, and how many pixels one of them must
-# train on to beat the shipped detector.
+# train on to beat the shipped detector. A ResNet-18 had nearly caught up at a fifth of that.
 _LARGER = ("ti", "s")
-_PIXELS_TO_OVERTAKE = 2e9
+_PIXELS_TO_OVERTAKE = 1e10
 _WANTED_SAMPLES = 20_000  # images are shrunk until the time allows about this many
 # The shipped detector needs fewer: this many passes over the data, and at least this many images.
 _TUNING_PASSES = 4

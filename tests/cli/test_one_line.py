@@ -113,7 +113,7 @@ def test_larger_weights_that_cannot_be_fetched_give_way_to_ours(
         dataset = training_data(setup, options, RunRecord())
         return planning.make_plan(setup, options, dataset, time.monotonic() + 1000).arch
 
-    speeds = {"micro": 1e8, "ti": 1e7, "s": 1e5}
+    speeds = {"micro": 1e9, "ti": 1e8, "s": 1e5}
     monkeypatch.setattr(planning, "measure_speed", lambda cmt: Speed(speeds[cmt["arch"]]))
     assert chosen() == "micro"
     assert "there is time for CMT-Ti, but" in (errors := capsys.readouterr().err)

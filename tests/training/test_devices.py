@@ -5,6 +5,7 @@ A `meta` tensor has no values, so whatever would wait for a GPU's raises an erro
 
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -250,15 +251,15 @@ def test_the_reason_that_a_card_is_unused(monkeypatch):
     assert devices.obstacle_to_cuda() is None
 
 
-@pytest.mark.cuda
-def test_a_gpu_with_little_memory_can_be_timed(monkeypatch):
+@pytest.mark.parametrize(("free_bytes", "images"), [(4e9, 10), (80e9, 128)])
+def test_a_gpu_is_timed_on_a_batch_that_its_memory_holds(free_bytes, images, monkeypatch):
     from cmt_dense.training import device
 
     monkeypatch.setattr(device, "get_device", lambda: "cuda")
-    monkeypatch.setattr(device, "_free_bytes", lambda: 4e9)
-    speed = device.measure_speed({"type": "cmt_dense.CMT", "arch": "s"})
-    assert torch.cuda.max_memory_allocated() < 4e9
-    assert speed.least_seconds > 0
+    monkeypatch.setattr(device, "revert_sync_batchnorm", lambda model: Mock())
+    monkeypatch.setattr(device, "_free_bytes", lambda: free_bytes)
+    monkeypatch.setattr(device, "_speed_with", lambda _, n: device.Speed(n, 5000, n / 100))
+    assert device.measure_speed({"type": torch.nn.Identity}) == (images, 5000, 0.04)
 
 
 @pytest.mark.cuda

@@ -75,7 +75,7 @@ def test_the_length_fills_the_time_up_to_a_limit(config, pixels):
 
 
 def test_the_authors_weights_are_taken_where_the_time_favours_them():
-    starts = [plan(device=GPU, minutes=seconds / 60) for seconds in (19, 21, 51)]
+    starts = [plan(device=GPU, minutes=seconds / 60) for seconds in (99, 101, 251)]
     assert [each.arch for each in starts] == ["micro", "ti", "s"]
     assert [each.pretrained for each in starts] == ["shipped", "published", "published"]
     assert plan(device=GPU, pretrained="shipped").arch == "micro"
