@@ -206,7 +206,7 @@ def describe_pace(step_ends: Sequence[float], steps_left: int) -> str | None:
     """Estimates the rest of a run, once enough steps have ended, at these times in seconds."""
     # The first steps fill caches and start workers, so only the later half counts.
     timed = step_ends[len(step_ends) // 2 :]
-    if len(timed) < 2 or step_ends[-1] - step_ends[0] < _TIMED_SECONDS:
+    if not steps_left or len(timed) < 2 or step_ends[-1] - step_ends[0] < _TIMED_SECONDS:
         return None
     pace = (timed[-1] - timed[0]) / (len(timed) - 1)
     seconds = pace * steps_left

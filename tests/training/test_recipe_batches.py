@@ -31,6 +31,7 @@ def test_the_estimate_waits_for_a_steady_pace():
     ends = [0, 9, 12, 14, 16, 18, 20, 22]
     assert describe_pace(ends[:6], 1000) is None
     assert describe_pace([0, 60], 1000) is None
+    assert describe_pace(ends, 0) is None
     assert "At 2.00 s a step, the rest takes about 33 minutes" in describe_pace(ends, 1000)
     assert "about 2.0 days" in describe_pace(ends, 87_960)
 
