@@ -57,9 +57,8 @@ class Device:
         """Returns how many samples a step can take without lasting longer than with one."""
         if not self.workers:  # the step would wait for each one to load
             return 1
-        speed = self.speeds[backbone]
-        slowest = max(pixels / speed.pixels_per_second, self.loading_seconds / self.workers)
-        return speed.least_seconds / slowest
+        when_busy = self.seconds_per_sample(backbone, pixels, at_once=math.inf)
+        return self.speeds[backbone].least_seconds / when_busy
 
     def fitting_pixels(self, backbone: str) -> float:
         """Returns how many pixels can pass through the model at once."""

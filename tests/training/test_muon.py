@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parameters_to_vector as as_vector
 
-from cmt_dense.training.optimizer import Muon, orthogonalised
+from cmt_dense.training.optimizer import Muon, _batches, orthogonalised
 
 
 @pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
@@ -64,14 +64,12 @@ def test_a_stored_state_continues_exactly(interval):
     torch.testing.assert_close(resumed_model.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
-def _by_shape(weights):
-    return [[x for x in weights if x.shape == shape] for shape in {x.shape for x in weights}]
-
-
 def test_batches_of_matrices_take_the_same_steps(monkeypatch, device):
     layers = (nn.Conv2d(8, 16, 1), nn.Conv2d(16, 8, 1), nn.Conv2d(8, 16, 1), nn.Conv2d(16, 8, 1))
     start, moves = nn.Sequential(*layers), []
-    for batches in (lambda weights: [[each] for each in weights], _by_shape):
+    # A CPU takes batches only where it has bfloat16.
+    monkeypatch.setattr("cmt_dense.training.optimizer._has_fast_bfloat16", lambda x: x.is_cpu)
+    for batches in (lambda weights: [[each] for each in weights], _batches):
         monkeypatch.setattr("cmt_dense.training.optimizer._batches", batches)
         model = copy.deepcopy(start)
         torch.manual_seed(0)

@@ -62,10 +62,6 @@ def model_step(name: str, settings: Settings) -> Step:
     model = build(name, settings).to(settings.device)
     if settings.compile:
         getattr(model, "backbone", model).compile()
-    return step_of(model, settings)
-
-
-def step_of(model: Any, settings: Settings) -> Step:
     step = (_detector_step if settings.detector else _backbone_step)(model, settings)
     return torch.set_grad_enabled(settings.mode == "train")(step)
 
