@@ -25,7 +25,7 @@ from cmt_dense.structures import (
 Found = TypeVar("Found", bound=Prediction)
 Arrays = Mapping[str, np.ndarray]  # an exported file's outputs, by name
 
-_MOST_SCORES = 2**28  # an ONNX file holds a float for each pixel of each object or class
+_MOST_SCORES = 2**28  # an ONNX file holds a value for each pixel of each object or class
 
 
 class Postprocessing(ABC, Generic[Found]):

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cmt_dense.errors import UserError
+from cmt_dense.inference.export.masks import pasted
 from cmt_dense.inference.export.operators import AlignRegions, Suppress, sides
 from cmt_dense.postprocessing import Arrays
 
@@ -162,16 +163,7 @@ def _masks(
     regions = _regions(roi_head.mask_roi_extractor, features, boxes / frame.to_original)
     logits = roi_head.mask_head(regions)
     chances = logits[torch.arange(logits.shape[0]), labels].sigmoid()
-    down = _spreading(boxes[:, 1], boxes[:, 3], frame.original[0], chances.shape[1])
-    across = _spreading(boxes[:, 0], boxes[:, 2], frame.original[1], chances.shape[2])
-    return (down @ chances @ across.transpose(1, 2) >= roi_head.test_cfg.mask_thr_binary)[:-1]
-
-
-def _spreading(starts: Tensor, ends: Tensor, pixels: Any, cells: int) -> Tensor:
-    """Returns bilinear weights [objects, pixels, cells] that paste masks into boxes on one axis."""
-    lengths = (ends - starts).clamp(min=1e-6)
-    places = (torch.arange(pixels) + 0.5 - starts[:, None]) / lengths[:, None] * cells - 0.5
-    return (1 - (places[:, :, None] - torch.arange(cells)).abs()).clamp(min=0)
+    return pasted(chances[:-1], boxes[:-1], frame.original, roi_head.test_cfg.mask_thr_binary)
 
 
 class PortableForm(NamedTuple):

@@ -17,6 +17,7 @@ import torchvision
 from torch import Tensor, nn
 from torch.nn.modules.utils import _pair
 
+from cmt_dense.inference.export.masks import with_pasting_loop
 from cmt_dense.tasks.base import Axes
 
 _OPSET = 20
@@ -63,7 +64,7 @@ def trace(
     finally:
         for name in ours:
             torch.onnx.unregister_custom_op_symbolic(name, opset)
-    return onnx.load_from_string(file.getvalue())
+    return with_pasting_loop(onnx.load_from_string(file.getvalue()), opset)
 
 
 def _adaptive_average(x: Tensor, size: Any) -> Tensor:
