@@ -58,6 +58,7 @@ _TILED = 1.5  # labels that need this many times the largest image size are lear
 _TILE = 512
 _TRAINED = "trained"  # stands for the backbone of the model to fine-tune
 _MOST_ZOOM = 2.5  # relative to the size that the time allows for whole images
+_ENLARGING_ZOOM = 1.5  # the same, where that enlarges the images
 _SCORED_SHARE = 0.3  # the most val pixels per training pixel: about a tenth of the time
 _MEMORY_SHARE = 0.8  # the share of the device's free memory that a step may take
 # A run with time to spare ends at the later of these.
@@ -316,11 +317,13 @@ def _image_size(extent: Extent, most_pixels: float) -> Size:
 def _size_for_crops(extent: Extent, whole: Size, crop: int, most_pixels: float) -> Size:
     """Returns an image size that shows small objects larger than the size `whole` does.
 
-    That makes a step no slower, since its cost depends only on the crops.
+    That makes a step no slower, since its cost depends only on the crops. Enlarging an image adds
+    no detail, but gives each object more points of the finest map.
     """
     zoom = min(_MOST_ZOOM, math.sqrt(most_pixels / math.prod(whole)))
     fitting = _OBJECTS_SHARE * crop / extent.large_share
-    return _fitted(extent, min(extent.needed_side, fitting, zoom * max(whole)))
+    enlargement = max(1, _ENLARGING_ZOOM * max(whole) / max(extent.typical))
+    return _fitted(extent, min(extent.needed_side, fitting, zoom * max(whole)), enlargement)
 
 
 def _fitted(extent: Extent, side: float, most_enlargement: float = 1) -> Size:

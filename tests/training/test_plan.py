@@ -27,10 +27,13 @@ def plan(extent=PHOTOS, device=CPU, minutes=60, config="light_det_cmt_micro", **
     return plan_run(TrainOptions(**flags), recipe(config), extent, device, 60 * minutes)
 
 
-def extent_of(side, scored=1):
+def extent_of(side, scored=1, rare_side=None):
     listed = label_sets.shots(200, size=(1600, 1200), objects=[("a", (8, 8, side, side))])
-    label_sets.coco(None, f"{side}/train", listed, ["a"])
-    label_sets.coco(None, f"{side}/val", listed[:scored], ["a"])
+    if rare_side:
+        rare = [("b", (8, 8, rare_side, rare_side))]
+        listed[-8:] = label_sets.shots(200, size=(1600, 1200), objects=rare)[-8:]
+    label_sets.coco(None, f"{side}/train", listed, ["a", "b"])
+    label_sets.coco(None, f"{side}/val", listed[:scored], ["a", "b"])
     label_sets.photograph(str(side), listed[:1])
     return data_side(task_named("detection")).extent(load_dataset(CheckOptions(str(side))))
 
@@ -59,6 +62,17 @@ def test_trained_weights_see_small_objects_larger_in_crops_that_cost_no_more():
     assert plan(extent_of(20), minutes=3).image_size == (640, 480)
     assert sizes(plan(extent_of(800), minutes=5)) == ((256, 192), None, 8)
     assert sizes(plan(extent_of(60, scored=20), minutes=0.01)) == ((256, 192), None, 8)
+
+
+def test_a_rare_class_of_small_objects_sets_the_size():
+    assert plan(extent_of(400, rare_side=60)).image_size == (640, 480)
+
+
+def test_images_of_small_objects_are_enlarged_only_when_there_is_time():
+    fish = Extent(500, (512, 384), scored=100, needed_side=900, large_share=0.2)
+    assert plan(fish, minutes=5).image_size == (512, 384)
+    assert sizes(plan(fish, minutes=30))[:2] == ((768, 576), 320)
+    assert plan(fish._replace(needed_side=512), minutes=30).image_size == (512, 384)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -133,17 +133,22 @@ class ObjectData(TaskData[ObjectSplit]):
         coco = split.read()
         extent = Extent.of(split.files(), len(dataset.splits["val"].parse().images))
         sides = {image["id"]: max(image["width"], image["height"]) for image in coco.images}
-        shares = [math.prod(a["bbox"][2:]) ** 0.5 / sides[a["image_id"]] for a in coco.annotations]
-        small = float(np.percentile(shares, _SMALL_OBJECTS)) if shares else 1
         spans = [max(a["bbox"][2:]) / sides[a["image_id"]] for a in coco.annotations]
         large = float(np.percentile(spans, _LARGE_OBJECTS)) if spans else 1
-        thin = defaultdict(list)
-        for each in (each for each in coco.annotations if not each["iscrowd"]):
-            thin[each["category_id"]].append(min(each["bbox"][2:]) / sides[each["image_id"]])
-        every = [share for shares in thin.values() for share in shares] or [1]
-        usual = (np.median(shares) for shares in thin.values() if len(shares) >= _FEWEST_OF_CLASS)
-        least = _LEAST_SIDE / float(min([np.percentile(every, _SMALL_OBJECTS), *usual]))
-        needed = max(_AMPLE_SIDE / small, 2 * least)
+
+        def small_share(length_of: Callable[[Sequence[float]], float]) -> float:
+            """Returns the share of an image's side that the small objects, or classes, span."""
+            by_class = defaultdict(list)
+            for each in (each for each in coco.annotations if not each["iscrowd"]):
+                share = length_of(each["bbox"][2:]) / sides[each["image_id"]]
+                by_class[each["category_id"]].append(share)
+            every = [share for shares in by_class.values() for share in shares] or [1]
+            # A rare class counts as much towards AP as any other.
+            usual = (np.median(x) for x in by_class.values() if len(x) >= _FEWEST_OF_CLASS)
+            return float(min([np.percentile(every, _SMALL_OBJECTS), *usual]))
+
+        least = _LEAST_SIDE / small_share(min)
+        needed = max(_AMPLE_SIDE / small_share(lambda size: math.prod(size) ** 0.5), 2 * least)
         return extent._replace(needed_side=needed, least_side=least, large_share=large)
 
     def training_samples(self, cfg: Config) -> tuple[Sequence[str], list[Sample]]:
