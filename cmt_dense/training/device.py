@@ -21,7 +21,8 @@ from cmt_dense.media.images import read_pages
 _BEYOND_BACKBONE = 1.7  # a whole step's time, or its memory, relative to the backbone's
 _TIMED_PASSES = 4
 _TIMED_SIDE = 192
-_TIMED_IMAGES = 4
+_TIMED_IMAGES = 4  # for each thread of a CPU, which would otherwise wait for Python
+_MOST_TIMED_THREADS = 4
 # A GPU is timed again on a batch that keeps it busy, or on as much of one as its memory holds.
 _BUSY_IMAGES = {"cuda": 128, "mps": 32}
 _TIMED_MEMORY_SHARE = 0.5
@@ -83,18 +84,18 @@ def measure_speed(backbone: Mapping[str, Any]) -> Speed:
     device = get_device()
     settings = {name: value for name, value in backbone.items() if name not in _NOT_TIMED}
     model = revert_sync_batchnorm(MODELS.build(settings)).to(device).train()
-    small = _speed_with(model, _TIMED_IMAGES)
     if device not in _BUSY_IMAGES:
-        return small._replace(least_seconds=0)
+        return _speed_with(model, _TIMED_IMAGES * min(torch.get_num_threads(), _MOST_TIMED_THREADS))
+    small = _speed_with(model, _TIMED_IMAGES)
+    least_seconds = _TIMED_IMAGES * _TIMED_SIDE**2 / small.pixels_per_second
     images = _BUSY_IMAGES[device]
     if device == "cuda":
         room = _TIMED_MEMORY_SHARE * _free_bytes() / small.bytes_per_pixel
         images = min(images, max(1, int(room / _TIMED_SIDE**2)))
-    return _speed_with(model, images)._replace(least_seconds=small.least_seconds)
+    return _speed_with(model, images)._replace(least_seconds=least_seconds)
 
 
 def _speed_with(model: nn.Module, images: int) -> Speed:
-    """Returns the speed with a batch of this size. Its `least_seconds` is that batch's step."""
     device = get_device()
     inputs = torch.randn(images, 3, _TIMED_SIDE, _TIMED_SIDE, device=device)
     if device == "cuda":
@@ -107,7 +108,7 @@ def _speed_with(model: nn.Module, images: int) -> Speed:
         times.append(time.perf_counter() - started)
     peak_bytes = torch.cuda.max_memory_allocated() if device == "cuda" else 0
     pixels = inputs[:, 0].numel() / _BEYOND_BACKBONE
-    return Speed(pixels / min(times), peak_bytes / pixels, _BEYOND_BACKBONE * min(times))
+    return Speed(pixels / min(times), peak_bytes / pixels)
 
 
 def _free_bytes() -> int:

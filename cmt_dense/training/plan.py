@@ -40,8 +40,8 @@ from cmt_dense.training.weights import NONE, PUBLISHED, SHIPPED, is_scratch, var
 
 USUAL_SECONDS = 3600  # the planned length of a run without --max-time
 # Under --max-time the clock sets the pace, and can only shorten a schedule. So the schedule is
-# planned this many times as long as the estimate, which is rough.
-SPARE_STEPS = 2
+# planned this many times as long as the estimate. A real step has been twice as fast as that.
+SPARE_STEPS = 3
 # The larger published variants that the plan may choose, and how many pixels one of them must
 # train on to beat the shipped detector. A ResNet-18 had nearly caught up at a fifth of that.
 _LARGER = ("ti", "s")

@@ -258,8 +258,22 @@ def test_a_gpu_is_timed_on_a_batch_that_its_memory_holds(free_bytes, images, mon
     monkeypatch.setattr(device, "get_device", lambda: "cuda")
     monkeypatch.setattr(device, "revert_sync_batchnorm", lambda model: Mock())
     monkeypatch.setattr(device, "_free_bytes", lambda: free_bytes)
-    monkeypatch.setattr(device, "_speed_with", lambda _, n: device.Speed(n, 5000, n / 100))
-    assert device.measure_speed({"type": torch.nn.Identity}) == (images, 5000, 0.04)
+    launching = 0.04  # seconds, for a batch of any size
+    monkeypatch.setattr(
+        device, "_speed_with", lambda _, n: device.Speed(n * 192**2 / launching, 5000)
+    )
+    speed = device.measure_speed({"type": torch.nn.Identity})
+    assert speed == pytest.approx((images * 192**2 / launching, 5000, launching))
+
+
+@pytest.mark.parametrize(("threads", "images"), [(1, 4), (2, 8), (64, 16)])
+def test_a_cpu_is_timed_on_a_batch_that_keeps_its_threads_busy(threads, images, monkeypatch):
+    from cmt_dense.training import device
+
+    monkeypatch.setattr(device, "get_device", lambda: "cpu")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(device, "_speed_with", lambda _, n: device.Speed(n))
+    assert device.measure_speed({"type": torch.nn.Identity}) == (images, 0, 0)
 
 
 @pytest.mark.cuda

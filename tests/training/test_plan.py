@@ -83,7 +83,7 @@ def test_the_length_fills_the_time_up_to_a_limit(config, pixels):
     flags = dict(config=config, pretrained="none", image_size=224, batch_size=2)
     minutes = 20 * few.images * pixels / 1e6 / 60
     assert plan(few, minutes=minutes, **flags).epochs == 20
-    assert plan(few, minutes=minutes, max_time=60 * minutes, **flags).epochs == 40
+    assert plan(few, minutes=minutes, max_time=60 * minutes, **flags).epochs == 60
     assert plan(few, minutes=1e6, **flags).epochs == 3000 // 5
     assert plan(PHOTOS, minutes=1e6, **flags).epochs == 300
 
