@@ -258,12 +258,9 @@ def test_a_gpu_is_timed_on_a_batch_that_its_memory_holds(free_bytes, images, mon
     monkeypatch.setattr(device, "get_device", lambda: "cuda")
     monkeypatch.setattr(device, "revert_sync_batchnorm", lambda model: Mock())
     monkeypatch.setattr(device, "_free_bytes", lambda: free_bytes)
-    launching = 0.04  # seconds, for a batch of any size
-    monkeypatch.setattr(
-        device, "_speed_with", lambda _, n: device.Speed(n * 192**2 / launching, 5000)
-    )
-    speed = device.measure_speed({"type": torch.nn.Identity})
-    assert speed == pytest.approx((images * 192**2 / launching, 5000, launching))
+    monkeypatch.setattr(device, "_speed_with", lambda _, n: device.Speed(n, 5000))
+    # The rate is the busy batch's. The least step is that of 4 images, at 4 pixels a second.
+    assert device.measure_speed({"type": torch.nn.Identity}) == (images, 5000, 192**2)
 
 
 @pytest.mark.parametrize(("threads", "images"), [(1, 4), (2, 8), (64, 16)])
