@@ -65,6 +65,7 @@ _LAZY = {
     "Summary": "cmt_dense.inference.outputs",
     "CMT": "cmt_dense.models.backbone.cmt",
     # Configs name these as "cmt_dense.X".
+    "AutoPrecisionOptimWrapper": "cmt_dense.training.precision",
     "BFloat16OptimWrapper": "cmt_dense.compat.bfloat16",
     "Float32RoIExtractor": "cmt_dense.compat.roi_extractor",
     "BalancedLoss": "cmt_dense.models.balanced_loss",
@@ -150,6 +151,7 @@ if TYPE_CHECKING:
         GroupedOptimWrapperConstructor as GroupedOptimWrapperConstructor,
     )
     from cmt_dense.training.optimizer import Muon as Muon
+    from cmt_dense.training.precision import AutoPrecisionOptimWrapper as AutoPrecisionOptimWrapper
     from cmt_dense.training.pretrain import FitTargetsHook as FitTargetsHook
     from cmt_dense.training.pretrain import pretrain
     from cmt_dense.training.swap import with_cmt

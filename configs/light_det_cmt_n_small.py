@@ -48,7 +48,7 @@ test_dataloader = val_dataloader
 # AdamW, at the one rate tried, had AP 0.30 on BCCD where Muon had 0.40. A moving average of the
 # weights changed nothing in runs of up to 15 minutes.
 optim_wrapper = dict(
-    type="OptimWrapper",
+    type="cmt_dense.AutoPrecisionOptimWrapper",
     optimizer=dict(type="cmt_dense.Muon", lr=7e-3, betas=(0.9, 0.99), weight_decay=0.05),
     constructor="cmt_dense.GroupedOptimWrapperConstructor",
     paramwise_cfg=dict(

@@ -32,5 +32,5 @@ train_dataloader = dict(batch_size=8, dataset=dict(pipeline=train_pipeline))
 val_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 test_dataloader = val_dataloader
 
-optim_wrapper = dict(optimizer=dict(lr=7e-3))
+optim_wrapper = dict(type="cmt_dense.AutoPrecisionOptimWrapper", optimizer=dict(lr=7e-3))
 auto_scale_lr = dict(base_batch_size=8)

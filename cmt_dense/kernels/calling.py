@@ -21,10 +21,21 @@ def is_loaded() -> bool:
 
 
 def takes(*tensors: Tensor) -> bool:
-    """Whether the native kernels can run on these tensors, given autocast and any tracing."""
+    """Whether the native kernels can run on these tensors, given any tracing."""
     if not all(x.is_cpu and x.dtype == torch.float32 for x in tensors) or 0 in tensors[0].shape:
         return False
-    return is_loaded() and not (torch.is_autocast_enabled("cpu") or is_watched())
+    return is_loaded() and not is_watched()
+
+
+def widened(x: Tensor, partner: Tensor) -> Tensor:
+    """Undoes autocast's narrowing of x, if the kernels can then take it along with `partner`."""
+    return x.float() if torch.is_autocast_enabled("cpu") and takes(partner) else x
+
+
+@torch.compiler.assume_constant_result
+def has_fast_bfloat16() -> bool:
+    """Whether the CPU has bfloat16 instructions, without which that type is far slower."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def is_watched() -> bool:

@@ -2,36 +2,53 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from cmt_dense.kernels.calling import call, operator, require_shapes
+from cmt_dense.kernels.calling import call, has_fast_bfloat16, operator, require_shapes
 
 plain = F.linear
 
 
+def native(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return linear(x, weight, bias, is_rounded())
+
+
+def is_rounded() -> bool:
+    """Whether products are to be taken in bfloat16: autocast asks for it, and it is faster."""
+    is_on = torch.is_autocast_enabled("cpu")
+    return is_on and torch.get_autocast_dtype("cpu") == torch.bfloat16 and has_fast_bfloat16()
+
+
+def as_factor(x: Tensor, rounded: bool) -> Tensor:
+    """Returns x as a matrix with a row for each token, in bfloat16 if `rounded`."""
+    rows = x.reshape(-1, x.shape[-1])
+    return rows.bfloat16() if rounded else rows.contiguous()
+
+
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Returns a @ b + bias. Either matrix may be a transposed view, which is not copied."""
-    return _product_into(a.new_empty(len(a), b.shape[1]), a, b, bias)
+    """Returns a @ b + bias in float32. Either matrix may be a transposed view."""
+    return _product_into(a.new_empty(len(a), b.shape[1], dtype=torch.float32), a, b, bias)
 
 
 def _product_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     (rows, depth) = a.shape
     columns = b.shape[1]
     require_shapes("linear", a=(a, a.shape), b=(b, (depth, columns)), bias=(bias, (columns,)))
+    if a.dtype == torch.bfloat16:  # PyTorch's product is at the core's limit in this type
+        out.view(rows, columns).copy_(a @ b if bias is None else torch.addmm(bias.to(a), a, b))
+        return out
     bias = bias if bias is None else bias.contiguous()
     call("matmul", *_matrix(a), *_matrix(b), rows, depth, columns, bias, out)
     return out
 
 
-def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def affine(x: Tensor, weight: Tensor, bias: Tensor | None, rounded: bool) -> Tensor:
     # The result is no view, since autograd would forbid changing one in place.
-    return _product_into(x.new_empty(*x.shape[:-1], len(weight)), as_rows(x), weight.T, bias)
-
-
-def as_rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
+    out = x.new_empty(*x.shape[:-1], len(weight))
+    return _product_into(out, as_factor(x, rounded), as_factor(weight, rounded).T, bias)
 
 
 def _matrix(x: Tensor) -> tuple[Tensor, int, bool]:
@@ -40,27 +57,32 @@ def _matrix(x: Tensor) -> tuple[Tensor, int, bool]:
     return stored, stored.shape[1], is_transposed
 
 
-@operator(lambda x, weight, _: x.new_empty(*x.shape[:-1], weight.shape[0]))
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return affine(x, weight, bias)
+@operator(lambda x, weight, *_: x.new_empty(*x.shape[:-1], weight.shape[0]))
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, rounded: bool) -> Tensor:
+    return affine(x, weight, bias, rounded)
 
 
-@operator(lambda a, b: a.new_empty(a.shape[0], b.shape[1]))
+@operator(lambda a, b: a.new_empty(a.shape[0], b.shape[1], dtype=torch.float32))
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     return product(a, b)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.rounded = inputs[3]
 
 
 @once_differentiable
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight) = ctx.saved_tensors
-    rows = as_rows(gradient).contiguous()
-    of_x, of_weight, of_bias = ctx.needs_input_grad
+    rows = as_factor(gradient, ctx.rounded)
+    of_x, of_weight, of_bias, _ = ctx.needs_input_grad
     return (
-        matmul(rows, weight).view(x.shape) if of_x else None,
-        matmul(rows.T, as_rows(x)) if of_weight else None,
-        rows.sum(0) if of_bias else None,
+        matmul(rows, as_factor(weight, ctx.rounded)).view(x.shape) if of_x else None,
+        matmul(rows.T, as_factor(x, ctx.rounded)) if of_weight else None,
+        as_factor(gradient, False).sum(0) if of_bias else None,
+        None,
     )
 
 
-native = linear
-linear.register_autograd(_backward, lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:2]))
+linear.register_autograd(_backward, _keep)

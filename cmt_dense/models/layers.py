@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from cmt_dense.compat.lone_values import BatchNorm
 from cmt_dense.kernels import depthwise, linear
-from cmt_dense.kernels.calling import is_watched, takes
+from cmt_dense.kernels.calling import is_watched, takes, widened
 from cmt_dense.kernels.sealed_convolution import by_channel
 
 NormConfig = Mapping[str, Any]
@@ -81,8 +81,8 @@ class Pointwise(nn.Conv2d):
 
 def mixed(layer: Any, tokens: Tensor) -> Tensor:
     """Applies a linear layer to `tokens`, by the native kernel where that applies."""
-    if is_stock(layer, nn.Linear) and takes(tokens, layer.weight):
-        return linear.native(tokens, layer.weight, layer.bias)
+    if is_stock(layer, nn.Linear) and takes(wide := widened(tokens, layer.weight), layer.weight):
+        return linear.native(wide, layer.weight, layer.bias)
     return layer(tokens)
 
 
@@ -95,6 +95,10 @@ class ByChannel(nn.Conv2d):
         super().__init__(width, width, side, stride, padding, groups=width)
 
     def _conv_forward(self, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        if x.is_cpu and torch.is_autocast_enabled("cpu") and weight.dtype == torch.float32:
+            # In bfloat16, its backward pass takes a CPU twenty times as long.
+            with torch.autocast("cpu", enabled=False):
+                return self._conv_forward(x.float(), weight, bias)
         if _is_compiled():
             return by_channel(x, weight, bias, self.stride[0], int(self.padding[0]))
         return super()._conv_forward(x, weight, bias)

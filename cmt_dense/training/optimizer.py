@@ -9,6 +9,8 @@ import torch
 from mmengine.optim import DefaultOptimWrapperConstructor
 from torch import Tensor, nn
 
+from cmt_dense.kernels.calling import has_fast_bfloat16
+
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Jordan et al., 2024
 _ITERATIONS = 5
 _ADAMW_RMS = 0.2  # AdamW's typical update (Liu et al., 2025), so both can share one rate
@@ -101,7 +103,7 @@ def _batches(weights: Iterable[Tensor]) -> list[list[Tensor]]:
     each product is costly to start, and so is each kernel on a GPU.
     """
     weights = list(weights)
-    if any(weight.is_cpu and not _has_fast_bfloat16(weight) for weight in weights):
+    if not has_fast_bfloat16() and any(weight.is_cpu for weight in weights):
         return [[weight] for weight in weights]
     by_kind = defaultdict(list)
     for weight in weights:
@@ -114,21 +116,13 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     if matrix.shape[-2] > matrix.shape[-1]:
         return orthogonalised(matrix.mT).mT
     x = matrix / (torch.linalg.matrix_norm(matrix, keepdim=True) + 1e-7)
-    x = x.to(torch.bfloat16 if _has_fast_bfloat16(matrix) else torch.float32)
+    x = x.to(torch.bfloat16 if matrix.is_cpu and has_fast_bfloat16() else torch.float32)
     add_product = torch.addmm if matrix.ndim == 2 else torch.baddbmm
     a, b, c = _NEWTON_SCHULZ
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
         x = add_product(x, add_product(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
-
-
-def _has_fast_bfloat16(tensor: Tensor) -> bool:
-    """Whether the tensor is on a CPU with native bfloat16.
-
-    bfloat16 is three times as fast as float32 on such a CPU, and far slower on any other.
-    """
-    return tensor.is_cpu and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):

@@ -7,10 +7,10 @@ import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from cmt_dense import UserError
+from cmt_dense import CMT, UserError
 from cmt_dense.kernels import library
-from tests.helpers import using_kernels
-from tests.kernels.cases import CASES
+from tests.helpers import TINY, using_kernels
+from tests.kernels.cases import CASES, results
 from tests.models.test_backbone import outputs_and_gradients, tiny
 from tests.models.test_fuse import trained_like
 
@@ -52,13 +52,49 @@ def test_a_fused_model_in_strips_gives_the_plain_maps(monkeypatch):
         assert_near([x.double() for x in backbone.float().fuse()(images)], list(expected))
 
 
-def test_they_are_the_default_and_give_way_to_autocast():
+def test_they_are_the_default_even_under_autocast():
     backbone, images = tiny(out_indices=(0,)), torch.randn(2, 3, 32, 32)
     assert operators_in(backbone, images) >= OURS
     with torch.autocast("cpu"):
-        assert not operators_in(backbone, images) & OURS
+        assert operators_in(backbone, images) >= OURS
     with using_kernels("off"):
         assert not operators_in(backbone, images) & OURS
+
+
+@pytest.fixture(params=[False, True], ids=["slow bfloat16", "fast bfloat16"])
+def has_bfloat16(request, monkeypatch):
+    monkeypatch.setattr("cmt_dense.kernels.linear.has_fast_bfloat16", lambda: request.param)
+    return request.param
+
+
+@pytest.mark.parametrize("case", ["linear", "live irffn"])
+def test_autocast_rounds_the_products_only_where_that_is_faster(case, has_bfloat16):
+    module, make = CASES[case]
+    inputs = make()
+    exact = results(module.native, inputs, torch.float32)
+    with torch.autocast("cpu"):
+        found = results(module.native, inputs, torch.float32)
+    assert torch.equal(found[0], exact[0]) != has_bfloat16
+    for ours, theirs in zip(found, exact, strict=True):
+        assert ours.dtype == torch.float32
+        assert (ours - theirs).norm() <= 0.02 * has_bfloat16 * theirs.norm()
+
+
+@pytest.mark.parametrize("options", [{}, dict(max_keys=6, with_cp=True)])
+def test_a_step_under_autocast_stays_near_float32(options, has_bfloat16):
+    backbone, images = CMT(TINY, **options).train(), torch.randn(4, 3, 96, 128)
+    expected = outputs_and_gradients(copy.deepcopy(backbone), images)
+    with torch.autocast("cpu"):
+        found = outputs_and_gradients(backbone, images)
+    for ours, theirs in zip(found, expected, strict=True):
+        ours, theirs = (torch.cat([x.flatten() for x in each]) for each in (ours, theirs))
+        assert (ours - theirs).norm() < 0.1 * theirs.norm()
+
+
+def test_weights_in_bfloat16_take_the_plain_path_under_autocast():
+    with torch.autocast("cpu"):
+        used = operators_in(tiny().bfloat16(), torch.randn(2, 3, 32, 32).bfloat16())
+    assert not used & OURS
 
 
 def test_a_hook_on_any_layer_sees_what_it_would_without_them():
@@ -76,13 +112,13 @@ def test_a_hook_on_any_layer_sees_what_it_would_without_them():
 @pytest.mark.parametrize("case", ["attention", "linear", "depthwise", "live norm", "live irffn"])
 def test_the_compiler_can_trace_each_operator_both_ways(case):
     module, make = CASES[case]
-    inputs, results = make(), []
+    inputs, found = make(), []
     leaves = [x for x in tree_leaves(inputs) if getattr(x, "requires_grad", False)]
     compiled = torch.compile(lambda *x: module.native(*x), backend="aot_eager", fullgraph=True)
     for function in (compiled, module.native):
         out = tree_leaves(function(*inputs))[0]
-        results.append([out, *torch.autograd.grad(out.sin().sum(), leaves)])
-    assert_close(*results)
+        found.append([out, *torch.autograd.grad(out.sin().sum(), leaves)])
+    assert_close(*found)
 
 
 def test_an_unknown_build_is_named():

@@ -68,7 +68,7 @@ def test_batches_of_matrices_take_the_same_steps(monkeypatch, device):
     layers = (nn.Conv2d(8, 16, 1), nn.Conv2d(16, 8, 1), nn.Conv2d(8, 16, 1), nn.Conv2d(16, 8, 1))
     start, moves = nn.Sequential(*layers), []
     # A CPU takes batches only where it has bfloat16.
-    monkeypatch.setattr("cmt_dense.training.optimizer._has_fast_bfloat16", lambda x: x.is_cpu)
+    monkeypatch.setattr("cmt_dense.training.optimizer.has_fast_bfloat16", lambda: True)
     for batches in (lambda weights: [[each] for each in weights], _batches):
         monkeypatch.setattr("cmt_dense.training.optimizer._batches", batches)
         model = copy.deepcopy(start)

@@ -85,9 +85,7 @@ def describe(settings: Settings) -> str:
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise UserError("--device cuda: PyTorch finds no CUDA device")
     machine = f"{settings.threads} CPU thread(s), {torch.backends.cpu.get_cpu_capability()}"
-    # Autocast takes PyTorch's operators whatever is built.
-    kernels = "PyTorch's operators" if settings.amp else library.chosen().description
-    machine += f"; CMT uses {kernels}"
+    machine += f"; CMT uses {library.chosen().description}"
     if settings.device == "cuda":
         machine = torch.cuda.get_device_name()
     pooling = f", at most {settings.max_keys} keys" if settings.max_keys else ""

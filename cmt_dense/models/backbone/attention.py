@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cmt_dense.kernels import attention
-from cmt_dense.kernels.calling import takes
+from cmt_dense.kernels.calling import takes, widened
 from cmt_dense.models.backbone.position_bias import BiasFactors
 from cmt_dense.models.layers import is_eager_cpu_inference
 
@@ -35,10 +35,10 @@ def biased_attention(q: Tensor, k: Tensor, v: Tensor, bias: BiasFactors) -> Tens
 
     q and the result are [B, heads, queries, d]. k and v are [B, heads, keys, d].
     """
-    if takes(q, k, v, bias.query):
-        axes = bias.key_axes or (bias.key.new_ones(1, 1), bias.key)
+    if takes(q, k, v, table := widened(bias.query, q)):
+        axes = (x.float() for x in bias.key_axes or (bias.key.new_ones(1, 1), bias.key))
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return attention.native(q, k, v, bias.query, *axes).transpose(1, 2)
+        return attention.native(q, k, v, table, *axes).transpose(1, 2)
     if bias.is_zero:
         return F.scaled_dot_product_attention(q, k, v)
     if not is_eager_cpu_inference(q, k, v, bias.query):

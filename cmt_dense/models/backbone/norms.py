@@ -10,15 +10,15 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from cmt_dense.compat.lone_values import BatchNorm
 from cmt_dense.kernels import batch_norm
 from cmt_dense.kernels.batch_norm import Norm
-from cmt_dense.kernels.calling import takes
+from cmt_dense.kernels.calling import takes, widened
 from cmt_dense.models.layers import as_map, as_tokens, is_stock
 
 
 def normalized(norm: Any, x: Tensor, with_gelu: bool = False) -> Tensor:
     """Returns norm(x) or norm(gelu(x)), by the native kernel where that applies."""
-    if not (takes(x) and is_native(norm, x)):
+    if not (is_native(norm, x) and takes(wide := widened(x, norm.weight))):
         return norm(F.gelu(x) if with_gelu else x)
-    out, statistics = batch_norm.native(as_tokens(x), for_kernel(norm), with_gelu)
+    out, statistics = batch_norm.native(as_tokens(wide), for_kernel(norm), with_gelu)
     track(norm, statistics, x)
     return as_map(out)
 

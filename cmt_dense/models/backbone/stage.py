@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from cmt_dense.kernels.calling import widened
 from cmt_dense.models.backbone.attention import shared_by_blocks
 from cmt_dense.models.backbone.block import Block
 from cmt_dense.models.backbone.dilation import ImageDropPath
@@ -56,7 +57,7 @@ class Stage(nn.Module):
         )
 
     def forward(self, x: Tensor, max_keys: int | None = None) -> Tensor:
-        x = self.norm(self.downsample(x))
+        x = self.norm(widened(self.downsample(x), self.norm.weight))
         if not self.blocks:
             return x
         bias = self.position_bias(x.shape[2], x.shape[3], max_keys)

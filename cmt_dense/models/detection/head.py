@@ -114,7 +114,9 @@ class LightHead(BaseDenseHead):
             for convolution, norm in zip(self.stack, norms, strict=True):
                 x = F.silu(norm(convolution(x)))
             logits.append(as_map(self.to_scores(as_tokens(x))).float())
-            logarithms = as_map(self.to_sides(as_tokens(x))).float()
+            # In bfloat16, a side's length would move in steps of over 1%.
+            with torch.autocast(x.device.type, enabled=False):
+                logarithms = as_map(self.to_sides(as_tokens(x).to(self.to_sides.weight))).float()
             sides.append(logarithms.clamp(max=_MOST_LOG_SIDE).exp() * stride)
         return logits, sides
 
