@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -119,7 +120,11 @@ def _write_masks(options: argparse.Namespace) -> None:
 
 
 def _write_objects(options: argparse.Namespace) -> None:
-    """Writes COCO results, with the thresholds that Ultralytics' own scoring uses."""
+    """Writes COCO results, with the settings that Ultralytics' own scoring uses."""
+    from ultralytics.utils import nms
+
+    # Its `predict` keeps only a box's best class, which can leave a rare class with an AP of 0.
+    nms.non_max_suppression = partial(nms.non_max_suppression, multi_label=True)
     truth = json.loads(options.truth.read_bytes())
     categories = [each["id"] for each in truth["categories"]]
     model = _trained(options)
