@@ -40,6 +40,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], Callable[..., None]]] = {
     "benchmark": (benchmark.add_arguments, benchmark.run),
     "analyze": (analyze.add_arguments, analyze.run),
 }
+_STATUS_OF_SIGPIPE = 141
 _IN_SMALL_INSTALL = ("predict", "serve")  # these check what their model needs
 _TRAINABLE = ("config", "data", "resume")
 
@@ -83,6 +84,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             require_torchvision()
         with on_command_line():
             _COMMANDS[command][1](**arguments)
+        print(end="", flush=True)  # so that a closed pipe shows here, and not as Python exits
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _STATUS_OF_SIGPIPE
     except Exception as error:
         message = str(error) if isinstance(error, UserError) else explain(error)
         if message is None or os.environ.get("CMT_DENSE_TRACEBACK"):

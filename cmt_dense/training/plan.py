@@ -297,7 +297,7 @@ def _length_reason(epochs: int, is_capped: bool, has_budget: bool) -> str:
         return f"{epochs} epochs are as many as are worth training"
     if has_budget:
         return f"The schedule has {epochs} epoch(s), and the clock paces it to end at --max-time"
-    return f"{epochs} epoch(s) take about an hour"
+    return f"{epochs} epoch(s) should fit in an hour"
 
 
 def _wanted_samples(extent: Extent, pretrained: StrPath | None) -> int:

@@ -1,6 +1,9 @@
 """`cmt-dense configs`, and the index that it reads."""
 
+import os
 import runpy
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -46,3 +49,12 @@ def test_the_list(capsys):
     assert names == ["mask_rcnn_swin_t_coco", "retinanet_swin_t_coco"]
     assert cli("configs", "zebra") == 2
     assert "no config or weight file matches zebra" in capsys.readouterr().err
+
+
+def test_a_closed_pipe_ends_a_command_without_a_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as pipe:
+        command = [sys.executable, "-m", "cmt_dense", "configs"]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, cwd=ROOT, check=False)
+    assert (done.returncode, done.stderr) == (141, b"")
