@@ -6,7 +6,8 @@ model = dict(
     # With few keys, time grows only with the pixels. That changed AP by under 0.004 on three sets.
     backbone=dict(arch="micro", frozen_stages=0, max_keys=64, init_cfg=weights),
     neck=dict(in_channels=[64, 128, 192], init_cfg=weights),
-    bbox_head=dict(init_cfg=weights),
+    # A weight of 3 gave 0.01 to 0.02 more AP than 1 on each of three sets, and 8 gave no more.
+    bbox_head=dict(box_loss_weight=3, init_cfg=weights),
 )
 
 # The frozen stem and Muon's turns give a third more steps. On Aquarium, a rate of 3e-3 was worse

@@ -8,6 +8,7 @@ from torchvision.ops import generalized_box_iou
 import cmt_dense
 from cmt_dense.models.detection import assignment
 from cmt_dense.models.detection.assignment import Objects, assign, overlaps_of, unfilled_share
+from cmt_dense.models.detection.voting import voted
 
 PRIORS = MlvlPointGenerator([8]).grid_priors([(12, 12)], device="cpu", with_stride=True)[0]
 
@@ -81,3 +82,27 @@ def test_the_sampled_loss_follows_the_whole_one(stride, tolerance):
     whole = cmt_dense.DilatedConvHead([4, 4], 4, **options).loss_by_feat(logits, [sample])
     found = light.loss_by_feat(logits, [sample])["loss_balanced"]
     assert found.item() == pytest.approx(whole["loss_balanced"].item(), rel=tolerance)
+
+
+VOTING = dict(box_voting=True, score_thr=0.1, nms=dict(iou_threshold=0.5))
+
+
+def test_a_box_is_averaged_with_its_duplicates_alone():
+    boxes = [[0, 0, 10, 10], [2, 0, 10, 12], [1, 1, 11, 11], [6, 6, 16, 16], [0, 1, 10, 11]]
+    # The third has another class, the fourth overlaps too little, and the fifth scores too low.
+    scores, labels = torch.tensor([0.2, 0.2, 0.9, 0.9, 0.1]), torch.tensor([0, 0, 1, 0, 0])
+    candidates = torch.tensor(boxes).float(), scores, labels
+    kept = tuple(each[[2, 3, 0]] for each in candidates)
+    expected = torch.tensor([boxes[2], boxes[3], [1, 0, 10, 11]]).float()
+    torch.testing.assert_close(voted(kept, candidates, VOTING), expected)
+    assert voted(kept, candidates, VOTING | {"box_voting": False}) is kept[0]
+
+
+def test_the_better_box_has_the_greater_say_and_a_crowd_keeps_every_box():
+    lefts = torch.arange(400)[:, None] * 20.0
+    best = torch.tensor([0, 0, 10, 10]) + lefts * torch.tensor([1, 0, 1, 0])
+    kept = best, torch.full([400], 0.8), torch.zeros(400).long()
+    worse = best + 1, kept[1] / 2, kept[2]
+    moved = voted(kept, tuple(map(torch.cat, zip(kept, worse, strict=True))), VOTING) - best
+    torch.testing.assert_close(moved[:300], torch.full([300, 4], 1 / 17), atol=1e-3, rtol=0)
+    assert moved.shape == (400, 4)

@@ -13,9 +13,8 @@ from torch import Tensor
 from cmt_dense.errors import UserError
 from cmt_dense.inference.export.masks import pasted
 from cmt_dense.inference.export.operators import AlignRegions, Suppress, sides
+from cmt_dense.models.detection.voting import Detections, voted
 from cmt_dense.postprocessing import Arrays
-
-Objects = tuple[Tensor, Tensor, Tensor]  # boxes, scores and labels
 
 
 class Frame:
@@ -42,7 +41,11 @@ def nms_obstacle(model: Any) -> str | None:
 
 def one_stage(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Tensor, ...]:
     boxes, scores, labels, _ = _candidates(model.bbox_head, features, frame, frame.sure)
-    return _best(boxes * frame.to_original, scores, labels, model.test_cfg, frame.sure)
+    candidates = boxes * frame.to_original, scores, labels
+    kept = _best(*candidates, model.test_cfg, frame.sure)
+    if type(model.bbox_head).__name__.startswith("Light"):  # no other head votes in PyTorch
+        return voted(kept, candidates, model.test_cfg), *kept[1:]
+    return kept
 
 
 def one_stage_with_masks(
@@ -119,7 +122,7 @@ def _decoded(coder: Any, priors: Tensor, deltas: Tensor, frame: Frame) -> Tensor
 
 def _best(
     boxes: Tensor, scores: Tensor, groups: Tensor, cfg: Any, sure: float = math.inf
-) -> tuple[Tensor, ...]:
+) -> Detections:
     """Applies NMS within each group, and returns the boxes, scores and groups that it keeps."""
     if (least := cfg.get("min_bbox_size", -1)) >= 0:
         scores = torch.where((boxes[:, 2:] - boxes[:, :2]).amin(dim=1) > least, scores, -1.0)
@@ -130,7 +133,9 @@ def _best(
     return boxes[kept], scores[kept], groups[kept]
 
 
-def _refined(roi_head: Any, features: Sequence[Tensor], proposals: Tensor, frame: Frame) -> Objects:
+def _refined(
+    roi_head: Any, features: Sequence[Tensor], proposals: Tensor, frame: Frame
+) -> Detections:
     """Runs the box head, and returns a box, a score and a label for each proposal and class."""
     head = roi_head.bbox_head
     classes = roi_head.bbox_head.num_classes

@@ -25,6 +25,7 @@ from cmt_dense.models.detection.assignment import (
     overlaps_of,
     unfilled_share,
 )
+from cmt_dense.models.detection.voting import voted
 from cmt_dense.models.layers import as_map, as_tokens
 from cmt_dense.models.weights import fill_part, pretrained_classes, weights_in
 
@@ -49,6 +50,9 @@ class LightHead(BaseDenseHead):
         strides: The stride of each map.
         stacked_convs: The number of 3×3 convolutions.
         most_places: The largest number of grid points that are assigned to one object.
+        box_loss_weight: A factor on both of the boxes' losses.
+        test_cfg: mmdet's settings. With `box_voting=True`, each box that NMS keeps is averaged
+            with the boxes that it suppresses.
         init_cfg: Names weights that `pretrain` wrote, as `dict(type="Pretrained", checkpoint=…)`.
             It may list this head's class names as `classes`. A class that the weights already
             know then starts from its pretrained scores.
@@ -69,11 +73,13 @@ class LightHead(BaseDenseHead):
         train_cfg: Any = None,
         test_cfg: Any = None,
         init_cfg: Mapping[str, Any] | None = None,
+        box_loss_weight: float = 1,
     ) -> None:
         super().__init__(init_cfg)
         self.num_classes = self.cls_out_channels = num_classes
         self.strides = tuple(strides)
         self.most_places = most_places
+        self.box_loss_weight = box_loss_weight
         self.test_cfg = test_cfg
         self.prior_generator = MlvlPointGenerator(self.strides)
         self.bbox_coder = DistancePointBBoxCoder()
@@ -115,10 +121,20 @@ class LightHead(BaseDenseHead):
                 x = F.silu(norm(convolution(x)))
             logits.append(as_map(self.to_scores(as_tokens(x))).float())
             # In bfloat16, a side's length would move in steps of over 1%.
-            with torch.autocast(x.device.type, enabled=False):
+            with torch.autocast("cpu", enabled=False):
                 logarithms = as_map(self.to_sides(as_tokens(x).to(self.to_sides.weight))).float()
             sides.append(logarithms.clamp(max=_MOST_LOG_SIDE).exp() * stride)
         return logits, sides
+
+    def _bbox_post_process(
+        self, results: Any, cfg: Any, rescale: bool = False, with_nms: bool = True, **options: Any
+    ) -> Any:
+        """Adds box voting after mmdet's NMS, which rescales `results` in place."""
+        kept = super()._bbox_post_process(results, cfg, rescale, with_nms, **options)
+        if with_nms:
+            best, candidates = ((x.bboxes, x.scores, x.labels) for x in (kept, results))
+            kept.bboxes = voted(best, candidates, cfg)
+        return kept
 
     def loss(self, levels: Sequence[Tensor], samples: Sequence[Any]) -> dict[str, Tensor]:
         truths, unsure, _ = unpack_gt_instances(samples)
@@ -159,10 +175,11 @@ class LightHead(BaseDenseHead):
         lengths = (right[..., 2:] - right[..., :2]).clamp(min=1).repeat(1, 1, 2)
         slips = ((found - right).abs() / lengths).mean(dim=-1)
         total = reduce_mean(weights.sum()).clamp(min=1)
+        box_weights = self.box_loss_weight * weights / total
         return {
             "loss_cls": _SCORE_WEIGHT * (focal * counts).sum() / total,
-            "loss_bbox": _OVERLAP_WEIGHT * (misses * weights).sum() / total,
-            "loss_edges": (slips * weights).sum() / total,
+            "loss_bbox": _OVERLAP_WEIGHT * (misses * box_weights).sum(),
+            "loss_edges": (slips * box_weights).sum(),
         }
 
 
