@@ -37,7 +37,7 @@ def _product_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> Ten
     (rows, depth) = a.shape
     columns = b.shape[1]
     require_shapes("linear", a=(a, a.shape), b=(b, (depth, columns)), bias=(bias, (columns,)))
-    if a.dtype == torch.bfloat16:  # PyTorch's product is at the core's limit in this type
+    if a.dtype == b.dtype == torch.bfloat16:  # in which PyTorch's product is at the core's limit
         out.view(rows, columns).copy_(a @ b if bias is None else torch.addmm(bias.to(a), a, b))
         return out
     bias = bias if bias is None else bias.contiguous()

@@ -4,6 +4,7 @@ import io
 import re
 import shlex
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,8 @@ def test_a_log_file_gets_a_line_an_evaluation_and_patience_ends_the_run(scripted
 def test_a_terminal_gets_a_bar_and_the_way_to_a_better_checkpoint(scripted, masks, monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     monkeypatch.setattr(sys, "stdout", terminal)
+    # A fast machine would finish an epoch before the bar is due to be drawn again.
+    monkeypatch.setattr("cmt_dense.runner.hooks.progress", partial(console.progress, mininterval=0))
     assert quick_train(scripted, masks, "run", "--patience", 1, epochs=7) == 0
     shown = terminal.getvalue()
     assert re.search(r"\rTraining +\d+%\|.*\| [1-9]\d*/\d+ .*epoch \d/7, loss \d", shown)
