@@ -83,9 +83,10 @@ def irffn_backward(
     # gives their gradients and the projection weight's.
     unscaled = norm(1, torch.ones_like(gain2), torch.zeros_like(shift2), False)
     call("middle", *layer, *norm(0, gain1, shift1, False), *unscaled, wide := x.new_empty(x.shape))
-    rows = as_factor(gradient, rounded)
+    exact = as_factor(gradient, False)
+    rows = as_factor(exact, rounded)
     by_unscaled = product(rows.T, as_factor(wide, rounded))
-    d_last_bias = as_factor(gradient, False).sum(0)
+    d_last_bias = exact.sum(0)
     d_gain2 = (by_unscaled * weight).sum(0)
     d_shift2 = (d_last_bias[:, None] * weight).sum(0)  # autocast would narrow a product
     d_weight = by_unscaled.mul_(gain2).addr_(d_last_bias, shift2)

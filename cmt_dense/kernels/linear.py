@@ -75,12 +75,13 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 @once_differentiable
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight) = ctx.saved_tensors
-    rows = as_factor(gradient, ctx.rounded)
+    exact = as_factor(gradient, False)
+    rows = as_factor(exact, ctx.rounded)
     of_x, of_weight, of_bias, _ = ctx.needs_input_grad
     return (
         matmul(rows, as_factor(weight, ctx.rounded)).view(x.shape) if of_x else None,
         matmul(rows.T, as_factor(x, ctx.rounded)) if of_weight else None,
-        as_factor(gradient, False).sum(0) if of_bias else None,
+        exact.sum(0) if of_bias else None,
         None,
     )
 

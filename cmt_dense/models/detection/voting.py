@@ -8,16 +8,13 @@ from torch import Tensor
 
 Detections = tuple[Tensor, Tensor, Tensor]  # boxes, scores and labels
 
-_POWER = 4  # of a box's score, which gives its weight; with 1, poor boxes took back half the gain
+_POWER = 4  # of a box's score, which gives its weight
 _MOST_VOTED = 300  # bounds the memory for a crowded image
 _TINY = 1e-30
 
 
 def voted(kept: Detections, candidates: Detections, test_cfg: Mapping[str, Any]) -> Tensor:
-    """Returns the kept boxes, which come best first, after the vote that `test_cfg` may ask for.
-
-    It takes one coordinate at a time, which is far faster in ONNX Runtime.
-    """
+    """Returns the kept boxes, which come best first, after the vote that `test_cfg` may ask for."""
     if not test_cfg.get("box_voting"):
         return kept[0]
     own, _, own_labels = (each[:_MOST_VOTED] for each in kept)
