@@ -39,19 +39,20 @@ def nms_obstacle(model: Any) -> str | None:
     return None if kind == "nms" else f"export has plain NMS only, not {kind}"
 
 
-def one_stage(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Tensor, ...]:
-    boxes, scores, labels, _ = _candidates(model.bbox_head, features, frame, frame.sure)
-    candidates = boxes * frame.to_original, scores, labels
+def one_stage(model: Any, features: Sequence[Tensor], frame: Frame) -> Detections:
+    return _best(*_before_nms(model, features, frame), model.test_cfg, frame.sure)
+
+
+def one_stage_with_voting(model: Any, features: Sequence[Tensor], frame: Frame) -> Detections:
+    candidates = _before_nms(model, features, frame)
     kept = _best(*candidates, model.test_cfg, frame.sure)
-    if type(model.bbox_head).__name__.startswith("Light"):  # no other head votes in PyTorch
-        return voted(kept, candidates, model.test_cfg), *kept[1:]
-    return kept
+    return voted(kept, candidates, model.test_cfg), *kept[1:]
 
 
 def one_stage_with_masks(
     model: Any, features: Sequence[Tensor], frame: Frame
 ) -> tuple[Tensor, ...]:
-    found = one_stage(model, features, frame)
+    found = one_stage_with_voting(model, features, frame)
     return *found, _masks(model.bbox_head, features, found[0], found[2], frame)
 
 
@@ -93,6 +94,11 @@ def two_stage(model: Any, features: Sequence[Tensor], frame: Frame) -> tuple[Ten
     if not model.roi_head.with_mask:
         return found
     return *found, _masks(model.roi_head, features, found[0], found[2], frame)
+
+
+def _before_nms(model: Any, features: Sequence[Tensor], frame: Frame) -> Detections:
+    boxes, scores, labels, _ = _candidates(model.bbox_head, features, frame, frame.sure)
+    return boxes * frame.to_original, scores, labels
 
 
 def _candidates(
@@ -243,7 +249,11 @@ FAMILIES = {
         "RTMDet for boxes", {"bbox_head": "RTMDetSepBNHead"}, one_stage, nms_obstacle, _ANCHORS
     ),
     "RTMDet light": Family(
-        "our light detector", {"bbox_head": "LightHead"}, one_stage, nms_obstacle, _ANCHORS
+        "our light detector",
+        {"bbox_head": "LightHead"},
+        one_stage_with_voting,
+        nms_obstacle,
+        _ANCHORS,
     ),
     "RTMDet with masks": Family(
         "our light model for instances",
