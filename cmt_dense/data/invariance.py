@@ -27,7 +27,8 @@ from cmt_dense.structures import Sample
 
 # The axes (x, y) that each of mmcv's directions reverses.
 FLIPS = {"horizontal": (-1, 1), "vertical": (1, -1), "diagonal": (-1, -1)}
-_AT_STAKE = {"scale": "size", "position": "place", "colour": "colour"}  # the cue that each changes
+# The cue that each changes. Where two spoil a pair of classes together, the later one is left out.
+_AT_STAKE = {"scale": "size", "position": "place", "colour": "colour"}
 AUGMENTATIONS = (*FLIPS, *_AT_STAKE)
 
 Cues = dict[str, np.ndarray]  # each as [things, features]
@@ -84,7 +85,7 @@ class Things(NamedTuple):
         return cls(*(np.array([row[n] for row in rows]) for n in range(4)))
 
     def augmented(self, name: str) -> Self:
-        random = np.random.default_rng(0)
+        random = np.random.default_rng(AUGMENTATIONS.index(name))
         count = len(self.labels)
         if name in FLIPS:
             x, y = FLIPS[name]
@@ -135,12 +136,15 @@ def unsafe_augmentations(
         elif is_flip and not rows:
             found[name] = "there are too few labels to show that they are safe"
         elif rows:
-            changed = things.augmented(name).cues()
+            augmented = things.augmented(name)
+            changed = augmented.cues()
             if confused := _confused(plain, changed, rows, name):
                 first, second = (classes[label] for label in confused)
                 found[name] = f"they would make {first} look like {second}"
             elif is_flip and (sided := _one_sided(plain, changed, rows)):
                 found[name] = f"{classes[sided[0]]} faces the same way in nearly every image"
+            elif not is_flip:
+                things = augmented  # the next one cannot count on a cue that this one has changed
     return {name: printable(reason) for name, reason in found.items()}
 
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from cmt_dense import UserError, evaluate, train
-from cmt_dense.data.invariance import AUGMENTATIONS, unsafe_augmentations
+from cmt_dense.data.invariance import AUGMENTATIONS, FLIPS, unsafe_augmentations
 from cmt_dense.media.pixels import PLAIN
 from cmt_dense.structures import Sample, Segmentation
 from cmt_dense.tasks.augmentation import augmentations_in, leave_out
@@ -87,12 +87,12 @@ def test_each_cue_protects_only_itself(kinds, lost, kept):
     assert not kept & found
 
 
-def disc(radius, level):
+def disc(radius, level, y=(5, 50)):
     def draw(picture, random):
         side = round(2 * radius * random.uniform(0.96, 1.04))
-        x, y = random.integers(5, 50, 2).tolist()
-        ImageDraw.Draw(picture).rectangle((x, y, x + side, y + side), (level,) * 3)
-        return [x, y, side + 1, side + 1]
+        left, top = int(random.integers(5, 50)), int(random.integers(*y))
+        ImageDraw.Draw(picture).rectangle((left, top, left + side, top + side), (level,) * 3)
+        return [left, top, side + 1, side + 1]
 
     return draw
 
@@ -100,6 +100,12 @@ def disc(radius, level):
 def test_classes_of_size_or_of_brightness():
     assert unsafe([disc(14, 200), disc(17, 200)]).keys() == {"scale"}
     assert unsafe([disc(14, 190), disc(14, 205)]).keys() == {"colour"}
+
+
+def test_of_two_cues_that_tell_classes_apart_one_is_kept():
+    assert unsafe([disc(14, 190), disc(17, 205)]).keys() == {"colour"}
+    high, low = disc(14, 200, y=(2, 20)), disc(17, 200, y=(40, 58))
+    assert unsafe([high, low]).keys() - FLIPS.keys() == {"position"}
 
 
 def test_names_and_too_few_labels_count_against_flips():
