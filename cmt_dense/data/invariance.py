@@ -85,6 +85,7 @@ class Things(NamedTuple):
         return cls(*(np.array([row[n] for row in rows]) for n in range(4)))
 
     def augmented(self, name: str) -> Self:
+        # Each has its own seed, so that those tried on top of each other vary independently.
         random = np.random.default_rng(AUGMENTATIONS.index(name))
         count = len(self.labels)
         if name in FLIPS:
