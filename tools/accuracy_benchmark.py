@@ -22,12 +22,14 @@ from typing import Any
 
 import cv2
 import numpy as np
+import torch
 from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from cmt_dense.errors import UserError
 from cmt_dense.files import write_atomically
 from cmt_dense.inference.onnx_model import open_session
+from cmt_dense.kernels.calling import has_fast_bfloat16
 from cmt_dense.options.declaring import for_argparse
 from cmt_dense.options.values import count, duration, positive_int
 from tools import accuracy_report
@@ -167,6 +169,16 @@ def latencies(trials: Sequence[Trial], side: int | None) -> list[float]:
     return list(map(median, rounds))
 
 
+def hardware(options: argparse.Namespace) -> str:
+    """Names what the trainings run on. Trials compare only where this is the same."""
+    cores = "1 core" if len(options.cores) == 1 else f"{len(options.cores)} cores"
+    features = torch.backends.cpu.get_cpu_capability() + ", bfloat16" * has_fast_bfloat16()
+    cpu = f"{cores} of {torch.cpu.get_capabilities()['cpu_name']} ({features})"
+    if options.device.startswith("cuda") and torch.cuda.is_available():
+        return f"{torch.cuda.get_device_name(options.device)} and {cpu}"
+    return cpu
+
+
 def trials_on(data: Data, options: argparse.Namespace) -> Iterator[Trial]:
     for seconds, contender, seed in product(options.time, options.contenders, options.seeds):
         if contender in _YOLOS:
@@ -181,7 +193,7 @@ def measure(data: Data, options: argparse.Namespace) -> list[dict[str, Any]]:
     results = []
     for trial in trials:
         result = {name: getattr(trial, name) for name in ("contender", "seconds", "size", "seed")}
-        result |= {"data": data.name, "minutes": trial.minutes()}
+        result |= {"data": data.name, "hardware": hardware(options), "minutes": trial.minutes()}
         result["scores"] = {split: trial.scores(split) for split in {"val", options.split}}
         metric, score = next(iter(result["scores"]["val"].items()))
         print(f"{data.name}/{trial.folder.name}: {metric} {score:.3f} on val")
@@ -199,7 +211,7 @@ def benchmark(options: argparse.Namespace) -> str:
             raise UserError(f"{source}: has no {options.split} split")
     results = [result for data in sets for result in measure(data, options)]
     rows = accuracy_report.best_rows(results)
-    table = accuracy_report.table(rows, options.split)
+    table = accuracy_report.tables(rows, options.split)
     write_atomically(options.out / "results.json", json.dumps(results, indent=1))
     write_atomically(options.out / "results.md", table)
     write_atomically(options.out / "results.png", accuracy_report.plot(rows, options.split))
@@ -214,7 +226,7 @@ def _claim(options: argparse.Namespace) -> None:
         known = json.loads(record.read_bytes())
     elif options.out.exists() and any(options.out.iterdir()):
         raise UserError(f"--out {options.out}: must be a new or empty folder")
-    conditions = {"the number of cores": len(options.cores), "--device": options.device}
+    conditions = {"--device": options.device, "the hardware": hardware(options)}
     conditions |= {f"the data set {source.name}": str(source) for source in options.data}
     conditions |= {"--yolo-weights": str(options.yolo_weights)} if options.yolo_weights else {}
     for name, value in conditions.items():

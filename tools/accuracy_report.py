@@ -10,21 +10,26 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from io import BytesIO
+from itertools import cycle, product
 from pathlib import Path
 from statistics import geometric_mean, mean
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.typing import FillStyleType
 
 OURS = "ours"
 _COLUMNS = 3
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9")
+_FILLS: tuple[FillStyleType, ...] = ("full", "none", "left", "bottom")  # one for each hardware
 
 
 @dataclass(frozen=True)
 class Row:
     """One contender on one data set, in one time and at one image size, with a trial per seed."""
 
+    hardware: str
     data: str
     seconds: float
     contender: str
@@ -46,18 +51,27 @@ def best_rows(trials: Iterable[Mapping[str, Any]]) -> list[Row]:
     """Groups the seeds, and keeps each contender's image size with the best validation score."""
     by_size: dict[Any, dict[Any, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for trial in trials:
-        by_size[trial["data"], trial["seconds"], trial["contender"]][trial["size"]].append(trial)
+        key = trial["hardware"], trial["data"], trial["seconds"], trial["contender"]
+        by_size[key][trial["size"]].append(trial)
     return [
         max(
-            (Row(data, seconds, contender, size, seeds) for size, seeds in sizes.items()),
+            (Row(hardware, data, seconds, contender, size, seeds) for size, seeds in sizes.items()),
             key=lambda row: mean(row.scores("val")),
         )
-        for (data, seconds, contender), sizes in by_size.items()
+        for (hardware, data, seconds, contender), sizes in by_size.items()
     ]
 
 
-def table(rows: Sequence[Row], split: str) -> str:
-    """Returns Markdown, which ends with our score's ratio to each other contender's."""
+def tables(rows: Sequence[Row], split: str) -> str:
+    """Returns Markdown with a table for each kind of hardware, since their minutes differ."""
+    return "\n".join(
+        f"On {hardware}:\n\n{_table([row for row in rows if row.hardware == hardware], split)}"
+        for hardware in dict.fromkeys(row.hardware for row in rows)
+    )
+
+
+def _table(rows: Sequence[Row], split: str) -> str:
+    """Returns a table, and after it our score's ratio to each other contender's."""
     titles = ["Data", "Contender", "Minutes", "AP or mIoU", "AP50", "Seeds' range"]
     titles += ["Milliseconds", "At 640×640"]
     lines = [titles, ["---"] * len(titles)]
@@ -97,21 +111,26 @@ def _ratios(rows: Sequence[Row], split: str) -> list[str]:
 def plot(rows: Sequence[Row], split: str) -> bytes:
     """Returns a PNG of the score against minutes, with a panel for each data set."""
     names = list(dict.fromkeys(row.data for row in rows))
-    contenders = list(dict.fromkeys(row.contender for row in rows))
+    contenders = dict.fromkeys(row.contender for row in rows)
+    looks: dict[str, dict[str, Any]] = {
+        contender: {"color": colour, "marker": marker}
+        for contender, colour, marker in zip(contenders, _COLOURS, "osD^v", strict=False)
+    }
+    fills = dict(zip(dict.fromkeys(row.hardware for row in rows), cycle(_FILLS)))
     columns = min(_COLUMNS, len(names))
     lines = math.ceil(len(names) / columns)
-    figure = Figure(figsize=(max(5, 3.2 * columns), 0.6 + 2.6 * lines), layout="constrained")
-    handles = {}
+    figure = Figure(figsize=(max(5, 3.2 * columns), 0.9 + 2.6 * lines), layout="constrained")
     for number, name in enumerate(names, 1):
         axes = figure.add_subplot(lines, columns, number)
-        for contender, colour, marker in zip(contenders, _COLOURS, "osD^v", strict=False):
-            own = [row for row in rows if (row.data, row.contender) == (name, contender)]
+        for (contender, look), (hardware, fill) in product(looks.items(), fills.items()):
+            key = name, contender, hardware
+            own = [row for row in rows if (row.data, row.contender, row.hardware) == key]
             own.sort(key=lambda row: row.seconds)
             minutes = [row.mean_of("minutes") for row in own]
             scores = [row.scores(split) for row in own]
-            means = list(map(mean, scores))
-            (handles[contender],) = axes.plot(minutes, means, color=colour, marker=marker)
-            axes.vlines(minutes, list(map(min, scores)), list(map(max, scores)), color=colour)
+            axes.plot(minutes, list(map(mean, scores)), fillstyle=fill, **look)
+            lowest, highest = list(map(min, scores)), list(map(max, scores))
+            axes.vlines(minutes, lowest, highest, color=look["color"])
         axes.set_title(name, parse_math=False)
         metric = next(row.metric for row in rows if row.data == name)
         axes.set(xlabel="minutes", ylabel=f"{split} {metric}")
@@ -120,7 +139,10 @@ def plot(rows: Sequence[Row], split: str) -> bytes:
         axes.set_xlim(left=0)
         axes.set_ylim(bottom=0)
         axes.grid(alpha=0.3)
-    figure.legend(handles.values(), handles.keys(), loc="outside upper center", ncols=_COLUMNS)
+    handles = [Line2D([], [], **look) for look in looks.values()]
+    figure.legend(handles, looks, loc="outside upper center", ncols=_COLUMNS)
+    handles = [Line2D([], [], c="grey", ls="", marker="o", fillstyle=x) for x in fills.values()]
+    figure.legend(handles, fills, loc="outside lower center", ncols=min(2, columns))
     figure.savefig(png := BytesIO(), format="png", dpi=100)
     return png.getvalue()
 
@@ -142,7 +164,7 @@ def main(words: Sequence[str] | None = None) -> None:
         if not all(options.split in trial["scores"] for trial in found):
             parser.error(f"{file}: has no scores on the {options.split} split")
         trials += found
-    print(table(rows := best_rows(trials), options.split))
+    print(tables(rows := best_rows(trials), options.split))
     if options.plot:
         options.plot.write_bytes(plot(rows, options.split))
 

@@ -71,6 +71,17 @@ def test_it_refuses_what_would_spoil_the_comparison(with_peer, capsys):
     assert not Path("calls").exists()
 
 
+def test_it_does_not_continue_on_another_processor(benchmark, with_peer, monkeypatch):
+    monkeypatch.setattr(benchmark, "has_fast_bfloat16", lambda: True)
+    with_peer()
+    before = read("out/results.json")
+    assert before[0]["hardware"].startswith("1 core of ")
+    monkeypatch.setattr(benchmark, "has_fast_bfloat16", lambda: False)
+    with pytest.raises(SystemExit, match=r"the hardware was 1 core of .*bfloat16"):
+        with_peer()
+    assert read("out/results.json") == before
+
+
 def test_a_failed_training_names_its_log(with_peer):
     Path("peer").write_text("#!/bin/sh\necho no memory; exit 1")
     with pytest.raises(SystemExit, match=r"log\.txt: yolo-scratch failed to train"):
@@ -90,10 +101,12 @@ def test_label_masks_are_scored_over_all_images_without_their_ignored_pixels():
     assert data.scores("val", Path("found")) == {"mIoU": pytest.approx((1 / 2 + 4 / 6 + 0) / 3)}
 
 
-def trial(data, contender, val, test, size=None):
+def trial(data, contender, val, test, size=None, hardware="1 core"):
     scores = {"val": {"AP": val, "AP50": 1}, "test": {"AP": test, "AP50": 1}}
     costs = dict(seconds=480, minutes=8, latency=1, latency_at_640=2)
-    return dict(data=data, contender=contender, size=size, scores=scores, **costs)
+    return dict(
+        data=data, contender=contender, size=size, hardware=hardware, scores=scores, **costs
+    )
 
 
 def test_the_size_is_chosen_on_val_and_the_ratio_is_a_geometric_mean(capsys):
@@ -106,6 +119,18 @@ def test_the_size_is_chosen_on_val_and_the_ratio_is_a_geometric_mean(capsys):
     table = capsys.readouterr().out
     assert "| a | ours | 8.0 | 0.400 | 1.000 | 0.200 | 1 | 2 |" in table
     assert "peer is 4.00, as a geometric mean of 2.00 on a, 8.00 on b." in table
+
+
+def test_trials_on_other_hardware_are_neither_seeds_nor_peers(capsys):
+    trials = [trial("a", "ours", 0.2, 0), trial("a", "ours", 0.6, 0, hardware="8 cores")]
+    trials += [trial("a", "peer", 0.3, 0, hardware="8 cores"), trial("b", "ours", 0.9, 0)]
+    trials += [trial("b", "peer", 0.1, 0, hardware="8 cores")]
+    Path("all.json").write_text(json.dumps(trials))
+    accuracy_report.main(["all.json", "--plot", "all.png"])
+    one, eight = capsys.readouterr().out.split("On 8 cores:")
+    assert "| a | ours | 8.0 | 0.200 | 1.000 | One seed |" in one
+    assert "geometric mean" not in one
+    assert "peer is 2.00, as a geometric mean of 2.00 on a." in eight
 
 
 @pytest.mark.full
