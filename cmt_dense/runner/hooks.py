@@ -47,18 +47,29 @@ def add_evaluation(runner: Any, metrics: Mapping[str, Any]) -> None:
     )
 
 
-def headline_scores(runner: Any) -> list[float]:
-    """Returns each evaluation's value of the metric that picks the best checkpoint, in order.
+def _headline(runner: Any) -> tuple[list[float], int]:
+    """Returns each evaluation's value of the metric that picks best.pth, and its printed digits.
 
     The list is empty if the evaluations lack that metric.
     """
     rows = [scores for _, scores in sorted(evaluations(runner).values(), key=lambda row: row[0])]
     figures = task_of(runner.cfg).figures_in(rows[-1]) if rows else []
-    return [scores.get(figures[0].key, -math.inf) for scores in rows] if figures else []
+    if not figures:
+        return [], 0
+    return [scores.get(figures[0].key, -math.inf) for scores in rows], figures[0].digits
+
+
+def better_earlier_score(runner: Any) -> str | None:
+    """Returns the best score as it was printed, unless the last one was printed the same."""
+    scores, digits = _headline(runner)
+    if not scores:
+        return None
+    best, last = (f"{score:.{digits}f}" for score in (max(scores), scores[-1]))
+    return best if max(scores) > scores[-1] and best != last else None
 
 
 def evaluations_since_best(runner: Any) -> int | None:
-    scores = headline_scores(runner)
+    scores, _ = _headline(runner)
     return len(scores) - 1 - scores.index(max(scores)) if scores else None
 
 

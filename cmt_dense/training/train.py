@@ -19,7 +19,7 @@ from cmt_dense.options.wording import has_command_line, invocation, takes, worde
 from cmt_dense.run_files import last_checkpoint
 from cmt_dense.runner.checkpoints import take_over_checkpoints
 from cmt_dense.runner.distributed import from_rank_zero
-from cmt_dense.runner.hooks import MetricsFileHook, PlotHook, headline_scores
+from cmt_dense.runner.hooks import MetricsFileHook, PlotHook, better_earlier_score
 from cmt_dense.runner.loops import ResumableLoop
 from cmt_dense.runner.runner import Runner, has_stock_loop
 from cmt_dense.runner.scope import RunScope, conclude
@@ -125,10 +125,10 @@ def _finish(
     if isinstance(loop, ResumableLoop) and loop.is_out_of_patience():
         lines.append(f"Stopped early, after {loop.patience} evaluation(s) without a better score")
         runner.logger.info(lines[-1])
-    scores = headline_scores(runner)
-    best = run.best_checkpoint if scores and max(scores) > scores[-1] else None
+    score = better_earlier_score(runner)
+    best = run.best_checkpoint if score else None
     if best:
-        lines.append(f"An earlier evaluation scored better, {max(scores):.3f}: see {best}")
+        lines.append(f"An earlier evaluation scored better, {score}: see {best}")
     lines += [
         f"Results are in {run.work_dir}",
         f"Next: {next_step or invocation('test', best or run, split=prepared.split_to_test)}",

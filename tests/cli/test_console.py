@@ -25,7 +25,7 @@ class Noisy(Hook):
         runner.logger.warning("look at this")
 
     def after_val_epoch(self, runner, metrics):
-        metrics["mIoU"] = [0, 10, 30, 20, 30, 40, 50, 60][runner.epoch]
+        metrics["mIoU"] = [0, 10, 30.001, 20, 30, 40, 50, 60][runner.epoch]
 """
 
 
@@ -61,7 +61,7 @@ def test_a_log_file_gets_a_line_an_evaluation_and_patience_ends_the_run(scripted
     ]
     assert lines[-5].startswith("mIoU 30.00, pixel accuracy")
     assert lines[-4].startswith("Warning: The run was too short: 8 step(s)")
-    assert lines[-3:] == [
+    assert lines[-3:] == [  # 30.001 prints as the last score does, so best.pth is not offered
         "Stopped early, after 2 evaluation(s) without a better score",
         "Results are in run",
         "Next: cmt-dense test run",
@@ -88,6 +88,7 @@ def test_a_terminal_gets_a_bar_and_the_way_to_a_better_checkpoint(scripted, mask
     assert quick_train(scripted, masks, "run", "--patience", 1, epochs=7) == 0
     shown = terminal.getvalue()
     assert re.search(r"\rTraining +\d+%\|.*\| [1-9]\d*/\d+ .*epoch \d/7, loss \d", shown)
+    assert "An earlier evaluation scored better, 30.00: see run/best.pth\n" in shown
     assert shown.endswith("Next: cmt-dense test run/best.pth\n")
 
 
